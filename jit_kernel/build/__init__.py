@@ -1,0 +1,1 @@
+"""From sources to a shared library. Knows nothing of the cache."""

@@ -1,0 +1,214 @@
+"""Finds the compilers, and says what to install when they are missing or unfit."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .. import gpu, settings
+from ..errors import ToolchainError
+from ..once import cache_once, no_fork
+from . import process
+from .spec import Spec
+
+SYSTEM_TOOLKIT = Path("/usr/local/cuda")
+_OLDEST_CUDA = (12, 0)  # the first with C++20
+_FIRST_CUDA_FOR_ARCH = {100: (12, 8), 101: (12, 8), 103: (12, 9), 110: (13, 0), 120: (12, 8), 121: (12, 9)}
+_INSTALL = {
+    "NVRTC": "install a CUDA build of torch, or `pip install nvidia-cuda-nvrtc` (nvidia-cuda-nvrtc-cu12 for CUDA 12)",
+    "nvcc": "install the CUDA toolkit and set CUDA_HOME, or put its nvcc on PATH",
+}
+
+
+@dataclass(frozen=True)
+class Cxx:
+    command: tuple[str, ...]
+    identity: str
+
+
+@dataclass(frozen=True)
+class Cuda:
+    """NVRTC or nvcc, with the headers and libraries of the same installation."""
+
+    kind: str
+    path: Path
+    version: tuple[int, int]
+    build: str
+    include_dirs: tuple[Path, ...]
+    library_dirs: tuple[Path, ...] = ()
+
+    @property
+    def identity(self) -> str:
+        return f"{self.kind} {self.version[0]}.{self.version[1]} ({self.build})"
+
+    def unfit(self, arch: str) -> str | None:
+        needed = _FIRST_CUDA_FOR_ARCH.get(gpu.arch_number(arch), _OLDEST_CUDA)
+        if self.version < needed:
+            return f"{self.identity} is too old for sm_{arch}, which needs CUDA {needed[0]}.{needed[1]} or later"
+        return driver_objection(self.identity, self.version[0])
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    ninja: str
+    cxx: Cxx
+    nvcc: Cuda | None  # for `cuda_files`
+    device: Cuda | None  # for `device_files`
+
+    @property
+    def cuda_compilers(self) -> list[Cuda]:
+        return list(dict.fromkeys(compiler for compiler in (self.device, self.nvcc) if compiler))
+
+    @property
+    def identity(self) -> str:
+        return ", ".join([*(compiler.identity for compiler in self.cuda_compilers), self.cxx.identity])
+
+    @property
+    def cuda_major(self) -> int:
+        return max((compiler.version[0] for compiler in self.cuda_compilers), default=0)
+
+
+def driver_objection(compiler: str, cuda_major: int) -> str | None:
+    """Why this machine's driver cannot run code from a compiler of that CUDA version."""
+    driver = gpu.driver_version() if cuda_major else None
+    if driver and cuda_major > driver[0]:
+        return f"{compiler} is newer than the driver, which runs CUDA {driver[0]}.{driver[1]}; update the driver"
+    return None
+
+
+@cache_once
+def _ask(command: tuple[str, ...], _installed_ns: int) -> str:
+    try:
+        status, output = process.run(command, min(settings.compile_timeout(), 60))
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ToolchainError(f"`{shlex.join(command)}` did not answer: {error}", transient=True) from None
+    if status:
+        raise ToolchainError(f"`{shlex.join(command)}` failed with status {status}: {output.strip()[:300]}")
+    return output
+
+
+def _output(*command: str) -> str:
+    return _ask(command, os.stat(command[0]).st_ctime_ns)
+
+
+def find_cxx() -> Cxx:
+    chosen = settings.cxx()
+    for program, *rest in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if path := shutil.which(program):
+            command = (os.path.abspath(path), *rest)
+            return Cxx(command, _output(*command, "--version").partition("\n")[0].strip())
+    missing = f"CXX names {chosen[0]!r}, which was not found" if chosen else "no C++ compiler is on PATH"
+    raise ToolchainError(f"{missing}; install g++ 10 or later (`apt install g++`) or set CXX to one")
+
+
+def find_ninja() -> str:
+    try:
+        with no_fork:
+            from ninja import BIN_DIR  # right also when the virtual environment is not activated
+    except ImportError:
+        BIN_DIR = ""
+    if path := shutil.which("ninja", path=BIN_DIR) or shutil.which("ninja"):
+        return os.path.abspath(path)
+    raise ToolchainError("ninja was not found; `pip install ninja`")
+
+
+def _wheel_folders() -> list[Path]:
+    """Where NVIDIA's wheels put the compilers."""
+    roots = [Path(entry, "nvidia").absolute() for entry in sys.path if os.path.isdir(os.path.join(entry, "nvidia"))]
+    return [folder for root in roots for name in ("cu[0-9]*", "cuda_nvrtc") for folder in sorted(root.glob(name))]
+
+
+def _nvrtc_in(root: Path) -> Iterator[Cuda]:
+    for builtins in sorted(root.glob("lib*/libnvrtc-builtins.so.*")):
+        match = re.fullmatch(r"libnvrtc-builtins\.so\.(\d+)\.(\d+)", builtins.name)
+        if match and (library := builtins.with_name(f"libnvrtc.so.{match[1]}")).is_file():
+            # The size tells patch releases apart without loading 100 MB of library.
+            build = f"{library.stat().st_size} bytes"
+            yield Cuda("NVRTC", library, (int(match[1]), int(match[2])), build, (root / "include",))
+
+
+def _nvrtcs() -> list[Cuda]:
+    wheels = [found for root in _wheel_folders() for found in _nvrtc_in(root)]
+    wheels.sort(key=lambda found: not (torch.version.cuda or "").startswith(f"{found.version[0]}."))
+    toolkits = (settings.cuda_home(), Path(sys.prefix), SYSTEM_TOOLKIT)
+    return wheels + [found for root in toolkits if root for found in _nvrtc_in(root)]
+
+
+def _describe_nvcc(path: Path) -> Cuda:
+    # nvcc looks for its toolkit beside the name it is called by; a link to ccache must stay as it is.
+    if path.resolve().name == "nvcc":
+        path = path.resolve()
+    version = re.search(r"release (\d+)\.(\d+), (V\S+)", _output(str(path), "--version"))
+    if not version:
+        raise ToolchainError(f"{path} does not report a CUDA release")
+    # Only nvcc itself knows what toolkit a wrapper script leads to.
+    here = re.search(r"^#\$ _HERE_=(.+)$", _output(str(path), "--dryrun", "-E", "-x", "cu", os.devnull), re.MULTILINE)
+    root = Path(here[1]).resolve().parent if here else path.parent.parent
+    roots = (root, *sorted(root.glob("targets/*")))
+    includes = tuple(folder for base in roots for folder in base.glob("include"))
+    libraries = tuple(folder for base in roots for folder in sorted(base.glob("lib*")) if folder.is_dir())
+    return Cuda("nvcc", path, (int(version[1]), int(version[2])), version[3], includes, libraries)
+
+
+def _nvcc_paths() -> list[Path]:
+    if home := settings.cuda_home():
+        return [home / "bin" / "nvcc"]
+    on_path = shutil.which("nvcc")
+    others = [root / "bin" / "nvcc" for root in (*_wheel_folders(), SYSTEM_TOOLKIT)]
+    return ([Path(on_path).absolute()] if on_path else []) + [path for path in others if path.is_file()]
+
+
+def _candidates(kind: str, objections: list[str]) -> Iterator[Cuda]:
+    if kind == "NVRTC":
+        yield from _nvrtcs() if sys.executable else ()  # it runs in a Python process of its own
+        return
+    for path in _nvcc_paths():
+        if not path.is_file():
+            objections.append(f"CUDA_HOME is set, but {path} does not exist")
+            continue
+        try:
+            yield _describe_nvcc(path)
+        except ToolchainError as error:
+            if error.transient:
+                raise
+            objections.append(str(error))
+
+
+def find_cuda(arch: str, *kinds: str) -> Cuda:
+    """The first compiler of these kinds that suits both the architecture and the driver."""
+    objections: list[str] = []
+    for kind in kinds:
+        for compiler in _candidates(kind, objections):
+            if not (objection := compiler.unfit(arch)):
+                return compiler
+            objections.append(objection)
+    problem = "; ".join(dict.fromkeys(objections)) or "none was found"
+    raise ToolchainError(f"no usable {' or '.join(kinds)} for sm_{arch}: {problem}. To get one, {_INSTALL[kinds[0]]}")
+
+
+def device_compiler_kinds() -> tuple[str, ...]:
+    return {"auto": ("NVRTC", "nvcc"), "nvrtc": ("NVRTC",), "nvcc": ("nvcc",)}[settings.compiler()]
+
+
+def find_toolchain(spec: Spec, *, computed_device_include: bool = False) -> Toolchain:
+    """The tools that `spec` needs, and no others."""
+    cxx = find_cxx()
+    nvcc = find_cuda(spec.arch, "nvcc") if spec.arch and spec.cuda_files else None
+    device = None
+    if spec.arch and spec.device_files:
+        # NVRTC does not report the headers it read, so an edit behind `#include MACRO` would go unseen.
+        kinds = ("nvcc",) if computed_device_include else device_compiler_kinds()
+        try:
+            device = nvcc or find_cuda(spec.arch, *kinds)
+        except ToolchainError as error:
+            if computed_device_include:
+                raise ToolchainError(f"device code with `#include MACRO` needs nvcc, but there is {error}") from None
+            raise
+    return Toolchain(find_ninja(), cxx, nvcc, device)

@@ -1,0 +1,47 @@
+"""Memoisation and locking that hold under threads and `fork`."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Held around short steps that a forked child must not inherit half done: an import, an open pipe.
+no_fork = threading.RLock()
+
+_running: dict[Hashable, threading.RLock] = {}
+_KEYWORDS = object()
+
+
+def _start_child() -> None:
+    _running.clear()  # their owners are threads that the child does not have
+    no_fork.release()
+
+
+os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_start_child)
+
+
+def cache_once(fn: Callable[P, R]) -> Callable[P, R]:
+    """Run `fn` once per argument list, however many threads ask.
+
+    Exceptions are not remembered, a hit takes no lock, and different arguments run side by side.
+    """
+    results: dict[Hashable, R] = {}
+
+    @functools.wraps(fn)
+    def cached(*args: P.args, **kwargs: P.kwargs) -> R:
+        key = (*args, _KEYWORDS, *sorted(kwargs.items())) if kwargs else args
+        try:
+            return results[key]
+        except KeyError:
+            pass
+        with _running.setdefault((cached, key), threading.RLock()):
+            if key not in results:
+                results[key] = fn(*args, **kwargs)
+        _running.pop((cached, key), None)
+        return results[key]
+
+    return cached

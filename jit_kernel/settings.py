@@ -1,0 +1,99 @@
+"""The only reader of the environment. Values are read when needed, so they may be set after import."""
+
+import math
+import os
+import shlex
+import shutil
+from pathlib import Path
+
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def _get(name: str, default: str = "") -> str:
+    return os.environ.get(name) or default
+
+
+def _invalid(name: str, expected: str) -> ValueError:
+    return ValueError(f"{name} must be {expected}, got {_get(name)!r}")
+
+
+def _switch(name: str) -> bool:
+    value = _get(name, "0").strip().lower()
+    if value not in _SWITCH:
+        raise _invalid(name, "0 or 1")
+    return _SWITCH[value]
+
+
+def _seconds(name: str, default: str) -> float:
+    try:
+        value = float(_get(name, default))
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= 1e6:
+        raise _invalid(name, "a positive number of seconds, at most 1000000")
+    return value
+
+
+def _folder(text: str) -> Path:
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def cache_dir() -> Path:
+    if chosen := _get("JIT_KERNEL_CACHE_DIR"):
+        return _folder(chosen)
+    xdg = _get("XDG_CACHE_HOME")
+    return _folder(xdg if os.path.isabs(xdg) else "~/.cache") / "jit-kernel"
+
+
+def readonly_cache_dirs() -> list[Path]:
+    return [_folder(part) for part in _get("JIT_KERNEL_READONLY_CACHE_DIRS").split(os.pathsep) if part]
+
+
+def no_compile() -> bool:
+    return _switch("JIT_KERNEL_NO_COMPILE")
+
+
+def debug() -> bool:
+    return _switch("JIT_KERNEL_DEBUG")
+
+
+def compiler() -> str:
+    value = _get("JIT_KERNEL_COMPILER", "auto").strip().lower()
+    if value not in ("auto", "nvrtc", "nvcc"):
+        raise _invalid("JIT_KERNEL_COMPILER", "auto, nvrtc or nvcc")
+    return value
+
+
+def compile_timeout() -> float:
+    return _seconds("JIT_KERNEL_COMPILE_TIMEOUT", "600")
+
+
+def lock_timeout() -> float:
+    return _seconds("JIT_KERNEL_LOCK_TIMEOUT", "660")
+
+
+def cxx() -> list[str]:
+    """The words of CXX: a program, perhaps with a launcher before it or flags after it."""
+    value = _get("CXX")
+    if value and shutil.which(value):  # a path may hold spaces
+        return [value]
+    try:
+        return shlex.split(value)
+    except ValueError:
+        raise _invalid("CXX", "a command with balanced quotes") from None
+
+
+def cuda_home() -> Path | None:
+    value = _get("CUDA_HOME")
+    return _folder(value) if value else None
+
+
+def compiler_environment() -> dict[str, str]:
+    """The environment for compilers: English diagnostics, and no second cache inside NVRTC."""
+    return {**os.environ, "LC_ALL": "C", "CUDA_CACHE_DISABLE": "1"}
+
+
+def validate() -> None:
+    """Raise for any malformed variable, so that a typo shows before the day it matters."""
+    for read in (no_compile, debug, compiler, compile_timeout, lock_timeout, cxx):
+        read()
