@@ -1,0 +1,66 @@
+// Conversions between float and the storage types, packed in 32-bit words. All round to nearest even.
+#pragma once
+
+#include <jit_kernel/types.h>
+
+namespace jk {
+
+// Element `i` of a word that holds one float or two 16-bit values.
+template <class T>
+__device__ __forceinline__ float unpack(u32 word, int i) {
+  if constexpr (kSame<T, bf16>) {
+    return __uint_as_float(i ? word & 0xffff0000u : word << 16);
+  } else if constexpr (kSame<T, f16>) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(i ? word >> 16 : word)));
+    return value;
+  } else {
+    static_assert(kSame<T, float>);
+    return __uint_as_float(word);
+  }
+}
+
+// Saturating, for GPUs before sm_89, which have no instruction for it.
+__device__ __forceinline__ u32 e4m3_in_software(float value) {
+  const float size = fminf(fabsf(value), 448.0f);
+  const u32 bits = __float_as_uint(size);
+  // Floats near 2^14 are 2^-9 apart, like the subnormals, so the addition does the rounding.
+  const u32 subnormal = __float_as_uint(size + 16384.0f) - __float_as_uint(16384.0f);
+  const u32 normal = (bits + 0x7ffff + (bits >> 20 & 1) - (120u << 23)) >> 20;
+  return value != value ? 0x7f : (size < 0.015625f ? subnormal : normal) | (__float_as_uint(value) >> 24 & 0x80);
+}
+
+// Two values side by side in the low bits of a word.
+template <class T>
+__device__ __forceinline__ u32 pack_pair(float low, float high) {
+  u32 word;
+  if constexpr (kSame<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else if constexpr (kSame<T, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    static_assert(kSame<T, e4m3>);
+#if __CUDA_ARCH__ >= 890
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    word = pair;
+#else
+    word = e4m3_in_software(low) | e4m3_in_software(high) << 8;
+#endif
+  }
+  return word;
+}
+
+// A word's worth of values.
+template <class T>
+__device__ __forceinline__ u32 pack(const float* values) {
+  if constexpr (sizeof(T) == 4) {
+    return __float_as_uint(values[0]);
+  } else if constexpr (sizeof(T) == 2) {
+    return pack_pair<T>(values[0], values[1]);
+  } else {
+    return pack_pair<T>(values[0], values[1]) | pack_pair<T>(values[2], values[3]) << 16;
+  }
+}
+
+}  // namespace jk

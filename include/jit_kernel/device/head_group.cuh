@@ -1,0 +1,51 @@
+// Which heads a row of threads works on.
+#pragma once
+
+#include <jit_kernel/heads.h>
+
+#include <jit_kernel/device/memory.cuh>
+#include <jit_kernel/device/rows.cuh>
+
+namespace jk {
+
+struct HeadGroup {
+  u32 batch, token;
+  u32 part;
+  u32 first_head;
+
+  __device__ __forceinline__ char* address(const HeadTensor& tensor) const {
+    return tensor.data + batch * tensor.batch_stride + token * tensor.token_stride + first_head * tensor.head_stride;
+  }
+
+  __device__ __forceinline__ const char* address(const IndexTensor& tensor) const {
+    return tensor.data + batch * tensor.batch_stride + token * tensor.token_stride;
+  }
+};
+
+template <int kHeads>
+__device__ __forceinline__ HeadGroup find_group(const HeadGrid& grid, u32 number) {
+  const auto [flat_token, group] = divide(number, grid.groups_per_token);
+  const auto [batch, token] = divide(flat_token, grid.tokens_per_batch);
+  const u32 k_begin = grid.k_begin, v_begin = grid.v_begin;
+  const u32 begin = group >= v_begin ? v_begin : group >= k_begin ? k_begin : 0;
+  return {batch, token, u32(group >= k_begin) + (group >= v_begin), (group - begin) * kHeads};
+}
+
+// An int32 or int64. Like a Chunk, it is not waited for until it is used.
+class Index {
+ public:
+  __device__ __forceinline__ void load(const char* address, bool wide, bool wanted = true) {
+    wide_ = wide;
+    low_ = high_ = 0;
+    load_if<4>(wanted, address, &low_);
+    load_if<4>(wanted, address + (wide ? 4 : 0), &high_);  // under its own predicate, ptxas issues it late
+  }
+
+  __device__ __forceinline__ i64 value() const { return u64(wide_ ? high_ : int(low_) >> 31) << 32 | low_; }
+
+ private:
+  u32 low_, high_;
+  bool wide_;
+};
+
+}  // namespace jk

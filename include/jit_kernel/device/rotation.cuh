@@ -1,0 +1,60 @@
+// Turning pairs, by angles from a table.
+#pragma once
+
+#include <jit_kernel/heads.h>
+
+#include <jit_kernel/device/entry.cuh>
+#include <jit_kernel/device/pairs.cuh>
+
+namespace jk {
+
+// Each side of a pair has its own angle. Only full-width NeoX tables make them differ.
+template <int P>
+struct Rotation {
+  PairValues<P> cos, sin;
+
+  __device__ __forceinline__ void set(int i, float cosine, float sine) {
+    cos.side[0][i] = cos.side[1][i] = cosine;
+    sin.side[0][i] = sin.side[1][i] = sine;
+  }
+
+  __device__ __forceinline__ void turn(PairValues<P>& values, int i) const {
+    const float a = values.side[0][i], b = values.side[1][i];
+    values.side[0][i] = fmaf(a, cos.side[0][i], -b * sin.side[0][i]);
+    values.side[1][i] = fmaf(b, cos.side[1][i], a * sin.side[1][i]);
+  }
+};
+
+__device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fffffff); }
+
+// A thread's columns of a table with one column per pair. Construct it before wait_for_inputs().
+template <class T, int P, bool kAligned>
+class TableColumns {
+ public:
+  __device__ __forceinline__ TableColumns(const AngleTable& table, const PairRun& run)
+      : table_(table),
+        cos_(table.cos + u32(run.first * value_size<T>(table.f32))),
+        sin_(table.sin + u32(run.first * value_size<T>(table.f32))),
+        room_(run.rotary - run.first) {
+    compute_now(cos_, sin_, room_, int(table.rows));
+  }
+
+  // A row outside the table reads nothing and gives NaN.
+  __device__ __forceinline__ Rotation<P> at(i64 row) const {
+    const bool inside = u64(row) < u64(table_.rows);
+    Chunk<T, P, kAligned> cos, sin;
+    cos.load(cos_ + row * table_.cos_stride, Span{inside ? room_ : 0}, table_.f32);
+    sin.load(sin_ + row * table_.sin_stride, Span{inside ? room_ : 0}, table_.f32);
+    Rotation<P> rotation;
+#pragma unroll
+    for (int i = 0; i < P; ++i) rotation.set(i, inside ? cos[i] : not_a_number(), sin[i]);
+    return rotation;
+  }
+
+ private:
+  const AngleTable& table_;
+  const char *cos_, *sin_;
+  int room_;
+};
+
+}  // namespace jk

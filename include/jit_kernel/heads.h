@@ -1,0 +1,74 @@
+// Parameters shared by the kernels that work on attention heads.
+#pragma once
+
+#include <jit_kernel/types.h>
+
+namespace jk {
+
+constexpr int kHeadBlock = 128;
+
+// [batch, token, head, dim], strides in bytes.
+struct HeadTensor {
+  char* data;
+  i64 batch_stride, token_stride, head_stride;
+  int heads;
+};
+
+// int32 or int64 values at [axis, batch, token], strides in bytes.
+struct IndexTensor {
+  const char* data;
+  i64 batch_stride, token_stride, axis_stride;
+  bool wide;
+};
+
+// A group is a few neighbouring heads of one token and one part (q, k or v), handled by one row of threads.
+struct HeadGrid {
+  u32 groups;
+  Divisor<u32> groups_per_token;
+  Divisor<u32> tokens_per_batch;
+  u32 k_begin, v_begin;  // a token's first group of that part
+};
+
+// Cosines and sines by position, strides in bytes.
+struct AngleTable {
+  const char* cos;
+  const char* sin;
+  i64 cos_stride, sin_stride;
+  i64 rows;
+  bool f32;
+};
+
+// How a head is spread over threads where its size is known at compile time.
+template <int kHeadDim>
+struct HeadShape {
+  static constexpr int kPairs = kHeadDim > 256 ? 8 : 4;  // per thread
+  static constexpr int kLanes = kHeadDim <= 16 * kPairs ? 8 : kHeadDim <= 32 * kPairs ? 16 : 32;
+  static constexpr int kManyHeads = kHeadDim > 256 ? 1 : 2;  // per group, once the GPU is full
+};
+
+struct HeadNorm {
+  const char* weight[3];  // by part; null for none
+  bool weight_f32[3];
+  float weight_offset;
+  float eps;
+};
+
+struct QkParams {
+  HeadGrid grid;
+  IndexTensor positions;
+  HeadNorm norm;
+  int rotary_pairs;
+  HeadTensor part[3];
+};
+
+// Paged caches; a flat one is a single page. HeadTensor's batch is the page here.
+struct KvStore {
+  IndexTensor slots;
+  u64 capacity;
+  Divisor<u32> page_size;
+  HeadTensor cache[2];
+  const char* scale[2];  // float32; null for 1
+  i64 scale_stride[2];   // bytes from head to head
+};
+
+}  // namespace jk

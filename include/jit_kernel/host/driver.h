@@ -1,0 +1,103 @@
+// The few CUDA driver calls that launchers need, found at run time so that building needs no CUDA.
+#pragma once
+
+#include <dlfcn.h>
+#include <jit_kernel/host/error.h>
+
+namespace jk::driver {
+
+using Handle = void*;
+using Status = int;
+
+// CUlaunchAttribute and CUlaunchConfig, whose layout the driver's ABI fixes.
+struct Attribute {
+  static constexpr int kDependentLaunch = 6;
+  int id;
+  alignas(8) int value[16];
+};
+
+struct Config {
+  unsigned grid[3], block[3], shared_bytes;
+  Handle stream;
+  Attribute* attributes;
+  unsigned attribute_count;
+};
+
+[[gnu::cold, gnu::noinline]] inline void* find_symbol(const char* name) {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* symbol = library ? dlsym(library, name) : nullptr;
+  if (!symbol) fail("RuntimeError", "an NVIDIA driver for CUDA 12 or later is needed: %s", dlerror());
+  return symbol;
+}
+
+// Fills a slot on first use. Racing threads find equivalent values, so there is no lock for a fork to inherit.
+template <class Find>
+Handle lazily(Handle& slot, Find find) {
+  Handle value = __atomic_load_n(&slot, __ATOMIC_ACQUIRE);
+  if (!value) __atomic_store_n(&slot, value = find(), __ATOMIC_RELEASE);
+  return value;
+}
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void report(const char* call, Status status) {
+  const char* name = nullptr;
+  reinterpret_cast<Status (*)(Status, const char**)>(find_symbol("cuGetErrorName"))(status, &name);
+  fail("RuntimeError", "%s failed with %s (%d)", call, name ? name : "an unknown error", status);
+}
+
+template <class... Params>
+struct Call {
+  const char* name;
+  Handle address = nullptr;
+
+  Status unchecked(Params... args) {
+    return reinterpret_cast<Status (*)(Params...)>(lazily(address, [&] { return find_symbol(name); }))(args...);
+  }
+  void operator()(Params... args) {
+    if (const Status status = unchecked(args...)) report(name, status);
+  }
+};
+
+inline Call<unsigned> init{"cuInit"};
+inline Call<int*, int> get_device{"cuDeviceGet"};
+inline Call<Handle*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};
+inline Call<Handle*> get_context{"cuCtxGetCurrent"};
+inline Call<Handle> push_context{"cuCtxPushCurrent_v2"};
+inline Call<Handle*> pop_context{"cuCtxPopCurrent_v2"};
+inline Call<Handle*, const void*, void*, void*, unsigned, void*, void*, unsigned> load_library{"cuLibraryLoadData"};
+inline Call<Handle*, Handle> get_module{"cuLibraryGetModule"};
+inline Call<Handle*, Handle, const char*> get_kernel{"cuLibraryGetKernel"};
+inline Call<const Config*, Handle, void**, void**> launch_kernel{"cuLaunchKernelEx"};
+
+// Makes a device's primary context current for a scope. A fresh thread has none, and others may have another's.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index) {
+    static Handle contexts[kMaxDevices];
+    JK_REQUIRE(index >= 0 && index < kMaxDevices);
+    const Handle wanted = lazily(contexts[index], [&] { return primary_context(index); });
+    Handle current;
+    get_context(&current);
+    if ((pushed_ = current != wanted)) push_context(wanted);
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  ~DeviceScope() {
+    Handle popped;
+    if (pushed_) pop_context.unchecked(&popped);
+  }
+
+ private:
+  static constexpr int kMaxDevices = 128;
+
+  [[gnu::cold, gnu::noinline]] static Handle primary_context(int index) {
+    int device;
+    Handle context;
+    init(0);
+    get_device(&device, index);
+    retain_primary_context(&context, device);
+    return context;
+  }
+
+  bool pushed_;
+};
+
+}  // namespace jk::driver

@@ -1,0 +1,59 @@
+// Describes the rows of strided tensors to a kernel.
+#pragma once
+
+#include <jit_kernel/host/launch.h>
+
+namespace jk {
+
+// How many chunks of N cover a row in which a warp's threads take neighbouring elements: see striped_start.
+template <int N>
+i64 striped_chunks(i64 width) {
+  const i64 rest = width % (kWarp * N);
+  return width / (kWarp * N) * kWarp + (rest < kWarp ? rest : kWarp);
+}
+
+// Calls `run()` with `map` set to the rows of the tensors. The first one, which is not empty, gives the
+// leading dimensions; another may be None or broadcast. Dimensions that are dense in all tensors
+// merge, and only what then exceeds a RowMap takes more than one call.
+template <int N, class Run>
+void for_rows(const Tensor* const (&tensors)[N], RowMap<N>& map, Run run) {
+  constexpr int kMaxDims = 64;  // each has at least 2 elements
+  typename RowMap<N>::Dim dims[kMaxDims];
+  int count = 0;
+  for (int d = tensors[0]->ndim - 2; d >= 0; --d) {
+    if (tensors[0]->shape[d] == 1) continue;
+    auto& dim = dims[count];
+    bool merges = count > 0;
+    for (int t = 0; t < N; ++t) {
+      dim.stride[t] = *tensors[t] ? tensors[t]->stride(d) : 0;
+      merges = merges && dim.stride[t] == dims[count - 1].stride[t] * i64(dims[count - 1].size.value);
+    }
+    if (merges) {
+      dims[count - 1].size.value *= tensors[0]->shape[d];
+    } else {
+      dims[count++].size.value = tensors[0]->shape[d];
+    }
+  }
+  if (count == 0) dims[count++] = {.size = {1}};
+
+  map.inner_dims = count - 1 < map.kMaxInner ? count - 1 : map.kMaxInner;
+  map.count = dims[map.inner_dims].size.value;
+  for (int t = 0; t < N; ++t) map.outer_stride[t] = dims[map.inner_dims].stride[t];
+  for (int d = 0; d < map.inner_dims; ++d) {
+    map.inner[d] = dims[d];
+    map.inner[d].size = make_divisor(dims[d].size.value);
+    map.count *= dims[d].size.value;
+  }
+
+  for (u64 call = 0;; ++call) {
+    u64 rest = call;
+    for (int t = 0; t < N; ++t) map.base[t] = tensors[t]->data;
+    for (int d = map.inner_dims + 1; d < count; rest /= dims[d++].size.value) {
+      for (int t = 0; t < N; ++t) map.base[t] += rest % dims[d].size.value * dims[d].stride[t];
+    }
+    if (rest) return;
+    run();
+  }
+}
+
+}  // namespace jk

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <jit_kernel/types.h>
+
+namespace jk {
+
+constexpr int kBlock = 256;
+constexpr int kManyUnits = 2;  // per thread, once the GPU is full
+
+// Sizes are in units: the widest access that all rows are aligned to.
+struct ConcatParams {
+  Divisor<u64> width;
+  u64 left_width;
+  RowMap<3> rows;  // output, left, right
+};
+
+}  // namespace jk

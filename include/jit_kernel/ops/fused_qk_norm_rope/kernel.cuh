@@ -1,0 +1,39 @@
+// QK norm and RoPE, with the angles computed from the position.
+#include <jit_kernel/device/qk.cuh>
+
+#include "params.h"
+
+namespace jk {
+
+template <int kHeads, bool kAligned>
+__device__ __forceinline__ void fused_qk_norm_rope(const FusedParams& p) {
+  using Thread = QkThread<T, kHeadDim, kInterleave, kHeads, kAligned>;
+  constexpr int P = Thread::P;
+  struct alignas(16) Share {
+    u64 turns[P];
+  };
+  if (Thread::number() >= p.qk.grid.groups) return;
+  // Not a tensor, so it is fetched while the kernel before this one still runs.
+  const Share share =
+      as_memory(reinterpret_cast<const Share*>(&p.frequencies))[min(threadIdx.x, kHeadDim / 2u / P - 1)];
+  Thread thread(p.qk);
+
+  wait_for_inputs();
+  Index position;
+  position.load(thread.position_address, p.qk.positions.wide);
+  thread.load();
+  Rotation<P> rotation;
+#pragma unroll
+  for (int i = 0; i < P; ++i) {
+    // In [-pi, pi), where the hardware's sine is accurate.
+    const float angle = int(u64(position.value()) * share.turns[i] >> 32) * (6.283185307179586f / 4294967296.0f);
+    rotation.set(i, __cosf(angle) * p.attention_factor, __sinf(angle) * p.attention_factor);
+  }
+  thread.finish(rotation, true);
+}
+
+JK_KERNEL(few_heads, FusedParams, kHeadBlock, fused_qk_norm_rope<1, true>)
+JK_KERNEL(many_heads, FusedParams, kHeadBlock, fused_qk_norm_rope<HeadShape<kHeadDim>::kManyHeads, true>)
+JK_KERNEL(unaligned, FusedParams, kHeadBlock, fused_qk_norm_rope<1, false>)
+
+}  // namespace jk

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <jit_kernel/heads.h>
+
+namespace jk {
+
+using T = JIT_DTYPE;
+constexpr int kHeadDim = JIT_HEAD_DIM;
+constexpr bool kInterleave = JIT_INTERLEAVE;
+
+// Each pair's frequency as a 64-bit fraction of a turn. Times the position it wraps around whole
+// turns, so the angle is exact at any position. It travels in the parameters: nothing to allocate,
+// nothing that a captured graph could outlive.
+struct alignas(16) Frequencies {
+  u64 turns[kHeadDim / 2];
+};
+
+struct FusedParams {
+  QkParams qk;
+  float attention_factor;
+  Frequencies frequencies;
+};
+
+}  // namespace jk

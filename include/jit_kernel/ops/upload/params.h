@@ -1,0 +1,20 @@
+#pragma once
+
+#include <jit_kernel/types.h>
+
+namespace jk {
+
+// A launch costs more the larger its parameters, hence two sizes. The larger keeps under the 4 KiB
+// that every driver allows.
+constexpr int kSmallPayload = 1024;
+constexpr int kLargePayload = 4032;
+constexpr int kBlock = 128;
+
+template <int kBytes>
+struct UploadParams {
+  char* out;
+  int bytes;
+  alignas(16) u32 payload[kBytes / 4];
+};
+
+}  // namespace jk

@@ -1,0 +1,1 @@
+"""The built-in ops: for each family, its kernel's declaration, its public functions and its probes."""

@@ -1,0 +1,20 @@
+"""Declares a built-in kernel from its folder under include/jit_kernel/ops."""
+
+from collections.abc import Iterable
+
+from ..kernel import AxisValue, Kernel
+
+BOTH = (False, True)
+
+
+def builtin_kernel(name: str, **axes: Iterable[AxisValue]) -> Kernel:
+    return Kernel(
+        name,
+        device_files=[f"jit_kernel/ops/{name}/kernel.cuh"],
+        cpp_files=[f"jit_kernel/ops/{name}/launch.cc"],
+        axes=axes,
+        # Launchers are short, and compiling them is most of a first call.
+        extra_cflags=["-O1"],
+        # The kernels fuse by hand. Left to the compiler, a kernel's forms could round differently.
+        extra_cuda_cflags=["--fmad=false"],
+    )

@@ -1,0 +1,31 @@
+"""New contiguous outputs. For arguments that the op's check will reject they give None, and leave the words to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def like(x: Tensor) -> Any:
+    return torch.empty_like(x, memory_format=torch.contiguous_format) if isinstance(x, Tensor) else None
+
+
+def _has_rows(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dim() > 0
+
+
+def halved(x: Tensor) -> Any:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2)) if _has_rows(x) else None
+
+
+def joined(a: Tensor, b: Tensor) -> Any:
+    return a.new_empty((*a.shape[:-1], a.shape[-1] + b.shape[-1])) if _has_rows(a) and _has_rows(b) else None
+
+
+def quantized(x: Tensor, scale: Tensor | None, out: Tensor | None, scale_out: Tensor | None) -> tuple[Any, Any]:
+    """Whichever of `out` and `scale_out` is missing and needed."""
+    if out is None and _has_rows(x):
+        out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    if scale is None and scale_out is None and _has_rows(x):
+        scale_out = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    return out, scale_out
