@@ -20,7 +20,7 @@ _libraries: dict[str, tuple[torch.library.Library, object]] = {}
 
 def define_op(
     qualified_name: str, schema: str, impl: Callable[..., Any], fake: Callable[..., Any], origin: object = None
-) -> Callable[..., Any]:
+) -> torch._ops.OpOverload:
     """Register an operator. One from the same `origin` is replaced, as when a notebook cell runs twice."""
     namespace, name = qualified_name.split("::")
     if origin is not None and qualified_name in _libraries and _libraries[qualified_name][1] == origin:

@@ -16,7 +16,7 @@ from .loader import Flags, Paths, as_files, as_flags, as_paths, load_spec
 from .once import cache_once
 
 AxisValue = bool | int | str | torch.dtype
-Variant = dict[str, AxisValue]
+Variant = dict[str, Any]
 Device = torch.device | str | int | None
 
 _CPP_TYPES = {

@@ -132,7 +132,7 @@ class _Request:
             self._require_unchanged()
             hidden = self._hidden_inputs(built.headers, started_ns)
             manifest = Manifest(
-                self.inputs.key, spec.title, digest(built.library), tools.identity, tools.cuda_major, hidden
+                self.inputs.key, spec.title, spec.arch, digest(built.library), tools.identity, tools.cuda_major, hidden
             )
             module = _load_new(built.library, manifest, scratch) if self.load else None
         store.publish(self.name, manifest, built.library, replace=replace)

@@ -1,9 +1,12 @@
 """The only reader of the environment. Values are read when needed, so they may be set after import."""
 
+import contextlib
 import math
 import os
 import shlex
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
@@ -91,6 +94,19 @@ def cuda_home() -> Path | None:
 def compiler_environment() -> dict[str, str]:
     """The environment for compilers: English diagnostics, and no second cache inside NVRTC."""
     return {**os.environ, "LC_ALL": "C", "CUDA_CACHE_DISABLE": "1"}
+
+
+@contextlib.contextmanager
+def empty_cache() -> Iterator[None]:
+    """Make the whole process compile into a temporary cache, for a command that must really compile."""
+    saved = dict(os.environ)
+    with tempfile.TemporaryDirectory(prefix="jit-kernel-") as folder:
+        os.environ.update(JIT_KERNEL_CACHE_DIR=folder, JIT_KERNEL_READONLY_CACHE_DIRS="", JIT_KERNEL_NO_COMPILE="0")
+        try:
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(saved)
 
 
 def validate() -> None:

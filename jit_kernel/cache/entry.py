@@ -21,6 +21,7 @@ class Damaged(Exception):
 class Manifest:
     key: str
     title: str
+    arch: str | None
     sha256: str
     toolchain: str
     cuda_major: int  # 0 for a module with no CUDA in it

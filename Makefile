@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+CXX_FILES = $(shell find include examples tests -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
+
+.PHONY: demo test lint format
+
+demo: $(VENV)/.installed
+	$(BIN)/jit-kernel demo
+
+test: lint
+	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.installed-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python tools/install.py
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@

@@ -1,0 +1,84 @@
+"""`jit-kernel demo`: the fused QK norm and RoPE on a Qwen3-8B-shaped batch."""
+
+import argparse
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .. import gpu, settings
+from ..ops import fused_qk_norm_rope as fused
+from ..resolve import resolve
+from . import options
+
+_Q, _KV, _DIM, _EPS, _BASE = 32, 8, 128, 1e-6, 1e6
+_CHECKED_TOKENS = 256
+
+
+def register(commands: options.Commands) -> None:
+    options.add_command(commands, "demo", "compile, run, check and time the fused QK norm and RoPE", run, json=False)
+
+
+def _seconds(step: Callable[[], object], repeats: int = 1) -> float:
+    wait = torch.cuda.synchronize if gpu.available() else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    wait()
+    return (time.perf_counter() - start) / repeats
+
+
+def _in_float64(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, positions: Tensor) -> Tensor:
+    heads = qkv.double().unflatten(1, (-1, _DIM))[:, : _Q + _KV]
+    weights = torch.cat([q_weight.expand(_Q, -1), k_weight.expand(_KV, -1)])
+    first, second = (heads / (heads.square().mean(-1, keepdim=True) + _EPS).sqrt() * weights).chunk(2, dim=-1)
+    angle = positions[:, None, None] * _BASE ** (torch.arange(0, _DIM, 2, device=qkv.device).double() / -_DIM)
+    turned = torch.complex(first, second) * torch.exp(1j * angle)
+    return torch.cat([turned.real, turned.imag], dim=-1).flatten(1)
+
+
+def _run_op(device: str, tokens: int) -> None:
+    torch.manual_seed(0)
+    qkv = torch.randn(tokens, (_Q + 2 * _KV) * _DIM, dtype=torch.bfloat16, device=device)
+    q_weight, k_weight = 1 + torch.randn(2, _DIM, dtype=torch.bfloat16, device=device) / 10
+    positions = torch.randint(1 << 20, (tokens,), device=device)
+    exact = _in_float64(qkv[:_CHECKED_TOKENS], q_weight, k_weight, positions[:_CHECKED_TOKENS])
+
+    def call() -> None:
+        fused.fused_qk_norm_rope(
+            qkv, _Q, _KV, _KV, _DIM, _EPS, q_weight, k_weight, _BASE, True, positions, 1.0, 0, 0, 1.0
+        )
+
+    call()
+    error, rounding = (
+        ((values - exact).norm() / exact.norm()).item()
+        for values in (qkv[:_CHECKED_TOKENS, : exact.shape[1]], exact.bfloat16())
+    )
+    print(f"batch:      {tokens} tokens, {_Q} query and {_KV} KV heads of {_DIM}, bfloat16, positions up to 2^20")
+    print(f"error:      {error:.3e} against float64 (rounding to bfloat16 alone gives {rounding:.3e})")
+    if device == "cuda":
+        moved = 2 * tokens * exact.shape[1] * qkv.element_size()
+        source, target = torch.randint(256, (2, moved // 2), dtype=torch.uint8, device=device)
+        ours, copy = (min(_seconds(step, 50) for _ in range(3)) for step in (call, lambda: target.copy_(source)))
+        print(
+            f"bandwidth:  {moved / ours / 1e9:.0f} GB/s, {copy / ours:.0%} of a plain copy ({ours * 1e6:.0f} µs a call)"
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    on_gpu = gpu.available()
+    arch = gpu.device_arch() if on_gpu else "90"
+    spec = fused.KERNEL._spec(arch, fused.variant(_DIM, True, torch.bfloat16, False))
+    with settings.empty_cache():
+        built, loaded = _seconds(lambda: resolve(spec, load=False)), _seconds(lambda: resolve(spec, load=True))
+        print(f"kernel:     {spec.title}")
+        print(f"cold load:  {built + loaded:.2f} s, compiling into an empty cache")
+        print(f"warm load:  {loaded * 1e3:.1f} ms, from the cache")
+        if on_gpu:
+            print(f"ran:        the CUDA kernel, on {torch.cuda.get_device_name()}")
+        else:
+            print("ran:        the plain-torch version, on the CPU. With no NVIDIA GPU the kernel was only loaded.")
+        _run_op("cuda" if on_gpu else "cpu", 32768 if on_gpu else _CHECKED_TOKENS)
+    return 0

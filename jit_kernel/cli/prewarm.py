@@ -1,0 +1,63 @@
+"""`jit-kernel prewarm`."""
+
+import argparse
+import shutil
+import sys
+import time
+from collections import Counter, defaultdict
+from dataclasses import asdict
+
+from .. import settings
+from ..warmup import Outcome, specs_for, warm_all
+from . import options
+
+_BAR_WIDTH = 24
+
+
+def register(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "prewarm", "build kernel variants into the cache ahead of use", run)
+    parser.epilog = (
+        "With --arch no GPU is needed. Example: jit-kernel prewarm --arch 90 --head-dim 128 --dtype bfloat16"
+    )
+    options.add_selection(parser)
+    parser.add_argument(
+        "--jobs", "-j", type=int, metavar="N", help="builds at a time (default: by CPU and memory limits)"
+    )
+    parser.add_argument("--check", action="store_true", help="build nothing; fail if anything is missing")
+
+
+def _show_progress(outcome: Outcome, done: int, total: int) -> None:
+    if sys.stdout.isatty():
+        line = f"[{'#' * (_BAR_WIDTH * done // total):<{_BAR_WIDTH}}] {done}/{total} {outcome.variant}"
+        print(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K", end="\n" * (done == total), flush=True)
+    else:
+        print(f"[{done}/{total}] {outcome.status} {outcome.variant} ({outcome.seconds:.2f} s)", flush=True)
+
+
+def _report_failures(outcomes: list[Outcome]) -> None:
+    by_cause = defaultdict(list)
+    for outcome in outcomes:
+        if not outcome.ok:
+            by_cause[(outcome.error or "it is not in the cache").replace(outcome.variant, "it")].append(outcome)
+    for cause, failed in by_cause.items():
+        print(*(f"{outcome.status}: {outcome.variant}" for outcome in failed), f"  {cause}", sep="\n", file=sys.stderr)
+
+
+def run(args: argparse.Namespace) -> int:
+    options.import_kernels(args)
+    specs = specs_for(args.kernels, args.arch, options.filters(args), args.model)
+    start = time.monotonic()
+    outcomes = []
+    for outcome in warm_all(specs, args.jobs, args.check):
+        outcomes.append(outcome)
+        if not args.json:
+            _show_progress(outcome, len(outcomes), len(specs))
+    seconds = time.monotonic() - start
+    counts = Counter(outcome.status for outcome in outcomes)
+    if args.json:
+        options.print_json({"seconds": seconds, "counts": counts, "variants": list(map(asdict, outcomes))})
+    else:
+        _report_failures(outcomes)
+        summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
+        print(f"{summary} in {seconds:.1f} s; cache: {settings.cache_dir()}")
+    return 0 if all(outcome.ok for outcome in outcomes) else 1
