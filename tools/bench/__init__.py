@@ -1,0 +1,1 @@
+"""The benchmark: `python -m tools.bench`. docs/benchmarks.md describes the method."""

@@ -1,0 +1,98 @@
+"""Measures every op beside the installed peers and the copy limit; writes JSON, Markdown and plots."""
+
+import argparse
+import contextlib
+import datetime
+import importlib
+import importlib.util
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import jit_kernel as jk
+from jit_kernel import gpu
+from jit_kernel.build import toolchain
+
+from . import accuracy, first_call, loading, peers, report, speed
+from .cases import CASES
+
+SECTIONS = ("loading", "first-call", "speed", "accuracy", "models")
+
+
+def _machine() -> dict[str, str]:
+    machine = {"Date": str(datetime.date.today()), "cores": str(len(os.sched_getaffinity(0)))}
+    if gpu.available():
+        machine |= {"GPU": torch.cuda.get_device_name(), "driver for CUDA": "{}.{}".format(*gpu.driver_version())}
+    device_compiler = toolchain.find_cuda("90", *toolchain.device_compiler_kinds())
+    machine |= {device_compiler.kind: "{}.{}".format(*device_compiler.version), "C++": toolchain.find_cxx().identity}
+    machine |= {"Python": sys.version.split()[0], "jit-kernel": jk.__version__, "torch": torch.__version__}
+    for package in ("apache-tvm-ffi", "triton", "sglang", "flashinfer-python", "transformers"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            machine[package] = metadata.version(package)
+    return machine
+
+
+def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]) -> None:
+    implementations = peers.implementations(args.peers)
+    steps = {
+        "loading": loading.run,
+        "first-call": lambda: first_call.run(names, implementations),
+        "speed": lambda: speed.run(names, implementations),
+        "accuracy": lambda: accuracy.run(implementations),
+        "models": lambda: importlib.import_module(".models", __package__).run(),
+    }
+    multiprocessing.set_forkserver_preload(["tools.bench.speed", "torch._dynamo"])
+    with tempfile.TemporaryDirectory() as caches:
+        if "first-call" in args.sections:
+            os.environ.update(
+                {name: f"{caches}/{name}" for name in peers.CACHE_VARIABLES}, JIT_KERNEL_READONLY_CACHE_DIRS=""
+            )
+        for section in (section for section in SECTIONS if section in args.sections):
+            start = time.monotonic()
+            results[section] = steps[section]()
+            (args.out / "results.json").write_text(json.dumps(results, indent=1))
+            print(f"{section}: {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+
+
+def main() -> int:
+    possible = [name for name in SECTIONS if name != "models" or importlib.util.find_spec("transformers")]
+    parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
+    parser.add_argument("ops", nargs="*", help="only cases whose name contains one of these")
+    parser.add_argument("--sections", nargs="+", choices=possible, help="default: all; with ops named, speed")
+    parser.add_argument("--peers", nargs="*", choices=peers.installed(), default=peers.installed(), help="default: all")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="the folder to write (default: results)")
+    parser.add_argument("--render", type=Path, metavar="JSON", help="measure nothing; write up these results")
+    args = parser.parse_args()
+    args.sections = args.sections or (["speed"] if args.ops else possible)
+    names = [name for name in CASES if not args.ops or any(part in name for part in args.ops)]
+    if not names:
+        parser.error(f"no case matches; the cases are: {', '.join(CASES)}")
+    if not (args.render or gpu.available() or args.sections == ["loading"]):
+        parser.error("no NVIDIA GPU is visible; only `--sections loading` runs without one")
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    results = json.loads(args.render.read_text()) if args.render else {"machine": _machine()}
+    if not args.render:
+        _measure(args, names, results)
+    (args.out / "results.md").write_text(text := report.markdown(results))
+    print(text)
+    if importlib.util.find_spec("matplotlib"):
+        importlib.import_module(".plots", __package__).draw(results, args.out)
+    else:
+        print("no plots: matplotlib is not installed", file=sys.stderr)
+    ours_failed = (
+        point.startswith(peers.OURS) for record in results.get("speed", {}).values() for point in record["not_timed"]
+    )
+    return int(any(ours_failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""The first call in a new process, with an empty cache and then a warm one."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from jit_kernel.ops.dispatch import OPS
+
+from . import peers
+from .cases import CASES
+
+_AT_A_TIME = 4
+
+
+def _time_first_call(implementation: str, name: str, cache: str | None) -> float | None:
+    if cache:
+        os.environ["JIT_KERNEL_CACHE_DIR"] = cache
+    with torch.inference_mode():
+        # Imports and the CUDA context are made before the clock starts.
+        if not (call := peers.bind(implementation, CASES[name], CASES[name].make(64))):
+            return None
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _cold_and_warm(implementation: str, name: str) -> dict[str, float]:
+    times = {}
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ("cold_s", "warm_s"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+                job = process.submit(
+                    _time_first_call, implementation, name, cache if implementation == peers.OURS else None
+                )
+                if job.exception() or job.result() is None:
+                    return {}
+                times[state] = job.result()
+    return times
+
+
+def run(names: list[str], implementations: list[str]) -> dict[str, Any]:
+    """Ours for one case of each op. The peers, whose builds are long, for one case of each of our kernels."""
+    by_op = {CASES[name].op: name for name in reversed(names)}
+    by_kernel = {OPS[CASES[name].op].kernel.name: name for name in reversed(names)}
+    jobs = []
+    for name in (name for name in names if name in by_kernel.values()):
+        rivals = ["SGLang table"] if CASES[name].op == "qk_norm_rope" else ["FlashInfer", "SGLang"]
+        jobs += [(rival, name) for rival in rivals if rival in implementations]
+    jobs.sort()  # the longest builds first
+    jobs += [(peers.OURS, name) for name in names if name in by_op.values()]
+    records: dict[str, Any] = {}
+    with ThreadPoolExecutor(max(1, min(_AT_A_TIME, len(os.sched_getaffinity(0)) // 4))) as pool:
+        for (implementation, name), times in zip(jobs, pool.map(lambda job: _cold_and_warm(*job), jobs), strict=True):
+            record = records.setdefault(name, {"kernel": OPS[CASES[name].op].kernel.name, "times": {}})
+            if times:
+                record["times"][implementation] = times
+    return {name: records[name] for name in names if name in records}

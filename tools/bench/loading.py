@@ -1,0 +1,82 @@
+"""The loader's own costs: prewarm, warm loads and import. Needs no GPU."""
+
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from jit_kernel.cache.store import Store
+from jit_kernel.limits import default_jobs
+
+_PREWARM = [sys.executable, "-m", "jit_kernel", "prewarm", "--arch", "90", "--json"]
+_IMPORT_AND_LOAD = """
+import statistics, time
+start = time.perf_counter()
+import torch
+middle = time.perf_counter()
+import jit_kernel
+end = time.perf_counter()
+loads = []
+for kernel in jit_kernel.kernel.KERNELS.values():
+    for variant in kernel.variants()[:8]:
+        before = time.perf_counter()
+        kernel.load(arch=90, **variant)
+        loads.append(time.perf_counter() - before)
+print(statistics.median(loads) * 1e3, (end - middle) / (middle - start))
+"""
+
+
+def _with_cache(cache: str) -> dict[str, str]:
+    return {**os.environ, "JIT_KERNEL_CACHE_DIR": cache, "JIT_KERNEL_READONLY_CACHE_DIRS": ""}
+
+
+def _import_and_load(cache: str) -> list[float]:
+    runs = [subprocess.check_output([sys.executable, "-c", _IMPORT_AND_LOAD], env=_with_cache(cache)) for _ in range(3)]
+    return [statistics.median(map(float, column)) for column in zip(*map(bytes.split, runs), strict=True)]
+
+
+def _peak_job_megabytes() -> float:
+    """A job is ninja and its compilers, which share a session and work in the cache."""
+    peak = 0
+    with tempfile.TemporaryDirectory() as cache:
+        largest = ["qk_norm_rope", "--head-dim", "512", "--dtype", "float16"]
+        with subprocess.Popen([*_PREWARM, *largest], env=_with_cache(cache), stdout=subprocess.DEVNULL) as prewarm:
+            while prewarm.poll() is None:
+                pages: Counter[int] = Counter()
+                for process in Path("/proc").glob("[0-9]*"):
+                    with contextlib.suppress(OSError):
+                        # Until it executes ninja, a new child shows its parent's memory.
+                        started = b"prewarm" not in (process / "cmdline").read_bytes()
+                        if started and os.readlink(process / "cwd").startswith(cache):
+                            pages[os.getsid(int(process.name))] += int((process / "statm").read_text().split()[1])
+                peak = max([peak, *pages.values()])
+                time.sleep(0.005)
+    return peak * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def run() -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as cache:
+        start = time.perf_counter()
+        variants = len(json.loads(subprocess.check_output(_PREWARM, env=_with_cache(cache)))["variants"])
+        seconds = time.perf_counter() - start
+        load_ms, import_share = _import_and_load(cache)
+        for entry in Store(Path(cache)).entries():
+            for copy in range(9):
+                shutil.copytree(entry, entry.with_name(f"copy{copy}_{entry.name}"))
+        crowded_load_ms, _ = _import_and_load(cache)
+    return {
+        "variants": variants,
+        "jobs": default_jobs(),
+        "prewarm_s": seconds,
+        "job_mb": _peak_job_megabytes(),
+        "load_ms": load_ms,
+        "crowded_load_ms": crowded_load_ms,
+        "import_share": import_share,
+    }

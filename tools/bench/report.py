@@ -1,0 +1,118 @@
+"""Results as Markdown."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from .cases import GRID
+from .figures import bytes_per_second, copy_limit, figures
+from .peers import OURS
+
+
+def _table(title: str, note: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join([f"## {title}", "", note, "", *(f"| {' | '.join(line)} |" for line in lines), ""])
+
+
+def _number(value: float | None) -> str:
+    return (
+        "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    )
+
+
+def _summary(speed: dict[str, Any]) -> Iterator[list[str]]:
+    for case in figures(speed):
+        host = dict(speed[case.name]["host_us"])
+        ours = host.pop(OURS, None)
+        speedups = [_number(case.speedups.get(str(tokens))) for tokens in GRID]
+        mean = _number(case.mean_speedup()) if case.speedups else ""
+        share = f"{case.limit_share:.1%}" if case.limit_share else ""
+        yield [case.name, *speedups, mean, share, _number(ours), _number(min(host.values(), default=None))]
+
+
+def _times(speed: dict[str, Any]) -> Iterator[list[str]]:
+    for case in figures(speed):
+        record = speed[case.name]
+        for index, (name, times) in enumerate(record["gpu_us"].items()):
+            mean = _number(case.mean_speedup(name)) if name in case.peers and case.ours else ""
+            cells = [_number(times.get(str(tokens))) for tokens in GRID]
+            yield ["" if index else case.name, name, *cells, mean, _number(record["host_us"].get(name))]
+
+
+def _speed(speed: dict[str, Any]) -> Iterator[str]:
+    tokens = [f"{count:,}" for count in GRID]
+    note = (
+        "The fastest peer's GPU time over ours, by token count: above 1 we are faster. The limit is the run's best "
+        f"copy rate, {copy_limit(speed) / 1e12:.2f} TB/s; our share of it is at {tokens[-1]} tokens."
+    )
+    header = ["Case", *tokens, "Geometric mean", "Of the limit", "Host µs", "Best peer's host µs"]
+    yield _table("Summary", note, header, _summary(speed))
+    for name, record in speed.items():
+        if record["aligned_twin"] in speed:
+            share = bytes_per_second(record, OURS) / bytes_per_second(speed[record["aligned_twin"]], OURS)
+            yield f"Unaligned, `{name}` moves bytes at {share:.0%} of the rate of `{record['aligned_twin']}`.\n"
+    header = ["Case", "Implementation", *tokens, "Mean over ours", "Host"]
+    yield _table("Times", "Microseconds per call, by token count.", header, _times(speed))
+    refusals = {
+        (name, point.rpartition(" at ")[0]): why.splitlines()[0].replace("|", "/")
+        for name, record in speed.items()
+        for point, why in record["not_timed"].items()
+    }
+    if refusals:
+        rows = [[*where, why] for where, why in refusals.items()]
+        yield _table("Not timed", "These failed their check.", ["Case", "Implementation", "Why"], rows)
+
+
+def _first_calls(records: dict[str, Any]) -> str:
+    rows = []
+    for name, record in records.items():
+        ours = record["times"].get(OURS, {"cold_s": float("nan"), "warm_s": float("nan")})
+        related = (other["times"] for other in records.values() if other["kernel"] == record["kernel"])
+        rivals = {peer: times for found in related for peer, times in found.items() if peer != OURS}
+        row = [name, _number(ours["cold_s"]), _number(ours["warm_s"] * 1e3), "", "", "", ""]
+        if rivals:
+            peer, best = min(rivals.items(), key=lambda item: item[1]["cold_s"])
+            row[3:] = [
+                peer,
+                _number(best["cold_s"]),
+                _number(best["warm_s"] * 1e3),
+                _number(best["cold_s"] / ours["cold_s"]),
+            ]
+        rows.append(row)
+    header = ["Case", "Cold s", "Warm ms", "Quickest peer", "Its cold s", "Its warm ms", "Cold speed-up"]
+    return _table("First call", "In a new process. A peer is timed on the first op of each family.", header, rows)
+
+
+def _accuracy(errors: dict[str, dict[str, float]]) -> str:
+    rows = [[f"{int(last):,}", *(f"{error:.2e}" for error in row.values())] for last, row in errors.items()]
+    note = "Relative L2 error of `fused_qk_norm_rope` in bfloat16 against float64."
+    return _table("Error by position", note, ["Position", *next(iter(errors.values()))], rows)
+
+
+def _loading(found: dict[str, float]) -> str:
+    rows = [
+        [f"Prewarm of all {found['variants']} variants, {found['jobs']} jobs", f"{found['prewarm_s']:.1f} s"],
+        ["Per variant", f"{found['prewarm_s'] / found['variants']:.3f} s"],
+        ["Peak memory of a job", f"{found['job_mb']:.0f} MB"],
+        ["Warm load, median", f"{found['load_ms']:.2f} ms"],
+        ["The same with 10 times the entries", f"{found['crowded_load_ms']:.2f} ms"],
+        ["`import jit_kernel` over `import torch`", f"{found['import_share']:.1%}"],
+    ]
+    return _table("Loader", "For sm_90.", ["Figure", "Value"], rows)
+
+
+def _models(records: dict[str, Any]) -> str:
+    rows = [
+        [model, step, _number(times["stock"]), _number(times["patched"]), _number(times["stock"] / times["patched"])]
+        for model, steps in records.items()
+        for step, times in steps.items()
+    ]
+    note = "Milliseconds per step of transformers' models, stock and after `examples/patch_transformers.py`."
+    return _table("Models", note, ["Model", "Step", "Stock", "Patched", "Speed-up"], rows)
+
+
+def markdown(results: dict[str, Any]) -> str:
+    machine = ", ".join(f"{name} {value}" for name, value in results["machine"].items())
+    parts = ["# Benchmark results\n", f"Written by `python -m tools.bench`. {machine}.\n"]
+    parts += _speed(results["speed"]) if "speed" in results else []
+    sections = {"first-call": _first_calls, "accuracy": _accuracy, "loading": _loading, "models": _models}
+    return "\n".join(parts + [write(results[name]) for name, write in sections.items() if name in results])

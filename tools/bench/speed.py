@@ -1,0 +1,104 @@
+"""GPU time over the grid and host time. Workers compile side by side, then measure one at a time."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import jit_kernel as jk
+
+from . import peers, timing
+from .cases import CASES, FLOAT8, Arguments, Case
+
+
+def seeded(case: Case, tokens: int) -> Arguments:
+    torch.manual_seed(tokens)
+    return case.make(tokens)
+
+
+def _error(got: Tensor, wanted: Tensor) -> float:
+    blocks = zip(got.reshape(wanted.shape).chunk(16), wanted.chunk(16), strict=True)
+    squares = sum(torch.stack([(a.float() - b.float()).square().sum(), b.float().square().sum()]) for a, b in blocks)
+    return (squares[0] / squares[1]).sqrt().item()
+
+
+def _objection(implementation: str, case: Case, tokens: int, wanted: list[Tensor]) -> str | None:
+    """Why this implementation is not timed: "" if it has no such op."""
+    arguments = seeded(case, tokens)
+    try:
+        if not (call := peers.bind(implementation, case, arguments)):
+            return ""
+        returned, results = call(), case.results(arguments)
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip()[:160]}"
+    if isinstance(returned, Tensor) and implementation == "SGLang table":  # a new Q, which in our form leads a row
+        results[0].flatten(1)[:, : returned.shape[1]] = returned
+    elif isinstance(returned, Tensor):
+        results[0] = returned
+    for got, expected in zip(results, wanted, strict=True):
+        if not (error := _error(got, expected)) < (0.04 if got.dtype == FLOAT8 else 0.01):
+            return f"wrong result, relative error {error:.2g}"
+    return None
+
+
+@torch.inference_mode()
+def prepare(name: str, implementations: list[str]) -> None:
+    """Trigger every compile. What fails here fails again, and is reported, when it is checked."""
+    case = CASES[name]
+    for tokens in case.grid:
+        arguments = seeded(case, tokens)
+        for implementation in implementations:
+            # Eager torch compiles nothing, and its temporaries would crowd out the other workers.
+            if implementation != "torch":
+                with contextlib.suppress(Exception):
+                    peers.bind(implementation, case, arguments)()
+        del arguments
+        torch.cuda.empty_cache()
+
+
+def _measure_point(case: Case, tokens: int, implementations: list[str], record: dict[str, Any]) -> None:
+    arguments = seeded(case, tokens)
+    case.bind(arguments, jk.reference)()
+    objections = {name: _objection(name, case, tokens, case.results(arguments)) for name in implementations}
+    record["not_timed"].update({f"{name} at {tokens}": why for name, why in objections.items() if why})
+    moved = case.bytes_per_token * tokens
+    sets = [case.make(tokens) for _ in range(timing.buffer_sets(moved))]
+    calls = {name: [peers.bind(name, case, each) for each in sets] for name, why in objections.items() if why is None}
+    if tokens == 1:
+        record["host_us"] = timing.host_microseconds({name: each[0] for name, each in calls.items()})
+    copies = torch.randint(256, (len(sets), 2, moved // 2), dtype=torch.uint8, device="cuda")
+    calls["copy"] = [functools.partial(target.copy_, source) for source, target in copies]
+    times = timing.gpu_microseconds({name: timing.capture(each) for name, each in calls.items()})
+    for name, microseconds in times.items():
+        record["gpu_us"].setdefault(name, {})[str(tokens)] = microseconds
+
+
+@torch.inference_mode()
+def measure(name: str, implementations: list[str]) -> dict[str, Any]:
+    case = CASES[name]
+    record = {"bytes_per_token": case.bytes_per_token, "aligned_twin": case.aligned_twin, "gpu_us": {}, "not_timed": {}}
+    for tokens in case.grid:
+        _measure_point(case, tokens, implementations, record)
+    torch.cuda.empty_cache()
+    return record
+
+
+def run(names: list[str], implementations: list[str]) -> dict[str, Any]:
+    count = max(1, min(len(names), len(os.sched_getaffinity(0)) * 3 // 4, torch.cuda.mem_get_info()[0] // (6 << 30)))
+    with contextlib.ExitStack() as stack:
+        context = multiprocessing.get_context("forkserver")
+        pool = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(count)]
+        workers = {name: pool[index % count] for index, name in enumerate(names)}
+        for job in [worker.submit(prepare, name, implementations) for name, worker in workers.items()]:
+            job.result()
+        records = {}
+        for name, worker in workers.items():
+            print(f"timing {name}", file=sys.stderr, flush=True)
+            records[name] = worker.submit(measure, name, implementations).result()
+    return records

@@ -1,0 +1,68 @@
+"""The clocks. Rivals take turns over several rounds, so that drift falls on all alike."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+CALLS_PER_GRAPH = 24
+_ROTATED_BYTES = 300e6
+_ROUNDS = 3
+
+Call = Callable[[], Any]
+
+
+def buffer_sets(moved_bytes: int) -> int:
+    """Enough that no call finds its data in L2, unless 24 sets still fit there."""
+    return next((sets for sets in (2, 3, 4, 6, 8, 12) if sets * moved_bytes >= _ROTATED_BYTES), CALLS_PER_GRAPH)
+
+
+def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    graph, results = torch.cuda.CUDAGraph(), [None] * len(calls)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        try:
+            for index in range(CALLS_PER_GRAPH):
+                # Holding a result makes an implementation that allocates rotate its outputs too.
+                results[index % len(calls)] = calls[index % len(calls)]()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+def _replay_times(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+    torch.cuda._sleep(40_000 * replays)  # lets the host get ahead of the GPU
+    graph.replay()
+    events[0].record()
+    for event in events[1:]:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) * 1e3 / CALLS_PER_GRAPH for start, end in itertools.pairwise(events)]
+
+
+def gpu_microseconds(graphs: dict[str, torch.cuda.CUDAGraph]) -> dict[str, float]:
+    first = {name: _replay_times(graph, 1)[0] for name, graph in graphs.items()}
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(_ROUNDS):
+        for name, graph in graphs.items():
+            if first[name] < 1500:  # else one replay is long enough
+                times[name] += _replay_times(graph, max(1, min(20, int(200 / first[name]))))
+    return {name: statistics.median(times[name] or [first[name]]) for name in graphs}
+
+
+def host_microseconds(calls: dict[str, Call], repeats: int = 300) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(9):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            times[name].append((time.perf_counter() - start) / repeats * 1e6)
+    return {name: statistics.median(values) for name, values in times.items()}

@@ -1,0 +1,26 @@
+"""Runs the tests that need a GPU, and fails if there is none. Further arguments go to pytest."""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+import jit_kernel as jk
+from jit_kernel import gpu
+from jit_kernel.limits import default_jobs
+
+
+def main() -> int:
+    if not gpu.available():
+        print("no NVIDIA GPU is visible, so every GPU test would be skipped", file=sys.stderr)
+        return 1
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["JIT_KERNEL_CACHE_DIR"] = cache
+        print(f"built {len(jk.prewarm())} variants", flush=True)
+        os.environ["JIT_KERNEL_READONLY_CACHE_DIRS"] = cache
+        workers = str(min(default_jobs(), 12))
+        return subprocess.call([sys.executable, "-m", "pytest", "-m", "gpu", "-n", workers, *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
