@@ -8,7 +8,7 @@ import ctypes
 import os
 from pathlib import Path
 
-import tvm_ffi
+from .ffi import tvm_ffi
 
 _MFD_EXEC = 0x10
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import tvm_ffi
 
 from . import gpu
 from .build.spec import Spec
 from .errors import ToolchainError
+from .ffi import tvm_ffi
 from .loader import Flags, Paths, as_files, as_flags, as_paths, load_spec
 from .once import cache_once
 

@@ -7,10 +7,9 @@ from numbers import Number
 from pathlib import Path
 from typing import Any
 
-import tvm_ffi
-
 from . import gpu
 from .build.spec import INCLUDE_DIR, Spec
+from .ffi import tvm_ffi
 from .resolve import resolve
 
 Paths = Iterable[str | os.PathLike[str]] | None

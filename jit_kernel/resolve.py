@@ -7,8 +7,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import tvm_ffi
-
 from . import settings
 from .build.inputs import Inputs, Stamp, fingerprint, stamp
 from .build.plan import LIBRARY
@@ -20,6 +18,7 @@ from .cache.lock import build_lock
 from .cache.store import Store, search_order, writable_store
 from .dynlib import load_library
 from .errors import CacheError, CompileError, ToolchainError
+from .ffi import tvm_ffi
 
 log = logging.getLogger("jit_kernel")
 

@@ -97,16 +97,25 @@ def compiler_environment() -> dict[str, str]:
 
 
 @contextlib.contextmanager
+def overridden(**variables: str) -> Iterator[None]:
+    saved = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables.keys() - saved.keys():
+            del os.environ[name]
+        os.environ.update(saved)
+
+
+@contextlib.contextmanager
 def empty_cache() -> Iterator[None]:
     """Make the whole process compile into a temporary cache, for a command that must really compile."""
-    saved = dict(os.environ)
-    with tempfile.TemporaryDirectory(prefix="jit-kernel-") as folder:
-        os.environ.update(JIT_KERNEL_CACHE_DIR=folder, JIT_KERNEL_READONLY_CACHE_DIRS="", JIT_KERNEL_NO_COMPILE="0")
-        try:
-            yield
-        finally:
-            os.environ.clear()
-            os.environ.update(saved)
+    with (
+        tempfile.TemporaryDirectory(prefix="jit-kernel-") as folder,
+        overridden(JIT_KERNEL_CACHE_DIR=folder, JIT_KERNEL_READONLY_CACHE_DIRS="", JIT_KERNEL_NO_COMPILE="0"),
+    ):
+        yield
 
 
 def validate() -> None:

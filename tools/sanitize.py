@@ -30,9 +30,8 @@ def launch_all(kernel: str) -> None:
 
 def _sanitize(sanitizer: str, tool: str, kernel: str) -> bool:
     source = (INCLUDE_DIR / "jit_kernel" / "ops" / kernel / "kernel.cuh").read_text()
-    only_ours = [
-        word for entry in re.findall(r"JK_KERNEL\((\w+)", source) for word in ("--kernel-name", f"kne={entry}")
-    ]
+    entries = re.findall(r"JK_KERNEL(?:\(|_IN_REGISTERS\([^,]+,)\s*(\w+)", source)
+    only_ours = [word for entry in entries for word in ("--kernel-name", f"kne={entry}")]
     command = [sanitizer, "--tool", tool, "--error-exitcode=9", *only_ours, sys.executable, "-m", __spec__.name, kernel]
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

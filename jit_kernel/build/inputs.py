@@ -13,8 +13,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import tvm_ffi
-
+from ..ffi import tvm_ffi
 from . import spec as specs
 from .spec import Option, Spec
 

@@ -11,8 +11,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tvm_ffi import libinfo
-
+from ..ffi import tvm_ffi
 from .spec import CXX_FLAGS, DEVICE_FLAGS, LINK_FLAGS, NVCC_FLAGS, Option, Spec
 from .toolchain import Cuda, Toolchain
 
@@ -107,7 +106,7 @@ class Plan:
 
     def _system_includes(self) -> list[str]:
         toolkit = self._tools.nvcc.include_dirs if self._tools.nvcc else ()
-        folders = (libinfo.find_include_path(), libinfo.find_dlpack_include_path(), *toolkit)
+        folders = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path(), *toolkit)
         return [word for folder in dict.fromkeys(map(str, folders)) for word in ("-isystem", self._alias(folder))]
 
     def _files(self, unit: str, output: str, *, cuda: bool) -> list[str]:

@@ -14,6 +14,7 @@ from .. import reference, settings
 from ..checks.expect import has_dense_rows, no_gradient, validate
 from ..custom_op import NAMESPACE, define_op, dispatch_modes
 from ..kernel import Kernel, Variant
+from ..tracing import pin_widths
 
 call_log = logging.getLogger("jit_kernel.calls")
 
@@ -62,7 +63,8 @@ def dispatcher(op: Op) -> Callable[..., None]:
     Host time per call is a headline figure, so the common case is one dictionary lookup and the launcher.
     """
     name, key, parameters = op.name, op.key, op.parameters
-    lead = parameters.index(op.writes[0])
+    written = [parameters.index(argument) for argument in op.writes]
+    lead = written[0]
     torch_version = getattr(reference, name)
     launchers: dict[tuple[Any, ...], Callable[..., None]] = {}
 
@@ -93,7 +95,7 @@ def dispatcher(op: Op) -> Callable[..., None]:
         run_slowly(args)
 
     schema = torch.library.infer_schema(op.check, mutates_args=op.writes)
-    registered = define_op(f"{NAMESPACE}::{name}", schema, run, lambda *args: None)
+    registered = define_op(f"{NAMESPACE}::{name}", schema, run, lambda *args: pin_widths(args[i] for i in written))
     OPS[name] = op
     tensors = [index for index, argument in enumerate(registered._schema.arguments) if "Tensor" in str(argument.type)]
 

@@ -20,7 +20,7 @@ def test_runs_on_the_current_stream_without_waiting(name):
     call, side = Call(name, 0, "cuda"), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
-        torch.cuda._sleep(2 * 10**9)
+        torch.cuda._sleep(10**9)
         call.run()
     assert call.maker.unchanged_except()  # read on the default stream, while the side stream still sleeps
     side.synchronize()

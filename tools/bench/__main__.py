@@ -49,7 +49,7 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
         "accuracy": lambda: accuracy.run(implementations),
         "models": lambda: importlib.import_module(".models", __package__).run(),
     }
-    multiprocessing.set_forkserver_preload(["tools.bench.speed", "torch._dynamo"])
+    multiprocessing.set_forkserver_preload(["tools.bench.speed"])
     with tempfile.TemporaryDirectory() as caches:
         if "first-call" in args.sections:
             os.environ.update(

@@ -24,7 +24,7 @@ class Case:
     name: str
     op: str
     make: Callable[[int], Arguments]
-    bytes_per_token: int  # activations and caches; weights, tables and indices are not counted
+    bytes_per_token: int  # activations, caches and the token's row of a table; not weights or indices
     grid: tuple[int, ...] = GRID
     aligned_twin: str | None = None
 
@@ -85,7 +85,7 @@ def _qk(label: str, cache: torch.dtype | None = None, axes: bool = False) -> Cas
         return arguments
 
     stored = 1024 * (2 + 2 * cache.itemsize) if cache else 0
-    return Case(f"qk_norm_rope 32/8x128{label}", "qk_norm_rope", make, 4 * 40 * 128 + stored)
+    return Case(f"qk_norm_rope 32/8x128{label}", "qk_norm_rope", make, 4 * 41 * 128 + stored)
 
 
 def _norm(op: str, width: int, twin: int | None = None, per_token_scale: bool = False) -> Case:
@@ -133,7 +133,7 @@ def _by_token(op: str, table_width: int) -> Case:
         cos, sin = (half[:tokens].repeat(1, table_width // 64) for half in table(128).chunk(2, dim=1))
         return dict(x=randn(1, tokens, 32, 128), cos=cos, sin=sin, out=randn(1, tokens, 32, 128))
 
-    return Case(f"{op} 32x128", op, make, 4 * 32 * 128)
+    return Case(f"{op} 32x128", op, make, 4 * 32 * 128 + 8 * table_width)
 
 
 def _concat_k(tokens: int) -> Arguments:
@@ -182,7 +182,7 @@ _ALL = [
     _activation("gelu_and_mul", 14336),
     _activation("gelu_tanh_and_mul", 14336),
     _activation("gelu_quick", 4096),
-    Case("rotary_embedding 32/8x128", "rotary_embedding", _rotary, 4 * 40 * 128),
+    Case("rotary_embedding 32/8x128", "rotary_embedding", _rotary, 4 * 41 * 128),
     _by_token("apply_rotary_embedding", 64),
     _by_token("apply_rotary_emb", 128),
     Case("concat_mla_k 128 heads", "concat_mla_k", _concat_k, 2 * (128 * (128 + 192) + 64)),

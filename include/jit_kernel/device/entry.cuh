@@ -4,13 +4,19 @@
 #include <jit_kernel/types.h>
 
 // Defines the kernel that a launcher's Entry{"name"} finds, as a call of a __device__ function on its
-// parameters. Asking for just one block per SM stops ptxas from saving registers by issuing loads late.
-#define JK_KERNEL(name, Params, max_threads, ...)                                                       \
-  extern "C" __global__ void __launch_bounds__(max_threads, 1) name(const __grid_constant__ Params p) { \
+// parameters. The second form caps its registers, to have more threads in flight.
+#define JK_KERNEL(name, Params, max_threads, ...) JK_KERNEL_IN_REGISTERS(255, name, Params, max_threads, __VA_ARGS__)
+
+#define JK_KERNEL_IN_REGISTERS(registers, name, Params, max_threads, ...)                               \
+  extern "C" __global__ void __launch_bounds__(max_threads, ::jk::kBlocksPerSm<registers, max_threads>) \
+      name(const __grid_constant__ Params p) {                                                          \
     __VA_ARGS__(p);                                                                                     \
   }
 
 namespace jk {
+
+template <int kRegisters, int kThreads>
+constexpr int kBlocksPerSm = kRegisters * kThreads > 65536 ? 1 : 65536 / (kRegisters * kThreads);
 
 // Programmatic dependent launch. Call this before touching any tensor: the kernel before this one may
 // still be writing it. The next kernel may then be scheduled, and waits in its turn.

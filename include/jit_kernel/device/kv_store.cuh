@@ -30,6 +30,13 @@ class CacheWriter {
     }
   }
 
+  // Waits for the slot. A negative one is a huge unsigned one.
+  __device__ __forceinline__ void find_slot() {
+    const auto [page, row] = divide(u32(slot_.value()), store_.page_size);
+    first_ = first_ + (page * cache_.batch_stride + row * cache_.token_stride);
+    if (u64(slot_.value()) >= store_.capacity) heads_ = 0;
+  }
+
   __device__ __forceinline__ void store(int h, const PairRun& run, PairValues<P> values) const {
     if constexpr (kScaled) {
       const float inverse = fast_reciprocal(scale_[h]);
@@ -53,15 +60,8 @@ class CacheWriter {
  private:
   static constexpr bool kScaled = kSame<Cache, e4m3>;
 
-  __device__ __forceinline__ Cursor cursor(int h) const {
-    const auto [page, row] = divide(u32(slot_.value()), store_.page_size);
-    return first_ + (page * cache_.batch_stride + row * cache_.token_stride + h * cache_.head_stride);
-  }
-
-  // A negative slot is a huge unsigned one.
-  __device__ __forceinline__ PairRun wanted(int h, const PairRun& run) const {
-    return run.only_if(h < heads_ && u64(slot_.value()) < store_.capacity);
-  }
+  __device__ __forceinline__ Cursor cursor(int h) const { return first_ + h * cache_.head_stride; }
+  __device__ __forceinline__ PairRun wanted(int h, const PairRun& run) const { return run.only_if(h < heads_); }
 
   const KvStore& store_;
   const HeadTensor& cache_;

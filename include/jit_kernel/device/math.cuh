@@ -1,4 +1,4 @@
-// Single-instruction approximations, each within about two units in the last place.
+// Single instructions. The approximate ones are within about two units in the last place.
 #pragma once
 
 namespace jk {
@@ -16,6 +16,14 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
 __device__ __forceinline__ float fast_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// a * b + c, or just c. Multiplying by zero instead would turn an infinite `a` into NaN.
+__device__ __forceinline__ float fma_if(bool wanted, float a, float b, float c) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p fma.rn.f32 %0, %1, %2, %0; }"
+      : "+f"(c)
+      : "f"(a), "f"(b), "r"(int(wanted)));
+  return c;
 }
 
 }  // namespace jk

@@ -9,6 +9,8 @@
 namespace jk {
 
 // Fills `words` with kBytes, a power of two, if `wanted`. Less than a word is extended with zeros.
+// Relaxed loads are cached like plain ones, but stay in order. Plain ones ptxas moves down to their
+// first use to save registers, so that a thread waits for memory several times.
 template <int kBytes>
 __device__ __forceinline__ void load_if(bool wanted, const char* address, u32* words) {
   const u64 at = __cvta_generic_to_global(address);
@@ -17,21 +19,21 @@ __device__ __forceinline__ void load_if(bool wanted, const char* address, u32* w
     load_if<kBytes / 2>(wanted, address, words);
     load_if<kBytes / 2>(wanted, address + kBytes / 2, words + kBytes / 8);
   } else if constexpr (kBytes == 16) {
-    asm volatile(JK_IF("%5", "ld.global.v4.b32 {%0, %1, %2, %3}, [%4]")
+    asm volatile(JK_IF("%5", "ld.relaxed.cta.global.v4.b32 {%0, %1, %2, %3}, [%4]")
                  : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                  : "l"(at), "r"(on)
                  : "memory");
   } else if constexpr (kBytes == 8) {
-    asm volatile(JK_IF("%3", "ld.global.v2.b32 {%0, %1}, [%2]")
+    asm volatile(JK_IF("%3", "ld.relaxed.cta.global.v2.b32 {%0, %1}, [%2]")
                  : "+r"(words[0]), "+r"(words[1])
                  : "l"(at), "r"(on)
                  : "memory");
   } else if constexpr (kBytes == 4) {
-    asm volatile(JK_IF("%2", "ld.global.b32 %0, [%1]") : "+r"(words[0]) : "l"(at), "r"(on) : "memory");
+    asm volatile(JK_IF("%2", "ld.relaxed.cta.global.b32 %0, [%1]") : "+r"(words[0]) : "l"(at), "r"(on) : "memory");
   } else if constexpr (kBytes == 2) {
-    asm volatile(JK_IF("%2", "ld.global.u16 %0, [%1]") : "+r"(words[0]) : "l"(at), "r"(on) : "memory");
+    asm volatile(JK_IF("%2", "ld.relaxed.cta.global.u16 %0, [%1]") : "+r"(words[0]) : "l"(at), "r"(on) : "memory");
   } else {
-    asm volatile(JK_IF("%2", "ld.global.u8 %0, [%1]") : "+r"(words[0]) : "l"(at), "r"(on) : "memory");
+    asm volatile(JK_IF("%2", "ld.relaxed.cta.global.u8 %0, [%1]") : "+r"(words[0]) : "l"(at), "r"(on) : "memory");
   }
 }
 

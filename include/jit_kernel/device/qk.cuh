@@ -21,81 +21,84 @@ class QkThread {
   static constexpr int P = Shape::kPairs;
   using Loaded = Pairs<T, P, kInterleave, kAligned>;
 
-  static __device__ __forceinline__ u32 number() { return blockIdx.x * (kHeadBlock / Shape::kLanes) + threadIdx.y; }
-
-  __device__ __forceinline__ explicit QkThread(const QkParams& p) : p_(p), group(find_group<kHeads>(p.grid, number())) {
-    const int first = threadIdx.x * P;
-    run = {first, p.rotary_pairs, kHeadDim / 2, Shape::kLanes * P == kHeadDim / 2 || first < kHeadDim / 2};
-    const HeadTensor& tensor = p.part[group.part];
-    heads = tensor.heads - group.first_head;
-    position_address = group.address(p.positions);
-    at_[0] = run.in<kInterleave>(group.address(tensor), sizeof(T));
-#pragma unroll
-    for (int h = 1; h < kHeads; ++h) at_[h] = at_[h - 1] + tensor.head_stride;
-    const char* const weight = p.norm.weight[group.part];
-    has_weight_ = weight;
-    weight_f32_ = p.norm.weight_f32[group.part];
-    weight_at_ = run.in<kInterleave>(weight, value_size<T>(weight_f32_));
-    weight_offset_ = has_weight_ ? p.norm.weight_offset : 1.0f;
-    compute_now(position_address, at_[kHeads - 1].side[0], at_[kHeads - 1].side[1], weight_at_.side[0],
-                weight_at_.side[1], weight_offset_, heads);
-  }
-
-  __device__ __forceinline__ void load() {
-#pragma unroll
-    for (int h = 0; h < kHeads; ++h) loaded[h].load(at_[h], run_of(h));
-    weight_.load(weight_at_, run.only_if(has_weight_), weight_f32_);
-  }
-
-  // Leaves the unrounded results in `values`.
-  __device__ __forceinline__ void finish(const Rotation<P>& rotation, bool norm) {
-#pragma unroll
-    for (int h = 0; h < kHeads; ++h) values[h] = loaded[h].values();
-    if (norm) normalize();
-#pragma unroll
-    for (int i = 0; i < P; ++i) {
-      if (!run.turns(kAligned ? 0 : i)) break;
-#pragma unroll
-      for (int h = 0; h < kHeads; ++h) rotation.turn(values[h], i);
-    }
-#pragma unroll
-    for (int h = 0; h < kHeads; ++h) Loaded::store(at_[h], run_of(h), values[h]);
-  }
-
- private:
-  __device__ __forceinline__ PairRun run_of(int h) const { return run.only_if(h == 0 || h < heads); }
-
-  __device__ __forceinline__ void normalize() {
-    const PairValues<P> weight = weight_.values();
-#pragma unroll
-    for (int h = 0; h < kHeads; ++h) {
-      float squares[2] = {};
-#pragma unroll
-      for (int i = 0; i < 2 * P; ++i) {
-        float& value = values[h].side[i / P][i % P];
-        squares[i / P] = fmaf(value, value, squares[i / P]);
-        value *= weight.side[i / P][i % P] + weight_offset_;
-      }
-      const float total = reduce_lanes(squares[0] + squares[1], Shape::kLanes, Sum{});
-      const float scale = fast_rsqrt(fmaf(total, 1.0f / kHeadDim, p_.norm.eps));
-#pragma unroll
-      for (int i = 0; i < 2 * P; ++i) values[h].side[i / P][i % P] *= scale;
-    }
-  }
-
-  const QkParams& p_;
-  Cursor at_[kHeads], weight_at_;
-  Loaded weight_;
-  bool has_weight_, weight_f32_;
-  float weight_offset_;
-
- public:
   const HeadGroup group;
   PairRun run;
   int heads;  // from the group's first to the end of its part
   const char* position_address;
   Loaded loaded[kHeads];
-  PairValues<P> values[kHeads];
+
+  static __device__ __forceinline__ u32 number() { return blockIdx.x * (kHeadBlock / Shape::kLanes) + threadIdx.y; }
+
+  __device__ __forceinline__ explicit QkThread(const QkParams& p) : group(find_group<kHeads>(p.grid, number())), p_(p) {
+    const int first = threadIdx.x * P;
+    run = {first, p.rotary_pairs, kHeadDim / 2, Shape::kLanes * P == kHeadDim / 2 || first < kHeadDim / 2};
+    const HeadTensor& tensor = p.part[group.part];
+    heads = tensor.heads - group.first_head;
+    position_address = group.address(p.positions);
+    at_ = run.in<kInterleave>(group.address(tensor), sizeof(T));
+    head_stride_ = tensor.head_stride;
+    const char* const weight = p.norm.weight[group.part];
+    has_weight_ = weight;
+    weight_f32_ = p.norm.weight_f32[group.part];
+    weight_at_ = run.in<kInterleave>(weight, value_size<T>(weight_f32_));
+    weight_offset_ = has_weight_ ? p.norm.weight_offset : 1.0f;
+    compute_now(position_address, at_.side[0], at_.side[1], weight_at_.side[0], weight_at_.side[1], weight_offset_,
+                heads);
+  }
+
+  __device__ __forceinline__ void load() {
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) loaded[h].load(at_ + h * head_stride_, run_of(h));
+    weight_.load(weight_at_, run.only_if(has_weight_), weight_f32_);
+  }
+
+  // Stores each head, and hands its number and unrounded values to `also`. One head at a time, and
+  // the weights folded into the rotation: registers and instructions are what limit this kernel.
+  template <class Also>
+  __device__ __forceinline__ void finish(const Rotation<P>& rotation, bool norm, Also also) {
+    const PairValues<P> weight = weight_.values();
+    PairValues<P> own, other;  // what a result takes of the value on its side, and on the other
+#pragma unroll
+    for (int i = 0; i < P; ++i) {
+      const float a = weight.side[0][i] + weight_offset_, b = weight.side[1][i] + weight_offset_;
+      const float cos = turns(i) ? rotation.cos.side[0][i] : 1.0f, sin = rotation.sin.side[0][i];
+      own.side[0][i] = a * cos, other.side[0][i] = -b * sin;
+      own.side[1][i] = b * cos, other.side[1][i] = a * sin;
+    }
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) {
+      if (h > 0 && h >= heads) return;
+      const PairValues<P> x = loaded[h].values();
+      const float normalizer = inverse_rms(x), scale = norm ? normalizer : 1.0f;
+      PairValues<P> y;
+#pragma unroll
+      for (int n = 0; n < 2 * P; ++n) {
+        const int side = n / P, i = n % P;
+        y.side[side][i] =
+            scale * fma_if(turns(i), x.side[!side][i], other.side[side][i], x.side[side][i] * own.side[side][i]);
+      }
+      Loaded::store(at_ + h * head_stride_, run, y);
+      also(h, y);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ PairRun run_of(int h) const { return run.only_if(h == 0 || h < heads); }
+  __device__ __forceinline__ bool turns(int i) const { return run.turns(kAligned ? 0 : i); }
+
+  __device__ __forceinline__ float inverse_rms(const PairValues<P>& x) const {
+    float squares[2] = {};
+#pragma unroll
+    for (int n = 0; n < 2 * P; ++n) squares[n / P] = fmaf(x.side[n / P][n % P], x.side[n / P][n % P], squares[n / P]);
+    return fast_rsqrt(fmaf(reduce_lanes(squares[0] + squares[1], Shape::kLanes, Sum{}), 1.0f / kHeadDim, p_.norm.eps));
+  }
+
+  const QkParams& p_;
+  Cursor at_, weight_at_;
+  i64 head_stride_;
+  Loaded weight_;
+  bool has_weight_, weight_f32_;
+  float weight_offset_;
 };
 
 }  // namespace jk

@@ -1,7 +1,7 @@
 // Reductions in a fixed order, which leave the same bits in every thread.
 #pragma once
 
-#include <jit_kernel/types.h>
+#include <jit_kernel/device/entry.cuh>
 
 namespace jk {
 
@@ -24,17 +24,41 @@ __device__ __forceinline__ float reduce_lanes(float value, int lanes, Op op) {
   return value;
 }
 
-// Over threadIdx.x. blockDim.x is a power of two up to a warp, or whole warps with blockDim.y == 1.
-// Each Op has its own shared memory, so a kernel may call this once per Op.
-template <class Op>
-__device__ __forceinline__ float reduce_row(float value, Op op) {
-  if (blockDim.x <= kWarp) return reduce_lanes(value, blockDim.x, op);
-  __shared__ float of_warp[kWarp];
-  const u32 lane = threadIdx.x % kWarp;
-  value = reduce_lanes(value, kWarp, op);
-  if (lane == 0) of_warp[threadIdx.x / kWarp] = value;
-  __syncthreads();
-  return reduce_lanes(lane < blockDim.x / kWarp ? of_warp[lane] : 0.0f, kWarp, op);
-}
+// One reduction over threadIdx.x, once in a kernel for each Op. blockDim.x is a power of two up to a
+// warp, or up to kMaxWarps whole warps with blockDim.y == 1. Construct it before wait_for_inputs().
+template <class Op, int kMaxWarps>
+class RowReduction {
+ public:
+  __device__ __forceinline__ explicit RowReduction(bool needed = true) {
+    if (!needed) return;
+    __shared__ alignas(16) float of_warp[kMaxWarps];
+    if (blockDim.x > kWarp && threadIdx.x >= blockDim.x / kWarp && threadIdx.x < kMaxWarps) of_warp[threadIdx.x] = 0;
+    // Opaque, or the compiler would work these addresses out again in the middle of the reduction.
+    asm volatile("mov.b32 %0, %1;" : "=r"(all_) : "r"(u32(__cvta_generic_to_shared(of_warp))));
+    mine_ = threadIdx.x % kWarp ? -1 : all_ + int(threadIdx.x / kWarp * 4);
+  }
+
+  __device__ __forceinline__ int address() const { return mine_; }
+
+  __device__ __forceinline__ float operator()(float value) const {
+    if (blockDim.x <= kWarp) return reduce_lanes(value, blockDim.x, Op{});
+    value = reduce_lanes(value, kWarp, Op{});
+    if (mine_ >= 0) *static_cast<float*>(__cvta_shared_to_generic(mine_)) = value;
+    __syncthreads();
+    // Every thread reads them all, which is quicker than five more shuffles.
+    float of_four[kMaxWarps / 4];
+#pragma unroll
+    for (int i = 0; i < kMaxWarps / 4; ++i) {
+      const float4 four = static_cast<const float4*>(__cvta_shared_to_generic(all_))[i];
+      of_four[i] = Op{}(Op{}(four.x, four.y), Op{}(four.z, four.w));
+    }
+#pragma unroll
+    for (int i = 1; i < kMaxWarps / 4; ++i) of_four[0] = Op{}(of_four[0], of_four[i]);
+    return of_four[0];
+  }
+
+ private:
+  int all_, mine_;  // in shared memory
+};
 
 }  // namespace jk

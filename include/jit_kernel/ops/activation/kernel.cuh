@@ -34,41 +34,30 @@ __device__ __forceinline__ float activate(float x) {
   return x * falling_sigmoid(x * (kFunction == Function::silu ? -kLog2E : -1.702f * kLog2E));
 }
 
-template <int kChunks, bool kAligned>
+template <bool kAligned>
 __device__ __forceinline__ void activation(const ActivationParams& p) {
   constexpr int N = kVector<T>;
-  const auto [number, thread] = divide(u64(blockIdx.x) * kBlock + threadIdx.x, p.threads_per_row);
+  const auto [number, chunk] = divide(u64(blockIdx.x) * kBlock + threadIdx.x, p.chunks);
   if (number >= p.rows.count) return;
   const Row<2> row = find_row(p.rows, number);
-  Span span[kChunks];
-  i64 offset[kChunks];
-#pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
-    const i64 start = kAligned ? (thread + c * p.threads_per_row.value) * N : striped_start<N>(thread);
-    span[c] = kAligned ? Span{c == 0 || start < p.width} : Span{int(min(p.width - start, i64(kWarp * N))), kWarp};
-    offset[c] = start * sizeof(T);
-  }
-  const char* const ups = row.of[0] + p.width * sizeof(T);
-  compute_now(row.of[0] + offset[0], ups + offset[0], row.of[1] + offset[0], span[kChunks - 1].room);
+  const i64 start = kAligned ? chunk * N : striped_start<N>(chunk);
+  const Span span = kAligned ? Span{N} : Span{int(min(p.width - start, i64(kWarp * N))), kWarp};
+  const char* const gates = row.of[0] + start * sizeof(T);
+  const char* const ups = gates + p.width * sizeof(T);
+  char* const out = row.of[1] + start * sizeof(T);
+  compute_now(gates, ups, out, span.room);
 
   wait_for_inputs();
-  Chunk<T, N, kAligned> gate[kChunks], up[kChunks];
+  Chunk<T, N, kAligned> gate, up;
+  gate.load(gates, span);
+  if constexpr (kGated) up.load(ups, span);
+  float values[N];
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
-    gate[c].load(row.of[0] + offset[c], span[c]);
-    if constexpr (kGated) up[c].load(ups + offset[c], span[c]);
-  }
-#pragma unroll
-  for (int c = 0; c < kChunks; ++c) {
-    float values[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = kGated ? activate(gate[c][i]) * up[c][i] : activate(gate[c][i]);
-    Chunk<T, N, kAligned>::store(row.of[1] + offset[c], span[c], values);
-  }
+  for (int i = 0; i < N; ++i) values[i] = kGated ? activate(gate[i]) * up[i] : activate(gate[i]);
+  Chunk<T, N, kAligned>::store(out, span, values);
 }
 
-JK_KERNEL(few_rows, ActivationParams, kBlock, activation<1, true>)
-JK_KERNEL(many_rows, ActivationParams, kBlock, activation<kManyChunks, true>)
-JK_KERNEL(unaligned, ActivationParams, kBlock, activation<1, false>)
+JK_KERNEL(aligned, ActivationParams, kBlock, activation<true>)
+JK_KERNEL(unaligned, ActivationParams, kBlock, activation<false>)
 
 }  // namespace jk

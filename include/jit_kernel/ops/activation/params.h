@@ -10,12 +10,11 @@ using T = JIT_DTYPE;
 constexpr Function kFunction = Function::JIT_FUNCTION;
 constexpr bool kGated = kFunction != Function::gelu_quick;
 constexpr int kBlock = 256;
-constexpr int kManyChunks = 2;  // per thread, once the GPU is full
 
 struct ActivationParams {
-  i64 width;                     // of the output
-  Divisor<u64> threads_per_row;  // also how many chunks apart a thread's own are
-  RowMap<2> rows;                // input, output
+  i64 width;            // of the output
+  Divisor<u64> chunks;  // in a row; each has a thread
+  RowMap<2> rows;       // input, output
 };
 
 }  // namespace jk

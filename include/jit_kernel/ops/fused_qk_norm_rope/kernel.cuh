@@ -29,11 +29,12 @@ __device__ __forceinline__ void fused_qk_norm_rope(const FusedParams& p) {
     const float angle = int(u64(position.value()) * share.turns[i] >> 32) * (6.283185307179586f / 4294967296.0f);
     rotation.set(i, __cosf(angle) * p.attention_factor, __sinf(angle) * p.attention_factor);
   }
-  thread.finish(rotation, true);
+  thread.finish(rotation, true, [](int, const PairValues<P>&) {});
 }
 
 JK_KERNEL(few_heads, FusedParams, kHeadBlock, fused_qk_norm_rope<1, true>)
-JK_KERNEL(many_heads, FusedParams, kHeadBlock, fused_qk_norm_rope<HeadShape<kHeadDim>::kManyHeads, true>)
+JK_KERNEL_IN_REGISTERS(HeadShape<kHeadDim>::kRegisters, many_heads, FusedParams, kHeadBlock,
+                       fused_qk_norm_rope<HeadShape<kHeadDim>::kManyHeads, true>)
 JK_KERNEL(unaligned, FusedParams, kHeadBlock, fused_qk_norm_rope<1, false>)
 
 }  // namespace jk

@@ -51,37 +51,39 @@ __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
   const TableColumns<T, P, kAligned> columns(p.table, thread.run);
   Index position;
   const auto load = [&] {
-    wait_for_inputs();
     position.load(thread.position_address, p.qk.positions.wide, !kByAxis);
     thread.load();
   };
-  const auto finish = [&] {
-    thread.finish(kByAxis ? look_up_by_axis(p, thread.position_address, thread.run) : columns.at(position.value()),
-                  p.norm);
+  const auto angles = [&] {
+    return kByAxis ? look_up_by_axis(p, thread.position_address, thread.run) : columns.at(position.value());
   };
 
   if constexpr (!kStores) {
+    wait_for_inputs();
     load();
-    finish();
+    thread.finish(angles(), p.norm, [](int, const PairValues<P>&) {});
   } else {
     CacheWriter<Cache, P, kInterleave, kHeads, kAligned> cache(p.store, thread.group, thread.run, thread.heads);
-    load();
+    wait_for_inputs();
     cache.load();
+    load();
     if (thread.group.part == 2) {
+      cache.find_slot();
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) cache.copy(h, thread.run, thread.loaded[h]);
       return;
     }
-    finish();
-    if (thread.group.part == 0) return;
-#pragma unroll
-    for (int h = 0; h < kHeads; ++h) cache.store(h, thread.run, thread.values[h]);
+    const Rotation<P> rotation = angles();
+    cache.find_slot();
+    thread.finish(rotation, p.norm, [&](int h, const PairValues<P>& values) { cache.store(h, thread.run, values); });
   }
 }
 
+constexpr int kRegisters = HeadShape<kHeadDim>::kRegisters + (kStores ? 16 : 0);
+
 JK_KERNEL(few_heads, QkRopeParams, kHeadBlock, qk_norm_rope<1, true, false>)
-JK_KERNEL(many_heads, QkRopeParams, kHeadBlock, qk_norm_rope<kManyHeads, true, false>)
-JK_KERNEL(by_axis, QkRopeParams, kHeadBlock, qk_norm_rope<kManyHeads, true, true>)
+JK_KERNEL_IN_REGISTERS(kRegisters, many_heads, QkRopeParams, kHeadBlock, qk_norm_rope<kManyHeads, true, false>)
+JK_KERNEL_IN_REGISTERS(kRegisters + 8, by_axis, QkRopeParams, kHeadBlock, qk_norm_rope<kManyHeads, true, true>)
 JK_KERNEL(unaligned, QkRopeParams, kHeadBlock, qk_norm_rope<1, false, true>)
 
 }  // namespace jk

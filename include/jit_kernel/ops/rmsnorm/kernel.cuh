@@ -1,6 +1,5 @@
 // RMSNorm over rows, with an optional residual add before it and float8 quantisation after it.
 #include <jit_kernel/device/chunk.cuh>
-#include <jit_kernel/device/entry.cuh>
 #include <jit_kernel/device/math.cuh>
 #include <jit_kernel/device/reduce.cuh>
 #include <jit_kernel/device/rows.cuh>
@@ -13,113 +12,157 @@ constexpr int N = kVector<T>;
 constexpr float kLargestE4m3 = 448.0f;
 constexpr float kSmallestScale = 1e-12f;
 
-// What a thread holds of its row at one time.
-template <bool kAligned>
-struct Tile {
-  Span span[kChunks];
-  u32 start[kChunks];
-  float weighted[kChunks][N];
-  float squares, peak;
-
-  __device__ __forceinline__ Tile(const NormParams& p, u32 first_chunk, bool row_exists) {
-    const bool striped = !kAligned && p.width % N;
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      const u32 chunk = first_chunk + c * blockDim.x;
-      start[c] = striped ? striped_start<N>(chunk) : chunk * N;
-      span[c] = {row_exists ? p.width - int(start[c]) : 0, striped ? kWarp : 1};
-    }
-  }
-
-  template <class Element>
-  __device__ __forceinline__ char* at(char* row, int c) const {
-    return row + u64(start[c]) * sizeof(Element);
-  }
-
-  __device__ __forceinline__ void read(const NormParams& p, const Row<4>& row, bool weight_f32, bool store_sum) {
-    Chunk<T, N, kAligned> input[kChunks], residual[kChunks], weight[kChunks];
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      input[c].load(at<T>(row.of[kInput], c), span[c]);
-      if constexpr (kAdd) residual[c].load(at<T>(row.of[kResidual], c), span[c]);
-    }
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c)
-      weight[c].load(p.weight + u64(start[c]) * value_size<T>(weight_f32), span[c], weight_f32);
-    squares = peak = 0;
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      float sum[N], chunk_squares = 0;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        sum[i] = kAdd ? input[c][i] + residual[c][i] : input[c][i];
-        chunk_squares = fmaf(sum[i], sum[i], chunk_squares);
-        weighted[c][i] = sum[i] * (weight[c][i] + p.weight_offset);
-        peak = fmaxf(peak, fabsf(weighted[c][i]));
-      }
-      squares = c ? squares + chunk_squares : chunk_squares;
-      if (kAdd && store_sum) Chunk<T, N, kAligned>::store(at<T>(row.of[kResidual], c), span[c], sum);
-    }
-  }
-
-  __device__ __forceinline__ void write(const Row<4>& row, float factor) {
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) weighted[c][i] *= factor;
-      Chunk<Out, N, kAligned>::store(at<Out>(row.of[kOutput], c), span[c], weighted[c]);
-    }
-  }
+// Which values make a chunk depends on the width alone, so a row is always summed in the same order.
+enum class Access {
+  vectors,
+  scalars,  // the same chunks, where the row is not aligned
+  striped,  // for a width that is no multiple of a vector
 };
 
-template <bool kAligned, bool kWeightF32>
+// The kCount chunks that a thread holds at one time.
+template <Access kAccess, int kCount>
+class Tile {
+ public:
+  __device__ __forceinline__ Tile(const NormParams& p, const Row<4>& row, u32 first_chunk, bool row_exists)
+      : p_(p), row_(row) {
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      const u32 chunk = first_chunk + c * blockDim.x;
+      start_[c] = kAccess == Access::striped ? striped_start<N>(chunk) : chunk * N;
+      span_[c] = {row_exists ? p.width - int(start_[c]) : 0, kAccess == Access::striped ? kWarp : 1};
+    }
+  }
+
+  template <class... More>
+  __device__ __forceinline__ void prepare(More... more) const {
+    compute_now(at<T>(kInput, 0), at<T>(kAdd ? kResidual : kInput, kCount - 1), at<Out>(kOutput, 0),
+                span_[kCount - 1].room, more...);
+  }
+
+  // Loads the values, with the residual added, and adds their squares to `squares`.
+  __device__ __forceinline__ void read(bool weight_f32, bool store_sum, float& squares) {
+    Part input[kCount], residual[kCount];
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      input[c].load(at<T>(kInput, c), span_[c]);
+      if constexpr (kAdd) residual[c].load(at<T>(kResidual, c), span_[c]);
+    }
+#pragma unroll
+    for (int c = 0; c < (kVectors ? kCount : 0); ++c) load_weight(c, weight_f32);
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      float chunk_squares = 0;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        value_[c][i] = kAdd ? input[c][i] + residual[c][i] : input[c][i];
+        chunk_squares = fmaf(value_[c][i], value_[c][i], chunk_squares);
+      }
+      squares += chunk_squares;
+      if (kAdd && store_sum) Part::store(at<T>(kResidual, c), span_[c], value_[c]);
+    }
+  }
+
+  // Scalar weights take a register each, so they are loaded only now.
+  __device__ __forceinline__ void weigh(bool weight_f32) {
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      if constexpr (!kVectors) load_weight(c, weight_f32);
+#pragma unroll
+      for (int i = 0; i < N; ++i) value_[c][i] *= kQuant ? weight_[c][i] : weight_[c][i] + p_.weight_offset;
+    }
+  }
+
+  __device__ __forceinline__ float peak(float so_far) const {
+#pragma unroll
+    for (int n = 0; n < kCount * N; ++n) so_far = fmaxf(so_far, fabsf(value_[n / N][n % N]));
+    return so_far;
+  }
+
+  __device__ __forceinline__ void write(float factor) {
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) value_[c][i] *= factor;
+      Chunk<Out, N, kVectors>::store(at<Out>(kOutput, c), span_[c], value_[c]);
+    }
+  }
+
+ private:
+  static constexpr bool kVectors = kAccess == Access::vectors;
+  using Part = Chunk<T, N, kVectors>;
+
+  template <class Element>
+  __device__ __forceinline__ char* at(NormTensor tensor, int c) const {
+    return row_.of[tensor] + u64(start_[c]) * sizeof(Element);
+  }
+
+  __device__ __forceinline__ void load_weight(int c, bool f32) {
+    weight_[c].load(p_.weight + u64(start_[c]) * value_size<T>(f32), span_[c], f32);
+  }
+
+  const NormParams& p_;
+  const Row<4>& row_;
+  Span span_[kCount];
+  u32 start_[kCount];
+  Part weight_[kCount];
+  float value_[kCount][N];
+};
+
+template <Access kAccess, bool kWeightF32 = false>
 __device__ __forceinline__ void rmsnorm(const NormParams& p) {
+  // A row that is not held in registers is read twice, the second time from L2.
+  constexpr bool kHeld = kRowSize != RowSize::large && kAccess != Access::scalars;
+  constexpr int kCount = kAccess == Access::scalars ? 1 : kChunks;
   const i64 number = i64(blockIdx.x) * blockDim.y + threadIdx.y;
   const bool exists = number < p.rows.count;
   const Row<4> row = find_row(p.rows, number);
-  const bool weight_f32 = kAligned ? kWeightF32 : p.weight_f32;
-  const int stride = kChunks * blockDim.x;
-  Tile<kAligned> tile(p, threadIdx.x, exists);
-  compute_now(tile.template at<T>(row.of[kInput], 0), row.of[kOutput], row.of[kAdd ? kResidual : kOutput],
-              tile.span[kChunks - 1].room, p.eps);
+  const bool weight_f32 = kAccess == Access::vectors ? kWeightF32 : p.weight_f32;
+  const RowReduction<Sum, kMaxThreads / kWarp> sum;
+  const RowReduction<Max, kMaxThreads / kWarp> largest(kQuant);
+  Tile<kAccess, kCount> held(p, row, threadIdx.x, exists);
+  held.prepare(sum.address(), p.eps);
+  float squares = 0, peak = 0, factor;
+  const auto sweep = [&](bool last) {
+#pragma unroll 1
+    for (int first = 0; first < p.chunks; first += kCount * blockDim.x) {
+      Tile<kAccess, kCount> tile(p, row, first + threadIdx.x, exists);
+      tile.read(weight_f32, last, squares);
+      if (kQuant || last) tile.weigh(weight_f32);
+      if (kQuant && !last) peak = tile.peak(peak);
+      if (last) tile.write(factor);
+    }
+  };
 
   wait_for_inputs();
   float scale = load_float_if(kQuant && p.scale, p.scale, 1.0f);
-  float squares = 0, peak = 0;
-  if constexpr (kResident) {
-    tile.read(p, row, weight_f32, true);
-    squares = tile.squares, peak = tile.peak;
+  if constexpr (kHeld) {
+    held.read(weight_f32, true, squares);
+    if constexpr (kAccess == Access::vectors) held.weigh(weight_f32);
   } else {
-    for (int chunk = threadIdx.x; chunk < p.chunks; chunk += stride) {
-      tile = Tile<kAligned>(p, chunk, exists);
-      tile.read(p, row, weight_f32, false);
-      squares += tile.squares, peak = fmaxf(peak, tile.peak);
-    }
+    sweep(false);
   }
-
-  float factor = fast_rsqrt(fmaf(reduce_row(squares, Sum{}), p.inverse_width, p.eps));
+  factor = fast_rsqrt(fmaf(sum(squares), p.inverse_width, p.eps));
+  if constexpr (kHeld && kAccess != Access::vectors) held.weigh(weight_f32);
   if constexpr (kQuant) {
     if (!p.scale) {
-      scale = fmaxf(reduce_row(peak, Max{}) * factor * (1 / kLargestE4m3), kSmallestScale);
+      scale = fmaxf(largest(kHeld ? held.peak(0) : peak) * factor * (1 / kLargestE4m3), kSmallestScale);
       const u32 bits = __float_as_uint(scale);
       store_if<4>(exists && threadIdx.x == 0, row.of[kRowScale], &bits);
     }
     factor *= fast_reciprocal(scale);
   }
-
-  if constexpr (kResident) {
-    tile.write(row, factor);
+  if constexpr (kHeld) {
+    held.write(factor);
   } else {
-    for (int chunk = threadIdx.x; chunk < p.chunks; chunk += stride) {
-      tile = Tile<kAligned>(p, chunk, exists);
-      tile.read(p, row, weight_f32, true);
-      tile.write(row, factor);
-    }
+    sweep(true);
   }
 }
 
-JK_KERNEL(aligned, NormParams, kMaxThreads, rmsnorm<true, false>)
-JK_KERNEL(aligned_f32_weight, NormParams, kMaxThreads, rmsnorm<true, true>)
-JK_KERNEL(unaligned, NormParams, kMaxThreads, rmsnorm<false, false>)
+constexpr int kRegisters = (kAdd ? 48 : 40) * kChunks / 2;
+
+JK_KERNEL_IN_REGISTERS(kRegisters, aligned, NormParams, kMaxThreads, rmsnorm<Access::vectors>)
+JK_KERNEL(aligned_f32_weight, NormParams, kMaxThreads, rmsnorm<Access::vectors, true>)
+JK_KERNEL(unaligned, NormParams, kMaxThreads, rmsnorm<Access::scalars>)
+JK_KERNEL(odd_width, NormParams, kMaxThreads, rmsnorm<Access::striped>)
 
 }  // namespace jk

@@ -18,13 +18,14 @@ LaunchShape shape_for(int chunks, i64 rows) {
 
 void run(const Tensor& input, const Tensor& residual, const Tensor& weight, double weight_offset, double eps,
          const Tensor& out, const Tensor& scale, const Tensor& scale_out, Pdl pdl) {
-  static Entry aligned{"aligned"}, aligned_f32_weight{"aligned_f32_weight"}, unaligned{"unaligned"};
+  static Entry aligned{"aligned"}, aligned_f32_weight{"aligned_f32_weight"}, unaligned{"unaligned"},
+      odd_width{"odd_width"};
   constexpr int N = kVector<T>;
   JK_REQUIRE(input.is<T>() && input.has_dense_rows() && input.size(-1) <= kMaxWidth);
   const int width = input.size(-1);
   const bool whole = width % N == 0;
   const int chunks = whole ? width / N : striped_chunks<N>(width);
-  JK_REQUIRE(!kResident || chunks <= kChunks * kMaxThreads);
+  JK_REQUIRE(kRowSize == RowSize::large || chunks <= kChunks * kMaxThreads);
   JK_REQUIRE(is_parameter<T>(weight, 1) && weight.size(0) == width && eps >= 0 && __builtin_isfinite(eps));
   JK_REQUIRE(out.is<Out>() && has_rows(out, input, width));
   JK_REQUIRE(same_device(input, residual, weight, out, scale, scale_out));
@@ -49,9 +50,8 @@ void run(const Tensor& input, const Tensor& residual, const Tensor& weight, doub
       .weight_offset = float(weight_offset),
       .weight_f32 = !weight.is<T>(),
   };
-  const bool vectors =
-      whole && input.is_aligned(N) && residual.is_aligned(N) && weight.is_aligned(N) && out.is_aligned(N);
-  Entry& entry = !vectors ? unaligned : p.weight_f32 ? aligned_f32_weight : aligned;
+  const bool vectors = input.is_aligned(N) && residual.is_aligned(N) && weight.is_aligned(N) && out.is_aligned(N);
+  Entry& entry = !whole ? odd_width : !vectors ? unaligned : p.weight_f32 ? aligned_f32_weight : aligned;
   for_rows({&input, &out, &residual, &scale_out}, p.rows,
            [&] { launch(entry, input.device, shape_for(chunks, p.rows.count), p, pdl); });
 }

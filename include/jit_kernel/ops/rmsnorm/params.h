@@ -12,8 +12,7 @@ constexpr bool kQuant = JIT_QUANT;
 using Out = Choose<kQuant, e4m3, T>;
 constexpr RowSize kRowSize = RowSize::JIT_ROW_SIZE;
 
-// Small and medium rows stay in registers. Large ones are read twice, the second time from L2.
-constexpr bool kResident = kRowSize != RowSize::large;
+// Small and medium rows fit into a block's registers.
 constexpr int kChunks = kRowSize == RowSize::medium ? 4 : 2;  // per thread at a time
 constexpr int kMaxThreads = kRowSize == RowSize::small ? 256 : 512;
 
@@ -23,7 +22,7 @@ struct NormParams {
   const char* weight;
   const char* scale;  // of the float8 output; null to compute one per row
   int width;
-  int chunks;  // how they lie depends on the width alone, so a row is always summed in the same order
+  int chunks;
   float inverse_width, eps, weight_offset;
   bool weight_f32;
   RowMap<4> rows;

@@ -49,10 +49,11 @@ __device__ __forceinline__ void rotary(const RotaryParams& p) {
                                                : columns.at(has_positions ? position.value() : group.token);
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
+    if (h > 0 && h >= heads) return;
     PairValues<kPairs> values = loaded[h].values();
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) rotation.turn(values, i);
-    Loaded<kAligned>::store(out + h * out_stride, run.only_if(h == 0 || h < heads), values);
+    Loaded<kAligned>::store(out + h * out_stride, run, values);
   }
 }
 
