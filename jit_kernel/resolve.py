@@ -111,10 +111,20 @@ class _Request:
         return digests
 
     def compile(self, store: Store, tools: Toolchain) -> Resolved:
-        spec, failure_key = self.spec, (self.inputs.key, tools.identity, store.root)
+        """Build, unless these very sources failed a moment ago: a server would try again on every request."""
+        failure_key = (self.inputs.key, tools.identity, store.root)
         until, message = _failures.get(failure_key, (0.0, ""))
         if time.monotonic() < until:
             raise CompileError(message)
+        try:
+            return self._build_and_publish(store, tools)
+        except CompileError as error:
+            if not error.transient:
+                _failures[failure_key] = (time.monotonic() + _REMEMBER_FAILURE_S, str(error))
+            raise
+
+    def _build_and_publish(self, store: Store, tools: Toolchain) -> Resolved:
+        spec = self.spec
         self.warn_of_faults()
         replace = os.path.lexists(store.entry(self.name))
         log.info("compiling %s with %s", spec.title, tools.identity)
@@ -125,8 +135,6 @@ class _Request:
             except BuildFailure as failure:
                 self._require_unchanged()
                 message = f"{failure}{_keep_log(store, self.name, failure.output)}"
-                if not failure.transient:
-                    _failures[failure_key] = (time.monotonic() + _REMEMBER_FAILURE_S, message)
                 raise CompileError(message, transient=failure.transient) from None
             self._require_unchanged()
             hidden = self._hidden_inputs(built.headers, started_ns)

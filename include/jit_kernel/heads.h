@@ -43,8 +43,8 @@ template <int kHeadDim>
 struct HeadShape {
   static constexpr int kPairs = kHeadDim > 256 ? 8 : 4;  // per thread
   static constexpr int kLanes = kHeadDim <= 16 * kPairs ? 8 : kHeadDim <= 32 * kPairs ? 16 : 32;
-  static constexpr int kManyHeads = kHeadDim > 256 ? 2 : 4;     // per group, once the GPU is full
-  static constexpr int kRegisters = kHeadDim > 256 ? 104 : 64;  // for that form
+  static constexpr int kManyHeads = kHeadDim > 256 ? 2 : 3;     // per group, once the GPU is full
+  static constexpr int kRegisters = kHeadDim > 256 ? 104 : 56;  // for that form
 };
 
 struct HeadNorm {

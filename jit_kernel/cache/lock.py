@@ -37,7 +37,7 @@ def build_lock(path: Path, title: str) -> Iterator[None]:
     limit = settings.lock_timeout()
     quiet = min(_QUIET_WAIT_S, limit / 2)
     try:
-        os.close(os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o664))
+        os.close(os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o644))
         # A soft lock would outlive a killed builder. The object is new each time, as an inherited one is unusable.
         lock = filelock.FileLock(path, poll_interval=0.02, fallback_to_soft=False, on_acquired=_sign)
         try:

@@ -44,3 +44,5 @@ def angle_table(table: Tensor, like: Tensor, head_dim: int) -> None:
             f"cos_sin_cache must have shape [positions, rotary_dim] with an even rotary_dim from 2 to {head_dim}, "
             f"got {list(table.shape)}"
         )
+    if table.shape[0] >= 2**31:
+        raise ValueError(f"cos_sin_cache must have fewer than 2^31 rows, got {list(table.shape)}")

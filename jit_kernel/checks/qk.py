@@ -7,6 +7,8 @@ from torch import Tensor
 
 from . import expect, heads
 
+MAX_AXES = 8
+
 
 def fused_qk_norm_rope(
     qkv: Tensor, num_heads_q: int, num_heads_k: int, num_heads_v: int, head_dim: int, eps: float,
@@ -92,8 +94,9 @@ def qk_norm_rope(
     if axis_map is None:
         expect.rank("positions", positions, (1, 2), "[tokens] or [batch, tokens], or come with an axis_map")
     else:
-        ranks = (2, 3) if positions.dim() and positions.shape[0] else ()
-        expect.rank("positions", positions, ranks, "[axes, tokens] or [axes, batch, tokens] beside an axis_map")
+        expect.rank("positions", positions, (2, 3), "[axes, tokens] or [axes, batch, tokens] beside an axis_map")
+        if not 1 <= positions.shape[0] <= MAX_AXES:
+            raise ValueError(f"positions must have 1 to {MAX_AXES} axes, got shape {list(positions.shape)}")
     leading = tuple(positions.shape[0 if axis_map is None else 1 :])
     if head_dim is None:
         layout = f"[{', '.join(map(str, leading))}, heads, head_dim] to match positions, unless head_dim is given"

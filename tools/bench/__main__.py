@@ -9,7 +9,6 @@ import json
 import multiprocessing
 import os
 import sys
-import tempfile
 import time
 from importlib import metadata
 from pathlib import Path
@@ -24,7 +23,7 @@ from jit_kernel.build import toolchain
 from . import accuracy, first_call, loading, peers, report, speed
 from .cases import CASES
 
-SECTIONS = ("loading", "first-call", "speed", "accuracy", "models")
+SECTIONS = ("speed", "accuracy", "first-call", "loading", "models")
 
 
 def _machine() -> dict[str, str]:
@@ -50,16 +49,11 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
         "models": lambda: importlib.import_module(".models", __package__).run(),
     }
     multiprocessing.set_forkserver_preload(["tools.bench.speed"])
-    with tempfile.TemporaryDirectory() as caches:
-        if "first-call" in args.sections:
-            os.environ.update(
-                {name: f"{caches}/{name}" for name in peers.CACHE_VARIABLES}, JIT_KERNEL_READONLY_CACHE_DIRS=""
-            )
-        for section in (section for section in SECTIONS if section in args.sections):
-            start = time.monotonic()
-            results[section] = steps[section]()
-            (args.out / "results.json").write_text(json.dumps(results, indent=1))
-            print(f"{section}: {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+    for section in (section for section in SECTIONS if section in args.sections):
+        start = time.monotonic()
+        results[section] = steps[section]()
+        (args.out / "results.json").write_text(json.dumps(results, indent=1))
+        print(f"{section}: {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
 
 
 def main() -> int:

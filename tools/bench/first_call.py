@@ -15,11 +15,12 @@ from . import peers
 from .cases import CASES
 
 _AT_A_TIME = 4
+# FlashInfer's norms are one module that takes over a minute to build, so it is never the quickest there.
+_RIVALS = {"qk_norm_rope": ["SGLang table"], "rmsnorm": ["SGLang"]}
 
 
-def _time_first_call(implementation: str, name: str, cache: str | None) -> float | None:
-    if cache:
-        os.environ["JIT_KERNEL_CACHE_DIR"] = cache
+def _time_first_call(implementation: str, name: str, cache: str) -> float | None:
+    os.environ.update({variable: cache for variable in peers.CACHE_VARIABLES}, JIT_KERNEL_READONLY_CACHE_DIRS="")
     with torch.inference_mode():
         # Imports and the CUDA context are made before the clock starts.
         if not (call := peers.bind(implementation, CASES[name], CASES[name].make(64))):
@@ -36,9 +37,7 @@ def _cold_and_warm(implementation: str, name: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
         for state in ("cold_s", "warm_s"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-                job = process.submit(
-                    _time_first_call, implementation, name, cache if implementation == peers.OURS else None
-                )
+                job = process.submit(_time_first_call, implementation, name, cache)
                 if job.exception() or job.result() is None:
                     return {}
                 times[state] = job.result()
@@ -51,7 +50,7 @@ def run(names: list[str], implementations: list[str]) -> dict[str, Any]:
     by_kernel = {OPS[CASES[name].op].kernel.name: name for name in reversed(names)}
     jobs = []
     for name in (name for name in names if name in by_kernel.values()):
-        rivals = ["SGLang table"] if CASES[name].op == "qk_norm_rope" else ["FlashInfer", "SGLang"]
+        rivals = _RIVALS.get(OPS[CASES[name].op].kernel.name, ["FlashInfer", "SGLang"])
         jobs += [(rival, name) for rival in rivals if rival in implementations]
     jobs.sort()  # the longest builds first
     jobs += [(peers.OURS, name) for name in names if name in by_op.values()]

@@ -5,7 +5,9 @@ import functools
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import time
+from collections import deque
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -48,18 +50,13 @@ def _objection(implementation: str, case: Case, tokens: int, wanted: list[Tensor
 
 
 @torch.inference_mode()
-def prepare(name: str, implementations: list[str]) -> None:
+def prepare(name: str, implementation: str) -> None:
     """Trigger every compile. What fails here fails again, and is reported, when it is checked."""
     case = CASES[name]
-    for tokens in case.grid:
-        arguments = seeded(case, tokens)
-        for implementation in implementations:
-            # Eager torch compiles nothing, and its temporaries would crowd out the other workers.
-            if implementation != "torch":
-                with contextlib.suppress(Exception):
-                    peers.bind(implementation, case, arguments)()
-        del arguments
-        torch.cuda.empty_cache()
+    with contextlib.suppress(Exception):
+        for tokens in case.grid:
+            peers.bind(implementation, case, case.make(tokens))()
+    torch.cuda.empty_cache()
 
 
 def _measure_point(case: Case, tokens: int, implementations: list[str], record: dict[str, Any]) -> None:
@@ -90,15 +87,29 @@ def measure(name: str, implementations: list[str]) -> dict[str, Any]:
 
 
 def run(names: list[str], implementations: list[str]) -> dict[str, Any]:
-    count = max(1, min(len(names), len(os.sched_getaffinity(0)) * 3 // 4, torch.cuda.mem_get_info()[0] // (6 << 30)))
+    count = max(1, min(len(names), len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (5 << 30)))
     with contextlib.ExitStack() as stack:
         context = multiprocessing.get_context("forkserver")
         pool = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(count)]
-        workers = {name: pool[index % count] for index, name in enumerate(names)}
-        for job in [worker.submit(prepare, name, implementations) for name, worker in workers.items()]:
-            job.result()
+        # A case stays with one worker, which keeps what torch.compile made. The other builds land in
+        # caches on disk, so any worker that is free may do them.
+        owners = {name: pool[index % count] for index, name in enumerate(names)}
+        on_disk = [name for name in implementations if not name.startswith("torch")]
+        builds = deque((name, implementation) for name in names for implementation in on_disk)
+
+        def keep_busy(worker: ProcessPoolExecutor) -> None:
+            with contextlib.suppress(IndexError):
+                while True:
+                    worker.submit(prepare, *builds.popleft()).result()
+
+        start = time.monotonic()
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(keep_busy, pool))
+        print(f"built the kernels by {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+        if "torch.compile" in implementations:
+            wait([worker.submit(prepare, name, "torch.compile") for name, worker in owners.items()])
         records = {}
-        for name, worker in workers.items():
-            print(f"timing {name}", file=sys.stderr, flush=True)
+        for name, worker in owners.items():
+            print(f"timing {name} at {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
             records[name] = worker.submit(measure, name, implementations).result()
     return records

@@ -50,9 +50,8 @@ class Chunk {
     return f32_ ? __uint_as_float(word_[i]) : unpack<T>(word_[i / kPerWord], i % kPerWord);
   }
 
-  // Writes the bits as they were loaded.
   template <class Place>
-  __device__ __forceinline__ void copy_to(char* at, const Place& place) const {
+  __device__ __forceinline__ void store(char* at, const Place& place) const {
     if constexpr (kAligned) {
       store_if<kBytes>(place.valid(0), at, word_);
     } else {
@@ -61,16 +60,14 @@ class Chunk {
     }
   }
 
-  // Rounds the values and writes them.
-  template <class Place>
-  static __device__ __forceinline__ void store(char* at, const Place& place, const float (&values)[N]) {
-    Chunk rounded;
+  static __device__ __forceinline__ Chunk rounded(const float (&values)[N]) {
+    Chunk chunk;
 #pragma unroll
     for (int i = 0; i < (kAligned ? kBytes / 4 : N); ++i) {
       const float alone[4] = {values[i]};
-      rounded.word_[i] = pack<T>(kAligned ? values + i * (4 / sizeof(T)) : alone);
+      chunk.word_[i] = pack<T>(kAligned ? values + i * (4 / sizeof(T)) : alone);
     }
-    rounded.copy_to(at, place);
+    return chunk;
   }
 
  private:
@@ -83,7 +80,7 @@ class Chunk {
   }
 
   u32 word_[N];
-  bool f32_;
+  bool f32_ = false;
 };
 
 // Bytes per value of a weight or table.

@@ -8,69 +8,69 @@
 
 namespace jk {
 
-template <class Cache, int P, bool kInterleave, int kHeads, bool kAligned>
+// Keeps the heads, rounded, and works out their addresses only at the end, when registers are free.
+template <class Cache, int P, bool kInterleave, int kHeads, bool kAligned, bool kUsed>
 class CacheWriter {
  public:
   // Before wait_for_inputs(). A group of Q heads loads and stores nothing.
-  __device__ __forceinline__ CacheWriter(const KvStore& store, const HeadGroup& group, const PairRun& run, int heads)
-      : store_(store), cache_(store.cache[group.part / 2]), heads_(group.part ? heads : 0) {
-    slot_address_ = group.address(store.slots);
-    first_ = run.in<kInterleave>(cache_.data + group.first_head * cache_.head_stride, sizeof(Cache));
-    scales_ = store.scale[group.part / 2];
-    scale_stride_ = store.scale_stride[group.part / 2];
-    first_scale_ = scales_ + group.first_head * scale_stride_;
-    compute_now(slot_address_, first_.side[0], first_.side[1], int(store.page_size.inverse));
+  __device__ __forceinline__ CacheWriter(const KvStore& store, const HeadGroup& group, int heads)
+      : store_(store), group_(group), heads_(group.part ? heads : 0), slot_address_(group.address(store.slots)) {
+    // With few tokens latency counts, and a first read of the parameters is slow.
+    if (kHeads == 1 && kUsed) compute_now(slot_address_, cache().data, int(cache().head_stride), int(store.capacity));
   }
 
   __device__ __forceinline__ void load() {
     slot_.load(slot_address_, store_.slots.wide, heads_ > 0);
+    const char* const scales = store_.scale[group_.part / 2];
 #pragma unroll
     for (int h = 0; h < (kScaled ? kHeads : 0); ++h) {
-      scale_[h] = load_float_if(scales_ && h < heads_, first_scale_ + h * scale_stride_, 1.0f);
+      const i64 offset = (group_.first_head + h) * store_.scale_stride[group_.part / 2];
+      scale_[h] = load_float_if(scales && h < heads_, scales + offset, 1.0f);
     }
   }
 
-  // Waits for the slot. A negative one is a huge unsigned one.
-  __device__ __forceinline__ void find_slot() {
-    const auto [page, row] = divide(u32(slot_.value()), store_.page_size);
-    first_ = first_ + (page * cache_.batch_stride + row * cache_.token_stride);
-    if (u64(slot_.value()) >= store_.capacity) heads_ = 0;
-  }
-
-  __device__ __forceinline__ void store(int h, const PairRun& run, PairValues<P> values) const {
+  __device__ __forceinline__ void keep(int h, PairValues<P> values) {
     if constexpr (kScaled) {
+      if (heads_ == 0) return;
       const float inverse = fast_reciprocal(scale_[h]);
 #pragma unroll
       for (int i = 0; i < 2 * P; ++i) values.side[i / P][i % P] *= inverse;
     }
-    Pairs<Cache, P, kInterleave, kAligned>::store(cursor(h), wanted(h, run), values);
+    kept_[h] = Kept::rounded(values);
   }
 
   // Bit for bit, if the cache has the input's type.
   template <class T>
-  __device__ __forceinline__ void copy(int h, const PairRun& run,
-                                       const Pairs<T, P, kInterleave, kAligned>& from) const {
+  __device__ __forceinline__ void keep(int h, const Pairs<T, P, kInterleave, kAligned>& loaded) {
     if constexpr (kScaled) {
-      store(h, run, from.values());
+      keep(h, loaded.values());
     } else {
-      from.copy_to(cursor(h), wanted(h, run));
+      kept_[h] = loaded;
     }
+  }
+
+  __device__ __forceinline__ void store(const PairRun& run) const {
+    if (heads_ == 0 || u64(slot_.value()) >= store_.capacity) return;  // a negative slot is a huge unsigned one
+    const auto [page, row] = divide(u32(slot_.value()), store_.page_size);
+    const Cursor first =
+        run.in<kInterleave>(HeadGroup{page, row, group_.part, group_.first_head}.address(cache()), sizeof(Cache));
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) kept_[h].store(first + h * cache().head_stride, run.only_if(h < heads_));
   }
 
  private:
   static constexpr bool kScaled = kSame<Cache, e4m3>;
+  using Kept = Pairs<Cache, P, kInterleave, kAligned>;
 
-  __device__ __forceinline__ Cursor cursor(int h) const { return first_ + h * cache_.head_stride; }
-  __device__ __forceinline__ PairRun wanted(int h, const PairRun& run) const { return run.only_if(h < heads_); }
+  __device__ __forceinline__ const HeadTensor& cache() const { return store_.cache[group_.part / 2]; }
 
   const KvStore& store_;
-  const HeadTensor& cache_;
-  int heads_;
-  Cursor first_;
-  const char *slot_address_, *scales_, *first_scale_;
-  i64 scale_stride_;
+  const HeadGroup& group_;
+  const int heads_;
+  const char* const slot_address_;
   Index slot_;
   float scale_[kHeads];
+  Kept kept_[kHeads];
 };
 
 }  // namespace jk

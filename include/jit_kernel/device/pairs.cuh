@@ -56,17 +56,19 @@ class Pairs {
     return values;
   }
 
-  __device__ __forceinline__ void copy_to(const Cursor& at, const PairRun& run) const {
+  __device__ __forceinline__ void store(const Cursor& at, const PairRun& run) const {
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) chunk_[c].copy_to(at.side[c], Place{run, c});
+    for (int c = 0; c < kChunks; ++c) chunk_[c].store(at.side[c], Place{run, c});
   }
 
-  static __device__ __forceinline__ void store(const Cursor& at, const PairRun& run, const PairValues<P>& values) {
+  static __device__ __forceinline__ Pairs rounded(const PairValues<P>& values) {
     float flat[kChunks][kSize];
 #pragma unroll
     for (int i = 0; i < 2 * P; ++i) flat[i % kChunks][i / kChunks] = values.side[i % 2][i / 2];
+    Pairs pairs;
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) Part::store(at.side[c], Place{run, c}, flat[c]);
+    for (int c = 0; c < kChunks; ++c) pairs.chunk_[c] = Part::rounded(flat[c]);
+    return pairs;
   }
 
  private:

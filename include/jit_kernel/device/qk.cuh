@@ -77,7 +77,7 @@ class QkThread {
         y.side[side][i] =
             scale * fma_if(turns(i), x.side[!side][i], other.side[side][i], x.side[side][i] * own.side[side][i]);
       }
-      Loaded::store(at_ + h * head_stride_, run, y);
+      Loaded::rounded(y).store(at_ + h * head_stride_, run);
       also(h, y);
     }
   }

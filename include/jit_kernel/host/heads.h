@@ -36,6 +36,7 @@ inline bool is_finite(double value) { return __builtin_isfinite(value); }
 template <class T>
 AngleTable as_angle_table(const Tensor& table, i64 head_dim) {
   JK_REQUIRE(is_parameter<T>(table, 2) && table.size(1) > 0 && table.size(1) % 2 == 0 && table.size(1) <= head_dim);
+  JK_REQUIRE(table.size(0) <= INT32_MAX);
   const char* sines = table.data + table.size(1) / 2 * table.itemsize();
   return {table.data, sines, table.stride(0), table.stride(0), table.size(0), table.is<float>()};
 }

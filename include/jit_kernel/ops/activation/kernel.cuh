@@ -54,7 +54,7 @@ __device__ __forceinline__ void activation(const ActivationParams& p) {
   float values[N];
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = kGated ? activate(gate[i]) * up[i] : activate(gate[i]);
-  Chunk<T, N, kAligned>::store(out, span, values);
+  Chunk<T, N, kAligned>::rounded(values).store(out, span);
 }
 
 JK_KERNEL(aligned, ActivationParams, kBlock, activation<true>)

@@ -14,7 +14,8 @@ void concat(const Tensor& out, const Tensor& left, const Tensor& right, Pdl pdl)
   const i64 bytes = out.size(-1) * out.itemsize(), left_bytes = left.size(-1) * out.itemsize();
   const u64 bits = out.row_address_bits() | left.row_address_bits() | right.row_address_bits() | bytes | left_bytes;
   const int unit = bits % 16 == 0 ? 16 : bits % 4 == 0 ? 4 : bits % 2 == 0 ? 2 : 1;
-  const bool single = unit == 16 && is_small_launch(out.numel() * out.itemsize() / unit);
+  // Its threads are so light that a GPU holds about four times the usual work.
+  const bool single = unit == 16 && is_small_launch(out.numel() * out.itemsize() / 64);
   Entry& entry = single ? few : unit == 16 ? by_16 : unit == 4 ? by_4 : unit == 2 ? by_2 : by_1;
   ConcatParams p{make_divisor<u64>(bytes / unit), u64(left_bytes / unit)};
   for_rows({&out, &left, &right}, p.rows, [&] {

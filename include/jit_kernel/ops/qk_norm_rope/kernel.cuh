@@ -6,42 +6,52 @@
 
 namespace jk {
 
-constexpr int P = HeadShape<kHeadDim>::kPairs;
-constexpr int kManyHeads = HeadShape<kHeadDim>::kManyHeads;
+using Shape = HeadShape<kHeadDim>;
+constexpr int P = Shape::kPairs;
 
 // Each pair takes its position from the axis that the map names, or from the only one if there is no
-// map. An axis that does not exist gives NaN.
-__device__ __forceinline__ Rotation<P> look_up_by_axis(const QkRopeParams& p, const char* positions,
-                                                       const PairRun& run) {
-  const AngleTable& table = p.table;
-  Index axis[P], position[P];
-  u32 cos[P][2] = {}, sin[P][2] = {};
-  bool found[P];
+// map. Lane n loads the position on axis n, so that the map and the positions are fetched together.
+class AxisLookup {
+ public:
+  __device__ __forceinline__ void load(const QkRopeParams& p, const char* positions, const PairRun& run) {
+    position_.load(positions + threadIdx.x * p.qk.positions.axis_stride, p.qk.positions.wide, threadIdx.x < p.axes);
 #pragma unroll
-  for (int i = 0; i < P; ++i) {
-    const char* const at = p.axis_map.data + u32(run.first + i) * p.axis_map.token_stride;
-    axis[i].load(at, p.axis_map.wide, p.axis_map.data && run.turns(i));
+    for (int i = 0; i < P; ++i) {
+      const char* const at = p.axis_map.data + u32(run.first + i) * p.axis_map.token_stride;
+      axis_[i].load(at, p.axis_map.wide, p.axis_map.data && run.turns(i));
+    }
   }
+
+  // An axis that does not exist, like a position outside the table, gives NaN.
+  __device__ __forceinline__ Rotation<P> angles(const QkRopeParams& p, const PairRun& run) const {
+    const AngleTable& table = p.table;
+    const int own_row = u64(position_.value()) < u64(table.rows) ? position_.value() : -1;
+    u32 cos[P][2] = {}, sin[P][2] = {};
+    bool found[P];
 #pragma unroll
-  for (int i = 0; i < P; ++i) {
-    found[i] = run.turns(i) && u64(axis[i].value()) < p.axes;
-    position[i].load(positions + u32(axis[i].value()) * p.qk.positions.axis_stride, p.qk.positions.wide, found[i]);
+    for (int i = 0; i < P; ++i) {
+      const int row = __shfl_sync(~0u, own_row, axis_[i].value(), Shape::kLanes);
+      found[i] = run.turns(i) && u64(axis_[i].value()) < p.axes && row >= 0;
+      const i64 offset = u32(row) * table.cos_stride + (run.first + i) * value_size<T>(table.f32);
+      load_if<4>(found[i] && table.f32, table.cos + offset, cos[i]);
+      load_if<4>(found[i] && table.f32, table.sin + offset, sin[i]);
+      load_if<2>(found[i] && !table.f32, table.cos + offset, cos[i] + 1);
+      load_if<2>(found[i] && !table.f32, table.sin + offset, sin[i] + 1);
+    }
+    Rotation<P> rotation;
+#pragma unroll
+    for (int i = 0; i < P; ++i)
+      rotation.set(i, found[i] ? value(cos[i], table.f32) : not_a_number(), value(sin[i], table.f32));
+    return rotation;
   }
-#pragma unroll
-  for (int i = 0; i < P; ++i) {
-    found[i] &= u64(position[i].value()) < u64(table.rows);
-    const i64 offset = position[i].value() * table.cos_stride + (run.first + i) * value_size<T>(table.f32);
-    load_if<4>(found[i] && table.f32, table.cos + offset, cos[i]);
-    load_if<4>(found[i] && table.f32, table.sin + offset, sin[i]);
-    load_if<2>(found[i] && !table.f32, table.cos + offset, cos[i] + 1);
-    load_if<2>(found[i] && !table.f32, table.sin + offset, sin[i] + 1);
+
+ private:
+  static __device__ __forceinline__ float value(const u32* words, bool f32) {
+    return f32 ? __uint_as_float(words[0]) : unpack<T>(words[1], 0);
   }
-  const auto value = [&](const u32* words) { return table.f32 ? __uint_as_float(words[0]) : unpack<T>(words[1], 0); };
-  Rotation<P> rotation;
-#pragma unroll
-  for (int i = 0; i < P; ++i) rotation.set(i, found[i] ? value(cos[i]) : not_a_number(), value(sin[i]));
-  return rotation;
-}
+
+  Index position_, axis_[P];
+};
 
 template <int kHeads, bool kAligned, bool kByAxis>
 __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
@@ -49,41 +59,35 @@ __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
   if (Thread::number() >= p.qk.grid.groups) return;
   Thread thread(p.qk);
   const TableColumns<T, P, kAligned> columns(p.table, thread.run);
-  Index position;
-  const auto load = [&] {
-    position.load(thread.position_address, p.qk.positions.wide, !kByAxis);
-    thread.load();
-  };
-  const auto angles = [&] {
-    return kByAxis ? look_up_by_axis(p, thread.position_address, thread.run) : columns.at(position.value());
-  };
+  CacheWriter<Cache, P, kInterleave, kHeads, kAligned, kStores> cache(p.store, thread.group, thread.heads);
 
-  if constexpr (!kStores) {
-    wait_for_inputs();
-    load();
-    thread.finish(angles(), p.norm, [](int, const PairValues<P>&) {});
+  wait_for_inputs();
+  Index position;
+  AxisLookup by_axis;
+  if constexpr (kByAxis) {
+    by_axis.load(p, thread.position_address, thread.run);
   } else {
-    CacheWriter<Cache, P, kInterleave, kHeads, kAligned> cache(p.store, thread.group, thread.run, thread.heads);
-    wait_for_inputs();
-    cache.load();
-    load();
-    if (thread.group.part == 2) {
-      cache.find_slot();
-#pragma unroll
-      for (int h = 0; h < kHeads; ++h) cache.copy(h, thread.run, thread.loaded[h]);
-      return;
-    }
-    const Rotation<P> rotation = angles();
-    cache.find_slot();
-    thread.finish(rotation, p.norm, [&](int h, const PairValues<P>& values) { cache.store(h, thread.run, values); });
+    position.load(thread.position_address, p.qk.positions.wide);
   }
+  thread.load();
+  if constexpr (kStores) {
+    cache.load();
+    if (thread.group.part == 2) {
+#pragma unroll
+      for (int h = 0; h < kHeads; ++h) cache.keep(h, thread.loaded[h]);
+      return cache.store(thread.run);
+    }
+  }
+  const Rotation<P> rotation = kByAxis ? by_axis.angles(p, thread.run) : columns.at(position.value());
+  thread.finish(rotation, p.norm, [&](int h, const PairValues<P>& values) { cache.keep(h, values); });
+  if constexpr (kStores) cache.store(thread.run);
 }
 
-constexpr int kRegisters = HeadShape<kHeadDim>::kRegisters + (kStores ? 16 : 0);
+constexpr int kRegisters = Shape::kRegisters + (kStores ? 8 : 0);
 
 JK_KERNEL(few_heads, QkRopeParams, kHeadBlock, qk_norm_rope<1, true, false>)
-JK_KERNEL_IN_REGISTERS(kRegisters, many_heads, QkRopeParams, kHeadBlock, qk_norm_rope<kManyHeads, true, false>)
-JK_KERNEL_IN_REGISTERS(kRegisters + 8, by_axis, QkRopeParams, kHeadBlock, qk_norm_rope<kManyHeads, true, true>)
+JK_KERNEL_IN_REGISTERS(kRegisters, many_heads, QkRopeParams, kHeadBlock, qk_norm_rope<Shape::kManyHeads, true, false>)
+JK_KERNEL_IN_REGISTERS(kRegisters + 8, by_axis, QkRopeParams, kHeadBlock, qk_norm_rope<Shape::kManyHeads, true, true>)
 JK_KERNEL(unaligned, QkRopeParams, kHeadBlock, qk_norm_rope<1, false, true>)
 
 }  // namespace jk

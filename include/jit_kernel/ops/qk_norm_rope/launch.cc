@@ -41,7 +41,7 @@ void qk_norm_rope(const Tensor& q, const Tensor& k, const Tensor& positions, con
   p.rotary_pairs = table.size(1) / 2;
   if (has_axes) {
     JK_REQUIRE(axis_map.is_index() && axis_map.ndim == 1 && axis_map.size(0) == p.rotary_pairs);
-    JK_REQUIRE(positions.size(0) > 0 && positions.size(0) <= INT32_MAX);
+    JK_REQUIRE(positions.size(0) > 0 && positions.size(0) <= kMaxAxes);
     params.axis_map = {.data = axis_map.data, .token_stride = axis_map.stride(0), .wide = axis_map.is<i64>()};
     params.axes = positions.size(0);
   }

@@ -12,6 +12,8 @@ using Cache = Choose<KvCache::JIT_KV_CACHE == KvCache::fp8, e4m3, T>;
 constexpr int kHeadDim = JIT_HEAD_DIM;
 constexpr bool kInterleave = JIT_INTERLEAVE;
 
+constexpr int kMaxAxes = 8;  // a lane each
+
 struct QkRopeParams {
   QkParams qk;
   bool norm;

@@ -58,7 +58,7 @@ class Tile {
         chunk_squares = fmaf(value_[c][i], value_[c][i], chunk_squares);
       }
       squares += chunk_squares;
-      if (kAdd && store_sum) Part::store(at<T>(kResidual, c), span_[c], value_[c]);
+      if (kAdd && store_sum) Part::rounded(value_[c]).store(at<T>(kResidual, c), span_[c]);
     }
   }
 
@@ -83,7 +83,7 @@ class Tile {
     for (int c = 0; c < kCount; ++c) {
 #pragma unroll
       for (int i = 0; i < N; ++i) value_[c][i] *= factor;
-      Chunk<Out, N, kVectors>::store(at<Out>(kOutput, c), span_[c], value_[c]);
+      Chunk<Out, N, kVectors>::rounded(value_[c]).store(at<Out>(kOutput, c), span_[c]);
     }
   }
 
@@ -158,7 +158,7 @@ __device__ __forceinline__ void rmsnorm(const NormParams& p) {
   }
 }
 
-constexpr int kRegisters = (kAdd ? 48 : 40) * kChunks / 2;
+constexpr int kRegisters = (kAdd ? 64 : 40) * kChunks / 2;
 
 JK_KERNEL_IN_REGISTERS(kRegisters, aligned, NormParams, kMaxThreads, rmsnorm<Access::vectors>)
 JK_KERNEL(aligned_f32_weight, NormParams, kMaxThreads, rmsnorm<Access::vectors, true>)

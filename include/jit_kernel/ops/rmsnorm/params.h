@@ -13,8 +13,8 @@ using Out = Choose<kQuant, e4m3, T>;
 constexpr RowSize kRowSize = RowSize::JIT_ROW_SIZE;
 
 // Small and medium rows fit into a block's registers.
-constexpr int kChunks = kRowSize == RowSize::medium ? 4 : 2;  // per thread at a time
-constexpr int kMaxThreads = kRowSize == RowSize::small ? 256 : 512;
+constexpr int kChunks = kRowSize == RowSize::medium || (kQuant && !kAdd) ? 4 : 2;  // per thread at a time
+constexpr int kMaxThreads = kRowSize == RowSize::small ? 512 / kChunks : 512;
 
 enum NormTensor { kInput, kOutput, kResidual, kRowScale };
 

@@ -53,7 +53,7 @@ __device__ __forceinline__ void rotary(const RotaryParams& p) {
     PairValues<kPairs> values = loaded[h].values();
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) rotation.turn(values, i);
-    Loaded<kAligned>::store(out + h * out_stride, run, values);
+    Loaded<kAligned>::rounded(values).store(out + h * out_stride, run);
   }
 }
 

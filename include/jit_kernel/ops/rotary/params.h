@@ -7,7 +7,7 @@ namespace jk {
 using T = JIT_DTYPE;
 constexpr bool kInterleave = JIT_INTERLEAVE;
 constexpr int kPairs = 4;      // per thread
-constexpr int kManyHeads = 4;  // per group, once the GPU is full
+constexpr int kManyHeads = 2;  // per group, once the GPU is full
 
 struct RotaryParams {
   HeadGrid grid;

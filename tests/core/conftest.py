@@ -1,0 +1,51 @@
+import pytest
+
+from jit_kernel import gpu
+from jit_kernel.build import toolchain
+from jit_kernel.errors import ToolchainError
+from jit_kernel.kernel import KERNELS
+
+from .support import Compiler, Project
+
+
+@pytest.fixture
+def project(tmp_path, cache):
+    return Project(tmp_path / "project")
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    wrapper = Compiler(tmp_path / "compiler")
+    monkeypatch.setenv("CXX", str(wrapper.path))
+    yield wrapper
+    wrapper.resume()
+
+
+@pytest.fixture
+def nvcc():
+    try:
+        return toolchain.find_cuda("90", "nvcc")
+    except ToolchainError as error:
+        pytest.skip(f"needs nvcc: {error}"[:80])
+
+
+@pytest.fixture
+def pretend_gpus(monkeypatch):
+    """Stands in for GPUs of these architectures. Modules are built and loaded, but not handed to a driver."""
+
+    def install(*archs, driver=(13, 0)):
+        monkeypatch.setattr(gpu, "available", lambda: True)
+        monkeypatch.setattr(gpu, "driver_version", lambda: driver)
+        monkeypatch.setattr(gpu, "device_index", lambda device=None: device or 0)
+        monkeypatch.setattr(gpu, "device_arch", lambda device=None: archs[device or 0])
+        monkeypatch.setattr("tvm_ffi.Module.implements_function", lambda self, name: False)
+
+    return install
+
+
+@pytest.fixture(autouse=True)
+def forget_declared_kernels():
+    before = dict(KERNELS)
+    yield
+    KERNELS.clear()
+    KERNELS.update(before)

@@ -1,0 +1,50 @@
+"""Format 1, spelled out. Released caches must keep opening, so these values never change."""
+
+import hashlib
+import json
+import platform
+import shutil
+import subprocess
+
+import pytest
+
+import jit_kernel as jk
+from jit_kernel.cache import upkeep
+from jit_kernel.cache.store import writable_store
+
+SOURCE = 'extern "C" __attribute__((visibility("default"))) int __tvm_ffi_nothing() { return 0; }\n#include "a.h"\n'
+KEYS = {
+    None: "KEY_CPP",
+    "90": "KEY_CUDA",
+}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the keys are those of x86-64")
+@pytest.mark.parametrize("arch", KEYS)
+def test_an_entry_written_to_format_1_loads_verifies_and_prunes(tmp_path, cache, monkeypatch, arch):
+    (tmp_path / "m.cc").write_text(SOURCE)
+    (tmp_path / "a.h").write_text("// a header\n")
+    subprocess.run([shutil.which("c++"), "-shared", "-fPIC", "m.cc", "-o", "m.so"], cwd=tmp_path, check=True)
+    library = (tmp_path / "m.so").read_bytes()
+    fields = {
+        "format": 1,
+        "key": KEYS[arch],
+        "title": "frozen 1",
+        "arch": arch,
+        "sha256": hashlib.sha256(library).hexdigest(),
+        "toolchain": "any",
+        "cuda_major": 12 if arch else 0,
+        "hidden_inputs": {},
+    }
+    checksum = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+    entry = cache / "jit-kernel-v1" / "entries" / f"frozen_1{'_sm_90' if arch else ''}-{KEYS[arch][:32]}"
+    entry.mkdir(parents=True)
+    (entry / f"{fields['sha256'][:16]}.so").write_bytes(library)
+    (entry / "manifest.json").write_text(json.dumps({**fields, "checksum": checksum}))
+
+    monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
+    cuda = {"device_files": [tmp_path / "a.h"], "cuda_files": [tmp_path / "a.h"], "arch": arch} if arch else {}
+    module = jk.load_jit("frozen", 1, cpp_files=[tmp_path / "m.cc"], extra_cflags=["-DA=1"], **cuda)
+    assert module.nothing() is None
+    assert writable_store().entries() == [entry] and upkeep.damage(entry) is None
+    assert [item.path for item in upkeep.prune(writable_store(), max_bytes=0)] == [entry]

@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch import Tensor
+
+import jit_kernel as jk
+
+
+@jk.register_custom_op(out_shape="x")
+def opaque_scale(factor: float, x: Tensor) -> Tensor:
+    return torch.tensor([value * factor for value in x.tolist()])  # nothing that Dynamo could trace
+
+
+@jk.register_custom_op(op_name="tests::count_up", mutates_args=["out"])
+def count_up(out: Tensor, *, start: int = 0) -> None:
+    out.copy_(torch.tensor(range(start, start + len(out.tolist()))))
+
+
+@jk.register_custom_op(fake_impl=lambda x: x.new_empty(()))
+def opaque_total(x: Tensor) -> Tensor:
+    return torch.tensor(sum(x.tolist()))
+
+
+def test_functions_are_opaque_to_compile():
+    def model(x):
+        count_up(x, start=1)
+        return opaque_total(opaque_scale(2.0, x=x))
+
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    x = torch.zeros(3)
+    assert compiled(x) == model(torch.zeros(3)) == 12 and x.tolist() == [1, 2, 3]
+    torch.library.opcheck(torch.ops.jit_kernel.opaque_scale, (2.0, x))
+    torch.library.opcheck(torch.ops.tests.count_up, (x,))
+
+
+def test_eager_calls_skip_the_dispatcher_and_meta_tensors_get_the_fake():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        opaque_scale(2.0, torch.ones(2))
+        assert opaque_total(torch.ones(2, device="meta")).shape == ()
+    names = {event.name for event in profile.events()}
+    assert "jit_kernel::opaque_total" in names and "jit_kernel::opaque_scale" not in names
+
+
+def test_defining_a_function_again_replaces_its_op():
+    for amount in (1, 2):
+
+        @jk.register_custom_op(out_shape="x")
+        def shifted(x: Tensor, by: int = amount) -> Tensor:
+            return x + by
+
+        assert torch.ops.jit_kernel.shifted(torch.zeros(1)) == amount
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "needs out_shape or fake_impl"),
+        ({"out_shape": "y"}, "must name an argument"),
+        ({"out_shape": "x", "fake_impl": torch.empty_like}, "not both"),
+        ({"out_shape": "x", "op_name": "rmsnorm"}, "exists already"),
+        ({"out_shape": "x", "op_name": "a b"}, "identifier"),
+        ({"out_shape": "x", "mutates_args": ["y"]}, "mutates_args"),
+    ],
+)
+def test_bad_registrations(options, words):
+    def function(x: Tensor) -> Tensor:
+        return x + 1
+
+    with pytest.raises(ValueError, match=words):
+        jk.register_custom_op(function, **options)
