@@ -104,6 +104,11 @@ class Plan:
                 words += [option, self._alias(value)]
         return words
 
+    def _cuda_flags(self, compiler: Cuda) -> list[str]:
+        flags = self._flags(self._spec.options(cuda=True), cuda=True)
+        knows_minimal = compiler.kind == "NVRTC" and compiler.version >= (12, 4)
+        return [flag for flag in flags if flag != "--minimal" or knows_minimal]  # it only saves time
+
     def _system_includes(self) -> list[str]:
         toolkit = self._tools.nvcc.include_dirs if self._tools.nvcc else ()
         folders = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path(), *toolkit)
@@ -119,7 +124,7 @@ class Plan:
         return self._step(f"{unit}.o", [unit], words)
 
     def _run_nvcc(self, nvcc: Cuda, unit: str, output: str, fixed: list[str]) -> str:
-        flags = self._flags(self._spec.options(cuda=True), cuda=True)
+        flags = self._cuda_flags(nvcc)
         if unsafe := [flag for flag in flags if SHELL_SPECIAL.search(flag)]:
             raise ValueError(
                 f"nvcc would hand the flag {unsafe[0]!r} to a shell; give one word per flag, and paths as -I, "
@@ -138,8 +143,7 @@ class Plan:
         if compiler.kind == "nvcc":
             return self._run_nvcc(compiler, self._file("device.cu", body), "device.cubin", ["-cubin", *DEVICE_FLAGS])
         unit = self._file("device.cu", self._preamble(cuda=True) + body)
-        flags = self._flags(self._spec.options(cuda=True), cuda=True)
-        flags += [f"-I{self._alias(folder)}" for folder in compiler.include_dirs]
+        flags = self._cuda_flags(compiler) + [f"-I{self._alias(folder)}" for folder in compiler.include_dirs]
         driver = [sys.executable, "-I", "-S", "-B", str(_NVRTC_MAIN), str(compiler.path), unit, "device.cubin"]
         return self._step("device.cubin", [unit], [*driver, f"-arch=sm_{self._spec.arch}", *DEVICE_FLAGS, *flags])
 

@@ -16,5 +16,6 @@ def builtin_kernel(name: str, **axes: Iterable[AxisValue]) -> Kernel:
         # Launchers are short, and compiling them is most of a first call.
         extra_cflags=["-O1"],
         # The kernels fuse by hand. Left to the compiler, a kernel's forms could round differently.
-        extra_cuda_cflags=["--fmad=false"],
+        # NVRTC starts sooner without its declarations of textures and the runtime API.
+        extra_cuda_cflags=["--fmad=false", "--minimal"],
     )

@@ -14,8 +14,8 @@ from jit_kernel.cache.store import writable_store
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int __tvm_ffi_nothing() { return 0; }\n#include "a.h"\n'
 KEYS = {
-    None: "KEY_CPP",
-    "90": "KEY_CUDA",
+    None: "23d2c0924e038e0440106250a4b05b3b84b7d3daa3142c510f713a7fc0205604",
+    "90": "aa0e21308d6022856475c991b9ff2756fa14d759d7162b99f2b2cd984e07c8c4",
 }
 
 

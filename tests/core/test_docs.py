@@ -1,0 +1,32 @@
+"""The manual's examples run, its links lead somewhere, and it covers the public surface."""
+
+import re
+
+import pytest
+
+import jit_kernel as jk
+
+from ..conftest import ROOT
+from .support import python
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+EXAMPLES = {name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for name, page in PAGES.items()}
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLES[name]])
+def test_examples_run(name, device):
+    code = "import sys\nfor example in sys.argv[1:]: exec(example, {})\nprint('done')"
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    assert python(code, *EXAMPLES[name], **hidden).endswith("done")
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links(name):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[name].read_text()):
+        assert (PAGES[name].parent / target).exists(), target
+
+
+def test_every_public_name_and_setting_is_documented():
+    manual = "".join(page.read_text() for page in PAGES.values())
+    variables = re.findall(r'"(JIT_KERNEL_\w+)"', (ROOT / "jit_kernel" / "settings.py").read_text())
+    assert [name for name in (*jk.__all__, *variables) if name.removeprefix("can_use_") not in manual] == []
