@@ -92,8 +92,8 @@ def cuda_home() -> Path | None:
 
 
 def compiler_environment() -> dict[str, str]:
-    """The environment for compilers: English diagnostics, and no second cache inside NVRTC."""
-    return {**os.environ, "LC_ALL": "C", "CUDA_CACHE_DISABLE": "1"}
+    """The environment for compilers, with English diagnostics, which we read."""
+    return {**os.environ, "LC_ALL": "C"}
 
 
 @contextlib.contextmanager

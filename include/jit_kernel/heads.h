@@ -6,6 +6,7 @@
 namespace jk {
 
 constexpr int kHeadBlock = 128;
+constexpr int kGroupedBlock = 64;  // where threads live longer, small blocks hand their registers on sooner
 
 // [batch, token, head, dim], strides in bytes.
 struct HeadTensor {
@@ -43,8 +44,8 @@ template <int kHeadDim>
 struct HeadShape {
   static constexpr int kPairs = kHeadDim > 256 ? 8 : 4;  // per thread
   static constexpr int kLanes = kHeadDim <= 16 * kPairs ? 8 : kHeadDim <= 32 * kPairs ? 16 : 32;
-  static constexpr int kManyHeads = kHeadDim > 256 ? 2 : 3;     // per group, once the GPU is full
-  static constexpr int kRegisters = kHeadDim > 256 ? 104 : 56;  // for that form
+  static constexpr int kManyHeads = kHeadDim > 256 ? 2 : 4;     // per group, once the GPU is full
+  static constexpr int kRegisters = kHeadDim > 256 ? 104 : 64;  // for that form
 };
 
 struct HeadNorm {

@@ -144,6 +144,8 @@ class Plan:
             return self._run_nvcc(compiler, self._file("device.cu", body), "device.cubin", ["-cubin", *DEVICE_FLAGS])
         unit = self._file("device.cu", self._preamble(cuda=True) + body)
         flags = self._cuda_flags(compiler) + [f"-I{self._alias(folder)}" for folder in compiler.include_dirs]
+        if compiler.version >= (12, 9):
+            flags.append("--no-cache")  # for a cache of its own it would start the CUDA driver
         driver = [sys.executable, "-I", "-S", "-B", str(_NVRTC_MAIN), str(compiler.path), unit, "device.cubin"]
         return self._step("device.cubin", [unit], [*driver, f"-arch=sm_{self._spec.arch}", *DEVICE_FLAGS, *flags])
 

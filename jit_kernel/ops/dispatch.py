@@ -99,7 +99,7 @@ def dispatcher(op: Op) -> Callable[..., None]:
     OPS[name] = op
     tensors = [index for index, argument in enumerate(registered._schema.arguments) if "Tensor" in str(argument.type)]
 
-    def call(*args: Any) -> None:
+    def route(args: Sequence[Any]) -> None:
         if is_dynamo_compiling():
             no_gradient(name, args)
             registered(*args)
@@ -112,5 +112,14 @@ def dispatcher(op: Op) -> Callable[..., None]:
             registered(*args)
         else:
             run(*args)
+
+    def call(*args: Any) -> None:
+        # What `route` comes to in a server, with no further Python call.
+        if not (is_dynamo_compiling() or is_grad_enabled() or dispatch_modes()) and type(args[lead]) is Tensor:
+            try:
+                return launchers[key(args)](*args)
+            except Exception:
+                pass
+        route(args)
 
     return call

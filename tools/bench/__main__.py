@@ -42,17 +42,18 @@ def _machine() -> dict[str, str]:
 def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]) -> None:
     implementations = peers.implementations(args.peers)
     steps = {
-        "loading": loading.run,
-        "first-call": lambda: first_call.run(names, implementations),
+        "loading": lambda: loading.run().items(),
+        "first-call": lambda: first_call.run(names, implementations).items(),
         "speed": lambda: speed.run(names, implementations),
-        "accuracy": lambda: accuracy.run(implementations),
-        "models": lambda: importlib.import_module(".models", __package__).run(),
+        "accuracy": lambda: accuracy.run(implementations).items(),
+        "models": lambda: importlib.import_module(".models", __package__).run().items(),
     }
     multiprocessing.set_forkserver_preload(["tools.bench.speed"])
     for section in (section for section in SECTIONS if section in args.sections):
         start = time.monotonic()
-        results[section] = steps[section]()
-        (args.out / "results.json").write_text(json.dumps(results, indent=1))
+        for name, record in steps[section]():  # saved as they come, so that an interrupted run keeps them
+            results.setdefault(section, {})[name] = record
+            (args.out / "results.json").write_text(json.dumps(results, indent=1))
         print(f"{section}: {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
 
 

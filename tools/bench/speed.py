@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -86,7 +87,7 @@ def measure(name: str, implementations: list[str]) -> dict[str, Any]:
     return record
 
 
-def run(names: list[str], implementations: list[str]) -> dict[str, Any]:
+def run(names: list[str], implementations: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     count = max(1, min(len(names), len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] // (5 << 30)))
     with contextlib.ExitStack() as stack:
         context = multiprocessing.get_context("forkserver")
@@ -108,8 +109,6 @@ def run(names: list[str], implementations: list[str]) -> dict[str, Any]:
         print(f"built the kernels by {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
         if "torch.compile" in implementations:
             wait([worker.submit(prepare, name, "torch.compile") for name, worker in owners.items()])
-        records = {}
         for name, worker in owners.items():
             print(f"timing {name} at {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
-            records[name] = worker.submit(measure, name, implementations).result()
-    return records
+            yield name, worker.submit(measure, name, implementations).result()

@@ -27,7 +27,7 @@ class QkThread {
   const char* position_address;
   Loaded loaded[kHeads];
 
-  static __device__ __forceinline__ u32 number() { return blockIdx.x * (kHeadBlock / Shape::kLanes) + threadIdx.y; }
+  static __device__ __forceinline__ u32 number() { return blockIdx.x * blockDim.y + threadIdx.y; }
 
   __device__ __forceinline__ explicit QkThread(const QkParams& p) : group(find_group<kHeads>(p.grid, number())), p_(p) {
     const int first = threadIdx.x * P;

@@ -4,6 +4,7 @@
 #include <jit_kernel/heads.h>
 
 #include <jit_kernel/device/entry.cuh>
+#include <jit_kernel/device/head_group.cuh>
 #include <jit_kernel/device/pairs.cuh>
 
 namespace jk {
@@ -27,6 +28,19 @@ struct Rotation {
 
 __device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fffffff); }
 
+// The position of a later token, fetched by one group of each token. A thread can ask for its table
+// row only once its position has come, and would wait for DRAM a second time unless the row is in L2.
+struct RowAhead {
+  static constexpr u32 kTokens = 512;
+  u32 row = ~0u;
+
+  __device__ __forceinline__ void load(const HeadGrid& grid, const HeadGroup& group, const IndexTensor& positions,
+                                       const char* own) {
+    const bool wanted = group.part + group.first_head == 0 && group.token + kTokens < grid.tokens_per_batch.value;
+    load_if<4>(wanted, own + kTokens * positions.token_stride, &row);
+  }
+};
+
 // A thread's columns of a table with one column per pair. Construct it before wait_for_inputs().
 template <class T, int P, bool kAligned>
 class TableColumns {
@@ -49,6 +63,12 @@ class TableColumns {
 #pragma unroll
     for (int i = 0; i < P; ++i) rotation.set(i, inside ? cos[i] : not_a_number(), sin[i]);
     return rotation;
+  }
+
+  __device__ __forceinline__ void prefetch(u32 row) const {
+    if (row >= table_.rows || room_ <= 0) return;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(cos_ + row * table_.cos_stride));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(sin_ + row * table_.sin_stride));
   }
 
  private:

@@ -77,7 +77,7 @@ void launch_qk(Params& params, DLDevice device, Tokens tokens, bool aligned, Pdl
   if (!grouped && !is_small_launch(heads * Shape::kLanes)) grouped = &many;
   p.grid =
       make_grid(tokens, aligned && grouped ? Shape::kManyHeads : 1, p.part[0].heads, p.part[1].heads, p.part[2].heads);
-  const int groups_per_block = kHeadBlock / Shape::kLanes;
+  const int groups_per_block = (aligned && grouped == &many ? kGroupedBlock : kHeadBlock) / Shape::kLanes;
   const LaunchShape shape{ceil_div(p.grid.groups, groups_per_block), Shape::kLanes, groups_per_block};
   launch(!aligned ? unaligned : grouped ? *grouped : few, device, shape, params, pdl);
 }

@@ -5,7 +5,7 @@
 namespace jk {
 
 constexpr int kBlock = 128;
-constexpr int kManyUnits = 2;  // per thread, once the GPU is full
+constexpr int kManyUnits = 3;  // per thread, once the GPU is full
 
 // Sizes are in units: the widest access that all rows are aligned to.
 struct ConcatParams {

@@ -70,6 +70,8 @@ __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
     position.load(thread.position_address, p.qk.positions.wide);
   }
   thread.load();
+  RowAhead ahead;
+  if constexpr (kHeads > 1 && !kByAxis) ahead.load(p.qk.grid, thread.group, p.qk.positions, thread.position_address);
   if constexpr (kStores) {
     cache.load();
     if (thread.group.part == 2) {
@@ -79,11 +81,12 @@ __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
     }
   }
   const Rotation<P> rotation = kByAxis ? by_axis.angles(p, thread.run) : columns.at(position.value());
+  if constexpr (kHeads > 1 && !kByAxis) columns.prefetch(ahead.row);
   thread.finish(rotation, p.norm, [&](int h, const PairValues<P>& values) { cache.keep(h, values); });
   if constexpr (kStores) cache.store(thread.run);
 }
 
-constexpr int kRegisters = Shape::kRegisters + (kStores ? 8 : 0);
+constexpr int kRegisters = Shape::kRegisters - (kStores ? 0 : 8);
 
 JK_KERNEL(few_heads, QkRopeParams, kHeadBlock, qk_norm_rope<1, true, false>)
 JK_KERNEL_IN_REGISTERS(kRegisters, many_heads, QkRopeParams, kHeadBlock, qk_norm_rope<Shape::kManyHeads, true, false>)

@@ -158,7 +158,8 @@ __device__ __forceinline__ void rmsnorm(const NormParams& p) {
   }
 }
 
-constexpr int kRegisters = (kAdd ? 64 : 40) * kChunks / 2;
+// At 64, an SM holds two of the largest blocks.
+constexpr int kRegisters = kAdd ? 32 * kChunks : kRowSize == RowSize::small ? 20 * kChunks : 64;
 
 JK_KERNEL_IN_REGISTERS(kRegisters, aligned, NormParams, kMaxThreads, rmsnorm<Access::vectors>)
 JK_KERNEL(aligned_f32_weight, NormParams, kMaxThreads, rmsnorm<Access::vectors, true>)
