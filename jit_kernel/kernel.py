@@ -98,7 +98,8 @@ class Kernel:
         """
         values = self._values(variant)
         if arch is None:
-            return self._for_device(gpu.device_index(device), values)
+            numbered = isinstance(device, torch.device) and device.index is not None
+            return self._for_device(device if numbered else gpu.device_index(device), values)
         if device is not None:
             raise ValueError(f"{self.name}: give device or arch, not both")
         return self._for_arch(gpu.parse_arch(arch), values)
@@ -131,7 +132,8 @@ class Kernel:
     def _load_for_arch(self, arch: str, values: tuple[AxisValue, ...]) -> tvm_ffi.Module:
         return load_spec(self._spec(arch, dict(zip(self.axes, values, strict=True))))
 
-    def _load_for_device(self, index: int, values: tuple[AxisValue, ...]) -> tvm_ffi.Module:
+    def _load_for_device(self, device: Device, values: tuple[AxisValue, ...]) -> tvm_ffi.Module:
+        index = gpu.device_index(device)
         module = self._for_arch(gpu.device_arch(index), values)
         if module.implements_function("jit_kernel_prepare"):
             try:

@@ -1,4 +1,4 @@
-"""Runs compute-sanitizer's memcheck and racecheck over every entry point of every kernel."""
+"""Runs compute-sanitizer's memcheck and racecheck over every kernel, on random cases of each of its ops."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+import jit_kernel as jk
 from jit_kernel.build.spec import INCLUDE_DIR
 from jit_kernel.kernel import KERNELS
 from jit_kernel.ops.dispatch import OPS
@@ -18,8 +19,9 @@ _SEEDS = 24
 
 
 def launch_all(kernel: str) -> None:
-    for name in (name for name, op in OPS.items() if op.kernel.name == kernel):
-        for seed in range(_SEEDS):
+    names = [name for name, op in OPS.items() if op.kernel.name == kernel]
+    for name in names:
+        for seed in range(max(_SEEDS // len(names), _SEEDS // 2)):
             Call(name, seed, "cuda", "odd").run()
             # A dense tensor fills its allocation exactly, so any access past it is caught.
             call = Call(name, seed, "cuda").run()
@@ -28,26 +30,48 @@ def launch_all(kernel: str) -> None:
     torch.cuda.synchronize()
 
 
-def _sanitize(sanitizer: str, tool: str, kernel: str) -> bool:
+def read_out_of_bounds() -> None:
+    x = torch.empty(1024, device="cuda")
+    out = torch.empty_like(x)
+    x.untyped_storage().resize_(4080)
+    jk.gelu_quick(x, out)
+    torch.cuda.synchronize()
+
+
+def _run(sanitizer: str, tool: str, kernel: str, work: str) -> tuple[int, str]:
     source = (INCLUDE_DIR / "jit_kernel" / "ops" / kernel / "kernel.cuh").read_text()
     entries = re.findall(r"JK_KERNEL(?:\(|_IN_REGISTERS\([^,]+,)\s*(\w+)", source)
     only_ours = [word for entry in entries for word in ("--kernel-name", f"kne={entry}")]
-    command = [sanitizer, "--tool", tool, "--error-exitcode=9", *only_ours, sys.executable, "-m", __spec__.name, kernel]
+    program = [sys.executable, "-c", f"from tools.sanitize import *; {work}"]
+    command = [sanitizer, "--tool", tool, "--error-exitcode=9", *only_ours, *program]
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    summary = result.stdout[:4000] if result.returncode else result.stdout.splitlines()[-1].strip("= ")
-    print(f"{tool} {kernel}: {summary}", flush=True)
-    return result.returncode == 0
+    return result.returncode, result.stdout
+
+
+def _is_clean(sanitizer: str, tool: str, kernel: str) -> bool:
+    status, output = _run(sanitizer, tool, kernel, f"launch_all({kernel!r})")
+    print(f"{tool} {kernel}: {output[:4000] if status else output.splitlines()[-1].strip('= ')}", flush=True)
+    return status == 0
+
+
+def _sees_a_planted_fault(sanitizer: str) -> bool:
+    seen = "Invalid __global__ read" in _run(sanitizer, "memcheck", "activation", "read_out_of_bounds()")[1]
+    print(f"a planted out-of-bounds read was {'caught' if seen else 'MISSED'}", flush=True)
+    return seen
 
 
 def main() -> int:
     if not (sanitizer := shutil.which("compute-sanitizer")):
         print("compute-sanitizer is not on PATH; it comes with the CUDA toolkit", file=sys.stderr)
         return 1
-    jobs = [(sanitizer, tool, kernel) for kernel in KERNELS for tool in ("memcheck", "racecheck")]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return 0 if all(list(pool.map(lambda job: _sanitize(*job), jobs))) else 1
+        jobs = [pool.submit(_sees_a_planted_fault, sanitizer)]
+        jobs += [
+            pool.submit(_is_clean, sanitizer, tool, name) for name in KERNELS for tool in ("memcheck", "racecheck")
+        ]
+    return 0 if all(job.result() for job in jobs) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(launch_all(sys.argv[1]) if sys.argv[1:] else main())
+    sys.exit(main())

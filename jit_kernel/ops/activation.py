@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import outputs
 from ..checks import activation as checks
 from ..checks.expect import FLOATS
-from ..probe import probe
+from ..probes import probe
 from .declare import builtin_kernel
 from .dispatch import Op, dispatcher
 

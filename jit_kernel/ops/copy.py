@@ -4,7 +4,7 @@ from torch import Tensor
 
 from .. import outputs
 from ..checks import copy as checks
-from ..probe import probe
+from ..probes import probe
 from .declare import builtin_kernel
 from .dispatch import Op, dispatcher
 

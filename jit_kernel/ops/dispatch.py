@@ -77,7 +77,8 @@ def dispatcher(op: Op) -> Callable[..., None]:
             return
         validate(name, op.check, *args)
         facts = key(args)
-        launcher = getattr(op.kernel.load(device=facts[0], **op.variant(*facts[1:])), op.export or name)
+        launcher = op.kernel.load(device=facts[0], **op.variant(*facts[1:])).get_function(op.export or name)
+        launcher.release_gil = False  # a launch does not wait, and handing the GIL over costs a tenth of one
         if not debug:  # so that every call comes this way, and is logged
             launchers[facts] = launcher
         if op.writes[0] == "out":  # its check allows inputs with gaps in their rows

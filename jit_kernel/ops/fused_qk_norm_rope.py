@@ -7,7 +7,7 @@ from ..checks import qk as checks
 from ..checks.expect import HALVES
 from ..checks.heads import HEAD_DIMS
 from ..kernel import Variant
-from ..probe import probe
+from ..probes import probe
 from .declare import BOTH, builtin_kernel
 from .dispatch import Op, dispatcher
 

@@ -11,7 +11,7 @@ from .. import outputs
 from ..checks import expect
 from ..checks import norm as checks
 from ..kernel import Variant
-from ..probe import probe
+from ..probes import probe
 from .declare import BOTH, builtin_kernel
 from .dispatch import Op, dispatcher
 

@@ -9,7 +9,7 @@ from .. import outputs
 from ..checks import rotary as checks
 from ..checks.expect import FLOATS
 from ..kernel import Variant
-from ..probe import probe
+from ..probes import probe
 from .declare import BOTH, builtin_kernel
 from .dispatch import Op, dispatcher
 

@@ -21,7 +21,7 @@ LAYERS = [
     ["models"],
     ["ops"],
     ["reference"],
-    ["kernel", "probe", "custom_op", "checks", "outputs", "frequencies", "limits"],
+    ["kernel", "probes", "custom_op", "checks", "outputs", "frequencies", "limits"],
     ["loader"],
     ["resolve"],
     ["build", "cache", "dynlib"],
@@ -61,7 +61,7 @@ def test_host_and_device_headers_stay_apart():
 
 def test_import_makes_no_file_process_or_cuda_call(tmp_path):
     code = """if True:
-        import os, sys, torch
+        import gc, os, sys, torch
         events, environment = set(), dict(os.environ)
         torch.cuda.is_available = torch.cuda._lazy_init = lambda: events.add("cuda")
         def record(event, args):
@@ -69,7 +69,8 @@ def test_import_makes_no_file_process_or_cuda_call(tmp_path):
                 events.add(event)
         sys.addaudithook(record)
         import jit_kernel
-        print(events, os.environ == environment, {"torch._dynamo", "transformers"} & set(sys.modules))"""
+        same = os.environ == environment and gc.isenabled()
+        print(events, same, {"torch._dynamo", "transformers"} & set(sys.modules))"""
     printed = python(code, HOME=tmp_path, JIT_KERNEL_CACHE_DIR=tmp_path / "cache", PYTHONDONTWRITEBYTECODE=1)
     assert printed == "set() True set()" and not list(tmp_path.iterdir())
 

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import sys
 import time
+import traceback
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,9 @@ def _machine() -> dict[str, str]:
     return machine
 
 
-def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]) -> None:
+def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]) -> bool:
+    """Returns whether every section ran to its end."""
+    complete = True
     implementations = peers.implementations(args.peers)
     steps = {
         "loading": lambda: loading.run().items(),
@@ -51,10 +54,15 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
     multiprocessing.set_forkserver_preload(["tools.bench.speed"])
     for section in (section for section in SECTIONS if section in args.sections):
         start = time.monotonic()
-        for name, record in steps[section]():  # saved as they come, so that an interrupted run keeps them
-            results.setdefault(section, {})[name] = record
-            (args.out / "results.json").write_text(json.dumps(results, indent=1))
+        try:
+            for name, record in steps[section]():  # saved as they come, so that an interrupted run keeps them
+                results.setdefault(section, {})[name] = record
+                (args.out / "results.json").write_text(json.dumps(results, indent=1))
+        except Exception:
+            traceback.print_exc()
+            complete = False
         print(f"{section}: {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+    return complete
 
 
 def main() -> int:
@@ -75,8 +83,7 @@ def main() -> int:
 
     args.out.mkdir(parents=True, exist_ok=True)
     results = json.loads(args.render.read_text()) if args.render else {"machine": _machine()}
-    if not args.render:
-        _measure(args, names, results)
+    complete = bool(args.render) or _measure(args, names, results)
     (args.out / "results.md").write_text(text := report.markdown(results))
     print(text)
     if importlib.util.find_spec("matplotlib"):
@@ -86,7 +93,7 @@ def main() -> int:
     ours_failed = (
         point.startswith(peers.OURS) for record in results.get("speed", {}).values() for point in record["not_timed"]
     )
-    return int(any(ours_failed))
+    return int(any(ours_failed) or not complete)
 
 
 if __name__ == "__main__":

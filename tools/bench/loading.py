@@ -38,7 +38,8 @@ def _with_cache(cache: str) -> dict[str, str]:
 
 
 def _import_and_load(cache: str) -> list[float]:
-    runs = [subprocess.check_output([sys.executable, "-c", _IMPORT_AND_LOAD], env=_with_cache(cache)) for _ in range(3)]
+    environment = _with_cache(cache) | {"PYTHONDONTWRITEBYTECODE": ""}  # an installed package has bytecode
+    runs = [subprocess.check_output([sys.executable, "-c", _IMPORT_AND_LOAD], env=environment) for _ in range(3)]
     return [statistics.median(map(float, column)) for column in zip(*map(bytes.split, runs), strict=True)]
 
 

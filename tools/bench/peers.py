@@ -45,7 +45,7 @@ def sglang(op: str, a: Any) -> Call | None:
         return partial(
             _sglang("diffusion.norm.rmsnorm_onepass_triton").triton_one_pass_rms_norm, a.input, a.weight, EPS
         )
-    if op == "rmsnorm":
+    if op == "rmsnorm" and _sglang("layernorm.norm").is_supported_rmsnorm_hidden_size(a.input.shape[-1]):
         return partial(_sglang("layernorm.norm").rmsnorm, a.input, a.weight, a.out, EPS)
     if op == "fused_add_rmsnorm":
         return partial(_sglang("layernorm.norm").fused_add_rmsnorm, a.input, a.residual, a.weight, EPS)

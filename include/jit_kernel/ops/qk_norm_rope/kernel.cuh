@@ -86,11 +86,12 @@ __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
   if constexpr (kStores) cache.store(thread.run);
 }
 
-constexpr int kRegisters = Shape::kRegisters - (kStores ? 0 : 8);
+constexpr int kRegisters = Shape::kRegisters + 8;
 
 JK_KERNEL(few_heads, QkRopeParams, kHeadBlock, qk_norm_rope<1, true, false>)
 JK_KERNEL_IN_REGISTERS(kRegisters, many_heads, QkRopeParams, kHeadBlock, qk_norm_rope<Shape::kManyHeads, true, false>)
-JK_KERNEL_IN_REGISTERS(kRegisters + 8, by_axis, QkRopeParams, kHeadBlock, qk_norm_rope<Shape::kManyHeads, true, true>)
+JK_KERNEL_IN_REGISTERS(kStores ? kRegisters : Shape::kRegisters, by_axis, QkRopeParams, kHeadBlock,
+                       qk_norm_rope<Shape::kManyHeads, true, true>)
 JK_KERNEL(unaligned, QkRopeParams, kHeadBlock, qk_norm_rope<1, false, true>)
 
 }  // namespace jk
