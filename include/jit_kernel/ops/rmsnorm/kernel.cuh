@@ -158,11 +158,14 @@ __device__ __forceinline__ void rmsnorm(const NormParams& p) {
   }
 }
 
-// At 64, an SM holds two of the largest blocks.
+// At 64, an SM holds two of the largest blocks. The cap costs latency, as addresses get worked out twice.
 constexpr int kRegisters = kAdd ? 32 * kChunks : kRowSize == RowSize::small ? 20 * kChunks : 64;
 
+#if !JIT_ADD && !JIT_QUANT  // the others gain too little for the time it takes to compile
+JK_KERNEL(few_rows, NormParams, kMaxThreads, rmsnorm<Access::vectors>)
+#endif
 JK_KERNEL_IN_REGISTERS(kRegisters, aligned, NormParams, kMaxThreads, rmsnorm<Access::vectors>)
-JK_KERNEL(aligned_f32_weight, NormParams, kMaxThreads, rmsnorm<Access::vectors, true>)
+JK_KERNEL(f32_weight, NormParams, kMaxThreads, rmsnorm<Access::vectors, true>)
 JK_KERNEL(unaligned, NormParams, kMaxThreads, rmsnorm<Access::scalars>)
 JK_KERNEL(odd_width, NormParams, kMaxThreads, rmsnorm<Access::striped>)
 

@@ -18,8 +18,8 @@ LaunchShape shape_for(int chunks, i64 rows) {
 
 void run(const Tensor& input, const Tensor& residual, const Tensor& weight, double weight_offset, double eps,
          const Tensor& out, const Tensor& scale, const Tensor& scale_out, Pdl pdl) {
-  static Entry aligned{"aligned"}, aligned_f32_weight{"aligned_f32_weight"}, unaligned{"unaligned"},
-      odd_width{"odd_width"};
+  static Entry few{"few_rows"}, aligned{"aligned"}, f32_weight{"f32_weight"};
+  static Entry unaligned{"unaligned"}, odd_width{"odd_width"};
   constexpr int N = kVector<T>;
   JK_REQUIRE(input.is<T>() && input.has_dense_rows() && input.size(-1) <= kMaxWidth);
   const int width = input.size(-1);
@@ -51,9 +51,12 @@ void run(const Tensor& input, const Tensor& residual, const Tensor& weight, doub
       .weight_f32 = !weight.is<T>(),
   };
   const bool vectors = input.is_aligned(N) && residual.is_aligned(N) && weight.is_aligned(N) && out.is_aligned(N);
-  Entry& entry = !whole ? odd_width : !vectors ? unaligned : p.weight_f32 ? aligned_f32_weight : aligned;
-  for_rows({&input, &out, &residual, &scale_out}, p.rows,
-           [&] { launch(entry, input.device, shape_for(chunks, p.rows.count), p, pdl); });
+  for_rows({&input, &out, &residual, &scale_out}, p.rows, [&] {
+    const LaunchShape shape = shape_for(chunks, p.rows.count);
+    const bool small = !kAdd && !kQuant && is_small_launch(p.rows.count * shape.threads_x);
+    Entry& by_vectors = p.weight_f32 ? f32_weight : small ? few : aligned;
+    launch(!whole ? odd_width : vectors ? by_vectors : unaligned, input.device, shape, p, pdl);
+  });
 }
 
 template <int kWeightOffset>
