@@ -69,7 +69,9 @@ class ModelConfig(Fields):
         self.outer = Fields(source)
         own = self.outer.section("text_config") or source
         self.family = Fields(own, source).text("model_type").removesuffix("_text")
-        super().__init__(own, DEFAULTS.get(self.family, {}))
+        # A default stands in for a missing value, never for a null.
+        stated = {*own, *Fields(own).section("rope_scaling", "rope_parameters")}
+        super().__init__(own, {key: value for key, value in DEFAULTS.get(self.family, {}).items() if key not in stated})
 
     @property
     def head_dim(self) -> int:

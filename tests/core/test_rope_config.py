@@ -136,7 +136,7 @@ def test_flux_turns_each_part_of_a_head_by_its_own_axis(device):
         ({"rope_scaling": "yarn"}, "rope_scaling .* must be an object"),
         ({"rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}, "mrope layout of model_type 'qwen3'"),
         ({"model_type": "qwen2_vl", "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 3]}}, "add up to the 64"),
-        ({"model_type": "unknown", "rope_theta": None}, "no rope_theta"),
+        ({"rope_theta": None}, "no rope_theta"),
         *(
             ({"rope_theta": value}, "rope_theta .* positive number")
             for value in ("1e6", -1, True, float("nan"), 10**400)
@@ -150,6 +150,11 @@ def test_flux_turns_each_part_of_a_head_by_its_own_axis(device):
 def test_nothing_is_guessed(changes, words):
     with pytest.raises(ValueError, match=words):
         RopeConfig.from_hf(QWEN3 | changes)
+
+
+def test_an_unknown_family_has_no_default_base():
+    with pytest.raises(ValueError, match="no rope_theta"):
+        RopeConfig.from_hf({"model_type": "unknown", **SIZES})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import re
 import sys
 import time
 from collections import deque
@@ -39,7 +40,8 @@ def _objection(implementation: str, case: Case, tokens: int, wanted: list[Tensor
             return ""
         returned, results = call(), case.results(arguments)
     except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip()[:160]}"
+        without_folders = re.sub(r"/\S+/", "", str(error).strip())
+        return f"{type(error).__name__}: {without_folders[:160]}"
     if isinstance(returned, Tensor) and implementation == "SGLang table":  # a new Q, which in our form leads a row
         results[0].flatten(1)[:, : returned.shape[1]] = returned
     elif isinstance(returned, Tensor):
