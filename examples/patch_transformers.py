@@ -6,6 +6,7 @@ takes a model's name or folder, and generates with the stock model and then the 
 """
 
 import argparse
+import inspect
 import sys
 import time
 from functools import partial
@@ -13,13 +14,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import jit_kernel as jk
 
 MODEL_TYPES = ("qwen3", "gemma3_text", "llama")
 ACTIVATIONS = {"silu": jk.silu_and_mul, "gelu_pytorch_tanh": jk.gelu_tanh_and_mul}
+# transformers renamed it between 5.17 and 5.27.
+CACHE_KEYWORD = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
 
 def joined(*layers: nn.Linear) -> Any:
@@ -42,13 +45,14 @@ def patch_attention(attention: Any, config: Any, gemma: bool) -> None:
     eager = sys.modules[type(attention).__module__].eager_attention_forward
 
     def forward(
-        hidden_states: Tensor, position_embeddings: Any, attention_mask: Any, past_key_values: Any = None, **kwargs: Any
+        hidden_states: Tensor, position_embeddings: Any, attention_mask: Any, **kwargs: Any
     ) -> tuple[Tensor, Any]:
+        cache = kwargs.pop(CACHE_KEYWORD)
         q, k, v = project(hidden_states).unflatten(-1, (-1, attention.head_dim)).split(heads, dim=2)
         jk.qk_norm_rope(q, k, *position_embeddings, **norm)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if past_key_values is not None:
-            k, v = past_key_values.update(k, v, attention.layer_idx)
+        if cache is not None:
+            k, v = cache.update(k, v, attention.layer_idx)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager)
         out, scores = attend(attention, q, k, v, attention_mask, scaling=attention.scaling, **window, **kwargs)
         return attention.o_proj(out.flatten(2)), scores

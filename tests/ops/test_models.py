@@ -8,13 +8,13 @@ import torch
 pytest.importorskip("transformers", reason="needs transformers")
 
 from examples.model_shapes import SHAPES, random_model
-from examples.patch_transformers import patch
+from examples.patch_transformers import CACHE_KEYWORD, patch
 
 
 def logits(model, ids):
     """A prefill, then one decoding step from the cache."""
     prefill = model(ids[:, :-1], use_cache=True)
-    step = model(ids[:, -1:], past_key_values=prefill.past_key_values)
+    step = model(ids[:, -1:], **{CACHE_KEYWORD: getattr(prefill, CACHE_KEYWORD)})
     return prefill.logits.float(), step.logits.float()
 
 

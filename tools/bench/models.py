@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from examples.model_shapes import SHAPES, random_model
-from examples.patch_transformers import patch
+from examples.patch_transformers import CACHE_KEYWORD, patch
 
 _LAYERS, _CONTEXT = 12, 1024  # the context fits Gemma's sliding window, so no layer needs a mask
 
@@ -20,7 +20,7 @@ class _FullCache:
     def __init__(self) -> None:
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def update(self, k: Tensor, v: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+    def update(self, k: Tensor, v: Tensor, layer: int, **_: Any) -> tuple[Tensor, Tensor]:
         if layer not in self.layers:
             self.layers[layer] = tuple(new.repeat(1, 1, _CONTEXT, 1) for new in (k, v))
         for cache, new in zip(self.layers[layer], (k, v), strict=True):
@@ -39,7 +39,7 @@ def _step(model: Any, tokens: int) -> Callable[[], Tensor]:
         hidden = body.embed_tokens(ids)
         angles = {kind: body.rotary_emb(hidden, positions, *kind) for kind in set(kinds)}
         for layer, kind in zip(body.layers, kinds, strict=True):
-            hidden = layer(hidden, position_embeddings=angles[kind], attention_mask=None, past_key_values=cache)
+            hidden = layer(hidden, position_embeddings=angles[kind], attention_mask=None, **{CACHE_KEYWORD: cache})
         return model.lm_head(body.norm(hidden)[:, -1])
 
     return step
