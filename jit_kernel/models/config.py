@@ -66,12 +66,12 @@ class ModelConfig(Fields):
             source = source.to_dict()
         if not isinstance(source, Mapping):
             raise TypeError(f"config must be a transformers config, a dict or a path, got {type(source).__name__}")
-        self.outer = Fields(source)
-        own = self.outer.section("text_config") or source
+        own = Fields(source).section("text_config") or source
         self.family = Fields(own, source).text("model_type").removesuffix("_text")
         # A default stands in for a missing value, never for a null.
         stated = {*own, *Fields(own).section("rope_scaling", "rope_parameters")}
         super().__init__(own, {key: value for key, value in DEFAULTS.get(self.family, {}).items() if key not in stated})
+        self.whole = Fields(*self.layers, source)  # for what a multimodal config may state only at its top level
 
     @property
     def head_dim(self) -> int:

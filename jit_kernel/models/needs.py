@@ -22,7 +22,7 @@ _ACTIVATIONS = {
 
 
 def stated_dtype(config: ModelConfig) -> torch.dtype:
-    name = spell(Fields(*config.layers, *config.outer.layers).get("dtype", "torch_dtype"))
+    name = spell(config.whole.get("dtype", "torch_dtype"))
     for dtype in FLOATS:
         if spell(dtype) == name:
             return dtype
@@ -60,7 +60,7 @@ def _attention(config: ModelConfig, dtype: torch.dtype) -> list[Need]:
 
 def needs_of(config: ModelConfig, dtype: torch.dtype) -> list[Need]:
     width = config.count("hidden_size")
-    quantization = str(Fields(*config.layers, *config.outer.layers).get("quantization_config")).lower()
+    quantization = str(config.whole.get("quantization_config")).lower()
     quants = [False, True] if "fp8" in quantization or "float-quantized" in quantization else [False]
     needs: list[Need] = [
         (norm.KERNEL, norm.variant(width, dtype, add=add, quant=quant)) for add in (False, True) for quant in quants
