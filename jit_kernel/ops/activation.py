@@ -22,8 +22,7 @@ def _declare(name: str, check: Callable[..., None]) -> Callable[..., None]:
             KERNEL,
             check,
             writes=("out",),
-            key=lambda args: (args[0].get_device(), args[0].dtype),
-            variant=lambda dtype: {"function": name.removesuffix("_and_mul"), "dtype": dtype},
+            variant=lambda input: {"function": name.removesuffix("_and_mul"), "dtype": input.dtype},
             export="activation",
         )
     )

@@ -11,13 +11,9 @@ from .dispatch import Op, dispatcher
 CONCAT = builtin_kernel("concat")
 UPLOAD = builtin_kernel("upload")
 
-_concat_k = dispatcher(Op("concat_mla_k", CONCAT, checks.concat_mla_k, ("k",), lambda args: (args[0].get_device(),)))
-_concat_q = dispatcher(
-    Op("concat_mla_absorb_q", CONCAT, checks.concat_mla_absorb_q, ("out",), lambda args: (args[0].get_device(),))
-)
-_upload = dispatcher(
-    Op("copy_to_gpu_no_ce", UPLOAD, checks.copy_to_gpu_no_ce, ("output",), lambda args: (args[1].get_device(),))
-)
+_concat_k = dispatcher(Op("concat_mla_k", CONCAT, checks.concat_mla_k, ("k",)))
+_concat_q = dispatcher(Op("concat_mla_absorb_q", CONCAT, checks.concat_mla_absorb_q, ("out",)))
+_upload = dispatcher(Op("copy_to_gpu_no_ce", UPLOAD, checks.copy_to_gpu_no_ce, ("output",)))
 
 
 def concat_mla_k(k: Tensor, k_nope: Tensor, k_rope: Tensor, *, enable_pdl: bool | None = None) -> None:

@@ -4,6 +4,7 @@ import inspect
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .. import reference, settings
 from ..checks.expect import has_dense_rows, no_gradient, validate
 from ..custom_op import NAMESPACE, define_op, dispatch_modes
 from ..kernel import Kernel, Variant
+from ..launchers import Launchers
 from ..tracing import pin_widths
 
 call_log = logging.getLogger("jit_kernel.calls")
@@ -31,14 +33,20 @@ class Op:
     kernel: Kernel
     check: Callable[..., None]
     writes: tuple[str, ...]
-    # Cheap facts about the arguments: first the device's index, then what decides the variant.
-    key: Callable[[Sequence[Any]], tuple[Any, ...]]
-    variant: Callable[..., Variant] = dict  # from the key without the device
+    # Takes, by name, the arguments that decide the variant. Of a tensor it may use the dtype and the last size.
+    variant: Callable[..., Variant] = lambda: {}
     export: str | None = None  # the launcher's function, if it is not `name`
 
-    @property
+    @cached_property
     def parameters(self) -> list[str]:
         return list(inspect.signature(self.check).parameters)
+
+    @cached_property
+    def deciding(self) -> list[int]:
+        return [self.parameters.index(name) for name in inspect.signature(self.variant).parameters]
+
+    def variant_for(self, args: Sequence[Any]) -> Variant:
+        return self.variant(*(args[index] for index in self.deciding))
 
 
 OPS: dict[str, Op] = {}
@@ -60,13 +68,13 @@ def _log_call(name: str, arguments: dict[str, Any]) -> None:
 def dispatcher(op: Op) -> Callable[..., None]:
     """Register `op`, and return the function that runs it.
 
-    Host time per call is a headline figure, so the common case is one dictionary lookup and the launcher.
+    Host time per call is a headline figure, so the common case is a few tests and one native call.
     """
-    name, key, parameters = op.name, op.key, op.parameters
+    name, parameters = op.name, op.parameters
     written = [parameters.index(argument) for argument in op.writes]
     lead = written[0]
     torch_version = getattr(reference, name)
-    launchers: dict[tuple[Any, ...], Callable[..., None]] = {}
+    launchers = Launchers(op.deciding)
 
     def run_slowly(args: Sequence[Any]) -> None:
         arguments = dict(zip(parameters, args, strict=True))
@@ -76,51 +84,39 @@ def dispatcher(op: Op) -> Callable[..., None]:
             torch_version(**arguments)
             return
         validate(name, op.check, *args)
-        facts = key(args)
-        launcher = op.kernel.load(device=facts[0], **op.variant(*facts[1:])).get_function(op.export or name)
-        launcher.release_gil = False  # a launch does not wait, and handing the GIL over costs a tenth of one
+        module = op.kernel.load(device=args[lead].device, **op.variant_for(args))
+        launcher = module.get_function(op.export or name)
         if not debug:  # so that every call comes this way, and is logged
-            launchers[facts] = launcher
+            launchers.add(module, launcher, args)
         if op.writes[0] == "out":  # its check allows inputs with gaps in their rows
             args = [arg.contiguous() if isinstance(arg, Tensor) and not has_dense_rows(arg) else arg for arg in args]
         launcher(*args)
 
     def run(*args: Any) -> None:
-        try:
-            launcher = launchers.get(key(args))
-            if launcher is not None:
-                launcher(*args)
-                return
-        except Exception:  # a launcher refuses before it writes; the slow way says why, or mends it
-            pass
-        run_slowly(args)
+        if not launchers.run(*args):  # a launcher refuses before it writes; the slow way says why, or mends it
+            run_slowly(args)
 
     schema = torch.library.infer_schema(op.check, mutates_args=op.writes)
     registered = define_op(f"{NAMESPACE}::{name}", schema, run, lambda *args: pin_widths(args[i] for i in written))
     OPS[name] = op
     tensors = [index for index, argument in enumerate(registered._schema.arguments) if "Tensor" in str(argument.type)]
 
-    def route(args: Sequence[Any]) -> None:
+    def is_traced(args: Sequence[Any]) -> bool:
+        """Whether the call must go to the registered op. Raises if it would lose a gradient."""
         if is_dynamo_compiling():
             no_gradient(name, args)
-            registered(*args)
-            return
+            return True
         if is_grad_enabled():
             for index in tensors:
                 if getattr(args[index], "requires_grad", False):
                     no_gradient(name, args)
-        if dispatch_modes() or (type(args[lead]) is not Tensor and isinstance(args[lead], Tensor)):
-            registered(*args)
-        else:
-            run(*args)
+        return dispatch_modes() > 0 or (type(args[lead]) is not Tensor and isinstance(args[lead], Tensor))
 
     def call(*args: Any) -> None:
-        # What `route` comes to in a server, with no further Python call.
-        if not (is_dynamo_compiling() or is_grad_enabled() or dispatch_modes()) and type(args[lead]) is Tensor:
-            try:
-                return launchers[key(args)](*args)
-            except Exception:
-                pass
-        route(args)
+        unusual = is_dynamo_compiling() or is_grad_enabled() or dispatch_modes() or type(args[lead]) is not Tensor
+        if unusual and is_traced(args):
+            registered(*args)
+        elif not launchers.run(*args):
+            run_slowly(args)
 
     return call

@@ -24,8 +24,7 @@ _run = dispatcher(
         KERNEL,
         checks.fused_qk_norm_rope,
         writes=("qkv",),
-        key=lambda args: (args[0].get_device(), args[4], args[9], args[0].dtype, args[11] != 1),
-        variant=variant,
+        variant=lambda qkv, head_dim, is_neox, factor: variant(head_dim, is_neox, qkv.dtype, factor != 1),
     )
 )
 

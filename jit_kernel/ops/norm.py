@@ -1,8 +1,6 @@
 """RMSNorm over the last dimension, with its residual, Gemma and float8 forms."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -26,14 +24,9 @@ def variant(hidden_size: int, dtype: torch.dtype, *, add: bool = False, quant: b
     return {"row_size": row_size, "add": add, "quant": quant, "dtype": dtype}
 
 
-def _key(args: Sequence[Any]) -> tuple[Any, ...]:
-    input = args[0]
-    return input.get_device(), input.shape[-1], input.dtype
-
-
 def _declare(name: str, check: Callable[..., None], *writes: str) -> Callable[..., None]:
-    form = partial(variant, add="residual" in writes, quant="scale_out" in writes)
-    return dispatcher(Op(name, KERNEL, check, writes, _key, form))
+    form = {"add": "residual" in writes, "quant": "scale_out" in writes}
+    return dispatcher(Op(name, KERNEL, check, writes, lambda input: variant(input.shape[-1], input.dtype, **form)))
 
 
 _rmsnorm = _declare("rmsnorm", checks.rmsnorm, "out")

@@ -1,8 +1,5 @@
 """QK norm, RoPE from a table and the KV store, in one launch."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -26,12 +23,11 @@ def variant(head_dim: int, is_neox: bool, dtype: torch.dtype, cache_dtype: torch
     return {"head_dim": head_dim, "interleave": not is_neox, "kv_cache": kv_cache, "dtype": dtype}
 
 
-def _key(args: Sequence[Any]) -> tuple[Any, ...]:
-    q, k_cache = args[0], args[13]
-    return q.get_device(), args[4] or q.shape[-1], args[5], q.dtype, None if k_cache is None else k_cache.dtype
+def _variant_of(q: Tensor, head_dim: int | None, is_neox: bool, k_cache: Tensor | None) -> Variant:
+    return variant(head_dim or q.shape[-1], is_neox, q.dtype, None if k_cache is None else k_cache.dtype)
 
 
-_run = dispatcher(Op("qk_norm_rope", KERNEL, checks.qk_norm_rope, ("q", "k", "k_cache", "v_cache"), _key, variant))
+_run = dispatcher(Op("qk_norm_rope", KERNEL, checks.qk_norm_rope, ("q", "k", "k_cache", "v_cache"), _variant_of))
 
 
 def qk_norm_rope(

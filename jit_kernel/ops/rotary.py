@@ -21,16 +21,7 @@ def variant(is_neox: bool, dtype: torch.dtype) -> Variant:
 
 
 def _by_token(check: Callable[..., None], *, is_neox: bool) -> Callable[..., None]:
-    return dispatcher(
-        Op(
-            check.__name__,
-            KERNEL,
-            check,
-            ("out",),
-            lambda args: (args[0].get_device(), is_neox, args[0].dtype),
-            variant,
-        )
-    )
+    return dispatcher(Op(check.__name__, KERNEL, check, ("out",), lambda x: variant(is_neox, x.dtype)))
 
 
 _adjacent = _by_token(checks.apply_rotary_embedding, is_neox=False)
@@ -41,8 +32,7 @@ _by_position = dispatcher(
         KERNEL,
         checks.rotary_embedding,
         writes=("query", "key"),
-        key=lambda args: (args[1].get_device(), args[5], args[1].dtype),
-        variant=variant,
+        variant=lambda query, is_neox: variant(is_neox, query.dtype),
     )
 )
 

@@ -24,7 +24,7 @@ LAYERS = [
     ["kernel", "probes", "custom_op", "checks", "outputs", "frequencies", "limits"],
     ["loader"],
     ["resolve"],
-    ["build", "cache", "dynlib"],
+    ["build", "cache", "dynlib", "launchers"],
     ["gpu", "ffi"],
     ["settings", "errors", "once", "tracing"],
 ]

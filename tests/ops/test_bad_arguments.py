@@ -78,7 +78,7 @@ def general(name, arguments):
 
 def launcher_of(name, arguments):
     op = OPS[name]
-    module = op.kernel.load(arch=90, **op.variant(*op.key(positional(name, arguments))[1:]))
+    module = op.kernel.load(arch=90, **op.variant_for(positional(name, arguments)))
     return getattr(module, op.export or name)
 
 
@@ -169,5 +169,5 @@ def test_launcher_and_check_accept_the_same_calls(name, seed, changes):
         assert not launcher_accepts(launcher, args)
     else:
         needs_copy = op.writes[0] == "out" and not all(has_dense_rows(arg) for arg in args if torch.is_tensor(arg))
-        if not needs_copy and op.key(args) == op.key(valid):
+        if not needs_copy and op.variant_for(args) == op.variant_for(valid):
             assert launcher_accepts(launcher, args)

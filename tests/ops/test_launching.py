@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
+from jit_kernel.ops import dispatch
 
 from .harness import NAMES, Call
 
@@ -66,6 +67,12 @@ def test_allocates_nothing(name):
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     call.run()
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+
+
+def test_a_second_call_skips_the_python_checks(name, monkeypatch):
+    wanted = Call(name, 0, "cuda").run()
+    monkeypatch.delattr(dispatch, "validate")
+    assert Call(name, 0, "cuda").run().same_as(wanted)
 
 
 @pytest.mark.parametrize("enable_pdl", [True, False])

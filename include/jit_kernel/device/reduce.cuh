@@ -24,6 +24,20 @@ __device__ __forceinline__ float reduce_lanes(float value, int lanes, Op op) {
   return value;
 }
 
+// Over kCount floats in shared memory. Every thread reads them all, which is quicker than five more shuffles.
+template <int kCount, class Op>
+__device__ __forceinline__ float reduce_shared(int address, Op op) {
+  float of_four[kCount / 4];
+#pragma unroll
+  for (int i = 0; i < kCount / 4; ++i) {
+    const float4 four = static_cast<const float4*>(__cvta_shared_to_generic(address))[i];
+    of_four[i] = op(op(four.x, four.y), op(four.z, four.w));
+  }
+#pragma unroll
+  for (int i = 1; i < kCount / 4; ++i) of_four[0] = op(of_four[0], of_four[i]);
+  return of_four[0];
+}
+
 // One reduction over threadIdx.x, once in a kernel for each Op. blockDim.x is a power of two up to a
 // warp, or up to kMaxWarps whole warps with blockDim.y == 1. Construct it before wait_for_inputs().
 template <class Op, int kMaxWarps>
@@ -45,16 +59,7 @@ class RowReduction {
     value = reduce_lanes(value, kWarp, Op{});
     if (mine_ >= 0) *static_cast<float*>(__cvta_shared_to_generic(mine_)) = value;
     __syncthreads();
-    // Every thread reads them all, which is quicker than five more shuffles.
-    float of_four[kMaxWarps / 4];
-#pragma unroll
-    for (int i = 0; i < kMaxWarps / 4; ++i) {
-      const float4 four = static_cast<const float4*>(__cvta_shared_to_generic(all_))[i];
-      of_four[i] = Op{}(Op{}(four.x, four.y), Op{}(four.z, four.w));
-    }
-#pragma unroll
-    for (int i = 1; i < kMaxWarps / 4; ++i) of_four[0] = Op{}(of_four[0], of_four[i]);
-    return of_four[0];
+    return reduce_shared<kMaxWarps>(all_, Op{});
   }
 
  private:

@@ -28,16 +28,18 @@ struct Rotation {
 
 __device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fffffff); }
 
-// The position of a later token, fetched by one group of each token. A thread can ask for its table
-// row only once its position has come, and would wait for DRAM a second time unless the row is in L2.
+// The position of a later token, which a token's first groups fetch, one for each axis. A thread can ask for
+// its table row only once its position has come, and would wait for DRAM a second time unless the row is in L2.
+template <int kHeads>
 struct RowAhead {
   static constexpr u32 kTokens = 512;
   u32 row = ~0u;
 
   __device__ __forceinline__ void load(const HeadGrid& grid, const HeadGroup& group, const IndexTensor& positions,
-                                       const char* own) {
-    const bool wanted = group.part + group.first_head == 0 && group.token + kTokens < grid.tokens_per_batch.value;
-    load_if<4>(wanted, own + kTokens * positions.token_stride, &row);
+                                       const char* own, u32 axes) {
+    const u32 axis = group.first_head / kHeads;
+    const bool wanted = group.part == 0 && axis < axes && group.token + kTokens < grid.tokens_per_batch.value;
+    load_if<4>(wanted, own + kTokens * positions.token_stride + axis * positions.axis_stride, &row);
   }
 };
 

@@ -11,7 +11,7 @@ using Status = int;
 
 // CUlaunchAttribute and CUlaunchConfig, whose layout the driver's ABI fixes.
 struct Attribute {
-  static constexpr int kDependentLaunch = 6;
+  static constexpr int kClusterShape = 4, kDependentLaunch = 6;
   int id;
   alignas(8) int value[16];
 };

@@ -20,6 +20,7 @@ struct LaunchShape {
   int threads_x;
   int threads_y = 1;
   i64 blocks_y = 1;
+  int cluster_blocks = 1;  // along x; more than 1 needs sm_90
 };
 
 // While the GPU has room for more threads, latency counts and each should do the least. After that
@@ -52,14 +53,17 @@ namespace detail {
     driver::get_kernel(&found, library(), entry.name);
     return found;
   });
-  driver::Attribute dependent{driver::Attribute::kDependentLaunch, {1}};
+  driver::Attribute attributes[2];
+  u32 count = 0;
+  if (JIT_KERNEL_ARCH >= 90 && pdl.wanted) attributes[count++] = {driver::Attribute::kDependentLaunch, {1}};
+  if (shape.cluster_blocks > 1) attributes[count++] = {driver::Attribute::kClusterShape, {shape.cluster_blocks, 1, 1}};
   const driver::Config config{
       .grid = {u32(shape.blocks), u32(shape.blocks_y), 1},
       .block = {u32(shape.threads_x), u32(shape.threads_y), 1},
       .shared_bytes = 0,
       .stream = TVMFFIEnvGetStream(kDLCUDA, device.device_id),
-      .attributes = &dependent,
-      .attribute_count = JIT_KERNEL_ARCH >= 90 && pdl.wanted,
+      .attributes = attributes,
+      .attribute_count = count,
   };
   void* arguments[] = {const_cast<void*>(params)};
   driver::launch_kernel(&config, kernel, arguments, nullptr);

@@ -34,30 +34,45 @@ __device__ __forceinline__ float activate(float x) {
   return x * falling_sigmoid(x * (kFunction == Function::silu ? -kLog2E : -1.702f * kLog2E));
 }
 
-template <bool kAligned>
+// A thread has kCount chunks of N values. Chunks are numbered through all rows, so that a dense output is
+// written in whole sectors whatever its width.
+template <int N, int kCount, bool kAligned = true>
 __device__ __forceinline__ void activation(const ActivationParams& p) {
-  constexpr int N = kVector<T>;
-  const auto [number, chunk] = divide(u64(blockIdx.x) * kBlock + threadIdx.x, p.chunks);
-  if (number >= p.rows.count) return;
-  const Row<2> row = find_row(p.rows, number);
-  const i64 start = kAligned ? chunk * N : striped_start<N>(chunk);
-  const Span span = kAligned ? Span{N} : Span{int(min(p.width - start, i64(kWarp * N))), kWarp};
-  const char* const gates = row.of[0] + start * sizeof(T);
-  const char* const ups = gates + p.width * sizeof(T);
-  char* const out = row.of[1] + start * sizeof(T);
-  compute_now(gates, ups, out, span.room);
+  const char *gates[kCount], *ups[kCount];
+  char* out[kCount];
+  Span span[kCount];
+#pragma unroll
+  for (int c = 0; c < kCount; ++c) {
+    const auto [number, chunk] = divide((u64(blockIdx.x) * kCount + c) * kBlock + threadIdx.x, p.chunks);
+    if (c == 0 && number >= p.rows.count) return;
+    const Row<2> row = find_row(p.rows, number);
+    const i64 start = kAligned ? chunk * N : striped_start<N>(chunk);
+    span[c] = kAligned ? Span{c == 0 || number < p.rows.count} : Span{int(min(p.width - start, i64(kWarp * N))), kWarp};
+    gates[c] = row.of[0] + start * sizeof(T);
+    ups[c] = gates[c] + p.width * sizeof(T);
+    out[c] = row.of[1] + start * sizeof(T);
+    compute_now(gates[c], ups[c], out[c], span[c].room);
+  }
 
   wait_for_inputs();
-  Chunk<T, N, kAligned> gate, up;
-  gate.load(gates, span);
-  if constexpr (kGated) up.load(ups, span);
-  float values[N];
+  Chunk<T, N, kAligned> gate[kCount], up[kCount];
 #pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = kGated ? activate(gate[i]) * up[i] : activate(gate[i]);
-  Chunk<T, N, kAligned>::rounded(values).store(out, span);
+  for (int c = 0; c < kCount; ++c) {
+    gate[c].load(gates[c], span[c]);
+    if constexpr (kGated) up[c].load(ups[c], span[c]);
+  }
+#pragma unroll
+  for (int c = 0; c < kCount; ++c) {
+    float values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = kGated ? activate(gate[c][i]) * up[c][i] : activate(gate[c][i]);
+    Chunk<T, N, kAligned>::rounded(values).store(out[c], span[c]);
+  }
 }
 
-JK_KERNEL(aligned, ActivationParams, kBlock, activation<true>)
-JK_KERNEL(unaligned, ActivationParams, kBlock, activation<false>)
+JK_KERNEL(by_16, ActivationParams, kBlock, activation<kVector<T>, 1>)
+JK_KERNEL(by_8, ActivationParams, kBlock, activation<kVector<T> / 2, kBy8>)
+JK_KERNEL(by_4, ActivationParams, kBlock, activation<kVector<T> / 4, kBy4>)
+JK_KERNEL(unaligned, ActivationParams, kBlock, activation<kVector<T>, 1, false>)
 
 }  // namespace jk

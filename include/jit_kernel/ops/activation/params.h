@@ -10,6 +10,8 @@ using T = JIT_DTYPE;
 constexpr Function kFunction = Function::JIT_FUNCTION;
 constexpr bool kGated = kFunction != Function::gelu_quick;
 constexpr int kBlock = 256;
+constexpr int kBy8 = 1;
+constexpr int kBy4 = 2;
 
 struct ActivationParams {
   i64 width;            // of the output

@@ -1,3 +1,4 @@
+#include <jit_kernel/host/python.h>
 #include <jit_kernel/host/rows.h>
 
 #include "params.h"

@@ -70,8 +70,9 @@ __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
     position.load(thread.position_address, p.qk.positions.wide);
   }
   thread.load();
-  RowAhead ahead;
-  if constexpr (kHeads > 1 && !kByAxis) ahead.load(p.qk.grid, thread.group, p.qk.positions, thread.position_address);
+  RowAhead<kHeads> ahead;
+  if constexpr (kHeads > 1)
+    ahead.load(p.qk.grid, thread.group, p.qk.positions, thread.position_address, kByAxis ? p.axes : 1);
   if constexpr (kStores) {
     cache.load();
     if (thread.group.part == 2) {
@@ -81,7 +82,7 @@ __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
     }
   }
   const Rotation<P> rotation = kByAxis ? by_axis.angles(p, thread.run) : columns.at(position.value());
-  if constexpr (kHeads > 1 && !kByAxis) columns.prefetch(ahead.row);
+  if constexpr (kHeads > 1) columns.prefetch(ahead.row);
   thread.finish(rotation, p.norm, [&](int h, const PairValues<P>& values) { cache.keep(h, values); });
   if constexpr (kStores) cache.store(thread.run);
 }
@@ -90,8 +91,7 @@ constexpr int kRegisters = Shape::kRegisters + 8;
 
 JK_KERNEL(few_heads, QkRopeParams, kHeadBlock, qk_norm_rope<1, true, false>)
 JK_KERNEL_IN_REGISTERS(kRegisters, many_heads, QkRopeParams, kHeadBlock, qk_norm_rope<Shape::kManyHeads, true, false>)
-JK_KERNEL_IN_REGISTERS(kStores ? kRegisters : Shape::kRegisters, by_axis, QkRopeParams, kHeadBlock,
-                       qk_norm_rope<Shape::kManyHeads, true, true>)
+JK_KERNEL_IN_REGISTERS(kRegisters + 8, by_axis, QkRopeParams, kHeadBlock, qk_norm_rope<Shape::kManyHeads, true, true>)
 JK_KERNEL(unaligned, QkRopeParams, kHeadBlock, qk_norm_rope<1, false, true>)
 
 }  // namespace jk

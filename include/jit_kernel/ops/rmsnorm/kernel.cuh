@@ -1,5 +1,6 @@
 // RMSNorm over rows, with an optional residual add before it and float8 quantisation after it.
 #include <jit_kernel/device/chunk.cuh>
+#include <jit_kernel/device/cluster.cuh>
 #include <jit_kernel/device/math.cuh>
 #include <jit_kernel/device/reduce.cuh>
 #include <jit_kernel/device/rows.cuh>
@@ -27,7 +28,7 @@ class Tile {
       : p_(p), row_(row) {
 #pragma unroll
     for (int c = 0; c < kCount; ++c) {
-      const u32 chunk = first_chunk + c * blockDim.x;
+      const u32 chunk = first_chunk + c * p.threads;
       start_[c] = kAccess == Access::striped ? striped_start<N>(chunk) : chunk * N;
       span_[c] = {row_exists ? p.width - int(start_[c]) : 0, kAccess == Access::striped ? kWarp : 1};
     }
@@ -108,24 +109,30 @@ class Tile {
   float value_[kCount][N];
 };
 
-template <Access kAccess, bool kWeightF32 = false>
+template <class Op, bool kSpread>
+using Reduction = Choose<kSpread, ClusterReduction<Op, kMaxThreads / kWarp>, RowReduction<Op, kMaxThreads / kWarp>>;
+
+// With kSpread, a row's warps are dealt out over a cluster.
+template <Access kAccess, bool kWeightF32 = false, bool kSpread = false>
 __device__ __forceinline__ void rmsnorm(const NormParams& p) {
   // A row that is not held in registers is read twice, the second time from L2.
   constexpr bool kHeld = kRowSize != RowSize::large && kAccess != Access::scalars;
   constexpr int kCount = kAccess == Access::scalars ? 1 : kChunks;
-  const i64 number = i64(blockIdx.x) * blockDim.y + threadIdx.y;
-  const bool exists = number < p.rows.count;
+  const i64 number = kSpread ? blockIdx.y : i64(blockIdx.x) * blockDim.y + threadIdx.y;
+  const u32 thread = kSpread ? blockIdx.x * blockDim.x + threadIdx.x : threadIdx.x;
+  const bool exists = kSpread ? thread < p.threads : number < p.rows.count;
   const Row<4> row = find_row(p.rows, number);
   const bool weight_f32 = kAccess == Access::vectors ? kWeightF32 : p.weight_f32;
-  const RowReduction<Sum, kMaxThreads / kWarp> sum;
-  const RowReduction<Max, kMaxThreads / kWarp> largest(kQuant);
-  Tile<kAccess, kCount> held(p, row, threadIdx.x, exists);
+  const Reduction<Sum, kSpread> sum;
+  const Reduction<Max, kSpread> largest(kQuant);
+  if constexpr (kSpread) announce_to_cluster();
+  Tile<kAccess, kCount> held(p, row, thread, exists);
   held.prepare(sum.address(), p.eps);
   float squares = 0, peak = 0, factor;
   const auto sweep = [&](bool last) {
 #pragma unroll 1
-    for (int first = 0; first < p.chunks; first += kCount * blockDim.x) {
-      Tile<kAccess, kCount> tile(p, row, first + threadIdx.x, exists);
+    for (int first = 0; first < p.chunks; first += kCount * p.threads) {
+      Tile<kAccess, kCount> tile(p, row, first + thread, exists);
       tile.read(weight_f32, last, squares);
       if (kQuant || last) tile.weigh(weight_f32);
       if (kQuant && !last) peak = tile.peak(peak);
@@ -141,13 +148,14 @@ __device__ __forceinline__ void rmsnorm(const NormParams& p) {
   } else {
     sweep(false);
   }
+  if constexpr (kSpread) wait_for_cluster();
   factor = fast_rsqrt(fmaf(sum(squares), p.inverse_width, p.eps));
   if constexpr (kHeld && kAccess != Access::vectors) held.weigh(weight_f32);
   if constexpr (kQuant) {
     if (!p.scale) {
       scale = fmaxf(largest(kHeld ? held.peak(0) : peak) * factor * (1 / kLargestE4m3), kSmallestScale);
       const u32 bits = __float_as_uint(scale);
-      store_if<4>(exists && threadIdx.x == 0, row.of[kRowScale], &bits);
+      store_if<4>(exists && thread == 0, row.of[kRowScale], &bits);
     }
     factor *= fast_reciprocal(scale);
   }
@@ -161,9 +169,13 @@ __device__ __forceinline__ void rmsnorm(const NormParams& p) {
 // At 64, an SM holds two of the largest blocks. The cap costs latency, as addresses get worked out twice.
 constexpr int kRegisters = kAdd ? 32 * kChunks : kRowSize == RowSize::small ? 20 * kChunks : 64;
 
-#if !JIT_ADD && !JIT_QUANT  // the others gain too little for the time it takes to compile
-JK_KERNEL(few_rows, NormParams, kMaxThreads, rmsnorm<Access::vectors>)
-#endif
+// Empty where no launch would use it, to save its compile time.
+template <bool kUsed = kHasClusters && (kMaxThreads > kMostUnspread)>
+__device__ __forceinline__ void spread_rmsnorm(const NormParams& p) {
+  if constexpr (kUsed) rmsnorm<Access::vectors, false, true>(p);
+}
+
+JK_KERNEL(few_rows, NormParams, kMaxThreads / 2, spread_rmsnorm)
 JK_KERNEL_IN_REGISTERS(kRegisters, aligned, NormParams, kMaxThreads, rmsnorm<Access::vectors>)
 JK_KERNEL(f32_weight, NormParams, kMaxThreads, rmsnorm<Access::vectors, true>)
 JK_KERNEL(unaligned, NormParams, kMaxThreads, rmsnorm<Access::scalars>)

@@ -1,3 +1,4 @@
+#include <jit_kernel/host/python.h>
 #include <jit_kernel/host/rows.h>
 
 #include "params.h"
@@ -6,6 +7,7 @@ namespace jk {
 
 constexpr i64 kMaxWidth = 1 << 27;
 constexpr int kNarrowBlock = 128;
+constexpr int kFewRows = 128;
 
 // Narrow rows share a block, each within a warp. A wider row has a block to itself.
 LaunchShape shape_for(int chunks, i64 rows) {
@@ -14,6 +16,12 @@ LaunchShape shape_for(int chunks, i64 rows) {
   int lanes = 1;
   while (lanes < needed) lanes *= 2;
   return {ceil_div(rows, kNarrowBlock / lanes), lanes, kNarrowBlock / lanes};
+}
+
+// Deals each block's warps out over a cluster.
+LaunchShape spread(LaunchShape shape) {
+  const int parts = shape.blocks <= kFewRows / 2 ? 4 : 2;
+  return {parts, int(ceil_div(shape.threads_x, parts * kWarp)) * kWarp, 1, shape.blocks, parts};
 }
 
 void run(const Tensor& input, const Tensor& residual, const Tensor& weight, double weight_offset, double eps,
@@ -53,9 +61,13 @@ void run(const Tensor& input, const Tensor& residual, const Tensor& weight, doub
   const bool vectors = input.is_aligned(N) && residual.is_aligned(N) && weight.is_aligned(N) && out.is_aligned(N);
   for_rows({&input, &out, &residual, &scale_out}, p.rows, [&] {
     const LaunchShape shape = shape_for(chunks, p.rows.count);
-    const bool small = !kAdd && !kQuant && is_small_launch(p.rows.count * shape.threads_x);
-    Entry& by_vectors = p.weight_f32 ? f32_weight : small ? few : aligned;
-    launch(!whole ? odd_width : vectors ? by_vectors : unaligned, input.device, shape, p, pdl);
+    p.threads = shape.threads_x;
+    Entry& entry = !whole ? odd_width : !vectors ? unaligned : p.weight_f32 ? f32_weight : aligned;
+    if (kHasClusters && &entry == &aligned && p.threads > kMostUnspread && p.rows.count <= kFewRows) {
+      launch(few, input.device, spread(shape), p, pdl);
+    } else {
+      launch(entry, input.device, shape, p, pdl);
+    }
   });
 }
 

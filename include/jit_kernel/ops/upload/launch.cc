@@ -1,4 +1,5 @@
 #include <jit_kernel/host/launch.h>
+#include <jit_kernel/host/python.h>
 
 #include "params.h"
 
