@@ -26,7 +26,8 @@ def launch_all(kernel: str) -> None:
             # A dense tensor fills its allocation exactly, so any access past it is caught.
             call = Call(name, seed, "cuda").run()
             if seed % 3 == 0 and kernel != "upload":  # enough tokens for the bandwidth forms
-                call.function(**call.repeated(2**20 // call.size() + 1))
+                elements = 2**23 if kernel == "fused_qk_norm_rope" and seed % 2 else 2**20
+                call.function(**call.repeated(elements // call.size() + 1))
     torch.cuda.synchronize()
 
 

@@ -30,7 +30,8 @@ def _seconds(step: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def _in_float64(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, positions: Tensor) -> Tensor:
+def exact_heads(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, positions: Tensor) -> Tensor:
+    """Q and K of the demo's call, in float64."""
     heads = qkv.double().unflatten(1, (-1, _DIM))[:, : _Q + _KV]
     weights = torch.cat([q_weight.expand(_Q, -1), k_weight.expand(_KV, -1)])
     first, second = (heads / (heads.square().mean(-1, keepdim=True) + _EPS).sqrt() * weights).chunk(2, dim=-1)
@@ -44,7 +45,7 @@ def _run_op(device: str, tokens: int) -> None:
     qkv = torch.randn(tokens, (_Q + 2 * _KV) * _DIM, dtype=torch.bfloat16, device=device)
     q_weight, k_weight = 1 + torch.randn(2, _DIM, dtype=torch.bfloat16, device=device) / 10
     positions = torch.randint(1 << 20, (tokens,), device=device)
-    exact = _in_float64(qkv[:_CHECKED_TOKENS], q_weight, k_weight, positions[:_CHECKED_TOKENS])
+    exact = exact_heads(qkv[:_CHECKED_TOKENS], q_weight, k_weight, positions[:_CHECKED_TOKENS])
 
     def call() -> None:
         fused.fused_qk_norm_rope(

@@ -56,7 +56,8 @@ def assert_ends_match(call, times):
 @given(seed=seeds)
 def test_rows_do_not_depend_on_the_batch(name, seed):
     call = Call(name, seed, "cuda")
-    assert_ends_match(call, 2**22 // call.size() + 2)  # enough for the kernels' bandwidth forms
+    for elements in (2**21, 2**24):  # enough for each of the kernels' bandwidth forms
+        assert_ends_match(call, elements // call.size() + 2)
 
     whole, alone = Call(name, seed, "cuda").run(), Call(name, seed, "cuda", "odd")
     last = {

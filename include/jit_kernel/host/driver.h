@@ -9,6 +9,8 @@ namespace jk::driver {
 using Handle = void*;
 using Status = int;
 
+constexpr int kMaxDevices = 128;
+
 // CUlaunchAttribute and CUlaunchConfig, whose layout the driver's ABI fixes.
 struct Attribute {
   static constexpr int kClusterShape = 4, kDependentLaunch = 6;
@@ -59,6 +61,7 @@ struct Call {
 
 inline Call<unsigned> init{"cuInit"};
 inline Call<int*, int> get_device{"cuDeviceGet"};
+inline Call<int*, int, int> get_attribute{"cuDeviceGetAttribute"};
 inline Call<Handle*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};
 inline Call<Handle*> get_context{"cuCtxGetCurrent"};
 inline Call<Handle> push_context{"cuCtxPushCurrent_v2"};
@@ -86,8 +89,6 @@ class DeviceScope {
   }
 
  private:
-  static constexpr int kMaxDevices = 128;
-
   [[gnu::cold, gnu::noinline]] static Handle primary_context(int index) {
     int device;
     Handle context;

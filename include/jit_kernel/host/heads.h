@@ -66,20 +66,24 @@ HeadNorm as_head_norm(const Tensor& q_weight, const Tensor& k_weight, double eps
   return {{q_weight.data, k_weight.data}, {q_weight.is<float>(), k_weight.is<float>()}, 0.0f, float(eps)};
 }
 
-// Completes `params.qk` with its grid, and launches. `grouped` replaces both aligned forms of the kernel.
-template <int kHeadDim, class Params>
-void launch_qk(Params& params, DLDevice device, Tokens tokens, bool aligned, Pdl pdl, Entry* grouped = nullptr) {
+// A form of a QK kernel, with the heads in a group and the threads in a block.
+struct HeadForm {
+  Entry entry;
+  int heads, block;
+};
+
+// Completes `params.qk` with its grid, and launches. For aligned tensors, `choose` is told how many threads
+// a form with one head in a group would have, and returns a HeadForm&.
+template <int kHeadDim, class Params, class Chooser>
+void launch_qk(Params& params, DLDevice device, Tokens tokens, bool aligned, Pdl pdl, Chooser choose) {
   using Shape = HeadShape<kHeadDim>;
-  static Entry few{"few_heads"}, many{"many_heads"}, unaligned{"unaligned"};
+  static HeadForm unaligned{{"unaligned"}, 1, kHeadBlock};
   QkParams& p = params.qk;
-  aligned = aligned && p.rotary_pairs % Shape::kPairs == 0;
   const i64 heads = tokens.count() * (p.part[0].heads + p.part[1].heads + p.part[2].heads);
-  if (!grouped && !is_small_launch(heads * Shape::kLanes)) grouped = &many;
-  p.grid =
-      make_grid(tokens, aligned && grouped ? Shape::kManyHeads : 1, p.part[0].heads, p.part[1].heads, p.part[2].heads);
-  const int groups_per_block = (aligned && grouped == &many ? kGroupedBlock : kHeadBlock) / Shape::kLanes;
-  const LaunchShape shape{ceil_div(p.grid.groups, groups_per_block), Shape::kLanes, groups_per_block};
-  launch(!aligned ? unaligned : grouped ? *grouped : few, device, shape, params, pdl);
+  HeadForm& form = aligned && p.rotary_pairs % Shape::kPairs == 0 ? choose(heads * Shape::kLanes) : unaligned;
+  p.grid = make_grid(tokens, form.heads, p.part[0].heads, p.part[1].heads, p.part[2].heads);
+  const int groups_per_block = form.block / Shape::kLanes;
+  launch(form.entry, device, {ceil_div(p.grid.groups, groups_per_block), Shape::kLanes, groups_per_block}, params, pdl);
 }
 
 }  // namespace jk

@@ -4,6 +4,7 @@
 #include <jit_kernel/host/driver.h>
 #include <jit_kernel/host/export.h>
 #include <jit_kernel/host/overlap.h>
+#include <jit_kernel/host/tuning.h>
 
 extern "C" [[gnu::visibility("hidden")]] const unsigned char jit_kernel_cubin[];
 
@@ -22,10 +23,6 @@ struct LaunchShape {
   i64 blocks_y = 1;
   int cluster_blocks = 1;  // along x; more than 1 needs sm_90
 };
-
-// While the GPU has room for more threads, latency counts and each should do the least. After that
-// bandwidth counts, and each should keep more loads in flight.
-inline bool is_small_launch(i64 threads) { return threads <= 65536; }
 
 template <class Int>
 Divisor<Int> make_divisor(Int value) {

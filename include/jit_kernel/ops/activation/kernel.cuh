@@ -71,8 +71,9 @@ __device__ __forceinline__ void activation(const ActivationParams& p) {
 }
 
 JK_KERNEL(by_16, ActivationParams, kBlock, activation<kVector<T>, 1>)
-JK_KERNEL(by_8, ActivationParams, kBlock, activation<kVector<T> / 2, kBy8>)
-JK_KERNEL(by_4, ActivationParams, kBlock, activation<kVector<T> / 4, kBy4>)
+JK_KERNEL(by_8, ActivationParams, kBlock, activation<kVector<T> / 2, 1>)
+JK_KERNEL(by_8_twice, ActivationParams, kBlock, activation<kVector<T> / 2, 2>)
+JK_KERNEL(by_4_twice, ActivationParams, kBlock, activation<kVector<T> / 4, 2>)
 JK_KERNEL(unaligned, ActivationParams, kBlock, activation<kVector<T>, 1, false>)
 
 }  // namespace jk

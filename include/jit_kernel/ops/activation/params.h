@@ -10,12 +10,10 @@ using T = JIT_DTYPE;
 constexpr Function kFunction = Function::JIT_FUNCTION;
 constexpr bool kGated = kFunction != Function::gelu_quick;
 constexpr int kBlock = 256;
-constexpr int kBy8 = 1;
-constexpr int kBy4 = 2;
 
 struct ActivationParams {
   i64 width;            // of the output
-  Divisor<u64> chunks;  // in a row; each has a thread
+  Divisor<u64> chunks;  // in a row
   RowMap<2> rows;       // input, output
 };
 

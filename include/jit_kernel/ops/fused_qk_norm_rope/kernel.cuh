@@ -33,8 +33,9 @@ __device__ __forceinline__ void fused_qk_norm_rope(const FusedParams& p) {
 }
 
 JK_KERNEL(few_heads, FusedParams, kHeadBlock, fused_qk_norm_rope<1, true>)
-JK_KERNEL_IN_REGISTERS(HeadShape<kHeadDim>::kRegisters, many_heads, FusedParams, kHeadBlock,
-                       fused_qk_norm_rope<HeadShape<kHeadDim>::kManyHeads, true>)
+JK_KERNEL_IN_REGISTERS(Shape::kRegisters, some_heads, FusedParams, kSomeBlock, fused_qk_norm_rope<kSomeHeads, true>)
+JK_KERNEL_IN_REGISTERS(Shape::kRegisters, many_heads, FusedParams, kHeadBlock,
+                       fused_qk_norm_rope<Shape::kManyHeads, true>)
 JK_KERNEL(unaligned, FusedParams, kHeadBlock, fused_qk_norm_rope<1, false>)
 
 }  // namespace jk

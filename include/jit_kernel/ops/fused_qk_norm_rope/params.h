@@ -8,6 +8,10 @@ using T = JIT_DTYPE;
 constexpr int kHeadDim = JIT_HEAD_DIM;
 constexpr bool kInterleave = JIT_INTERLEAVE;
 
+using Shape = HeadShape<kHeadDim>;
+constexpr int kSomeHeads = Shape::kManyHeads / 2;
+constexpr int kSomeBlock = 256;
+
 // Each pair's frequency as a 64-bit fraction of a turn. Times the position it wraps around whole
 // turns, so the angle is exact at any position. It travels in the parameters: nothing to allocate,
 // nothing that a captured graph could outlive.

@@ -6,7 +6,6 @@
 
 namespace jk {
 
-using Shape = HeadShape<kHeadDim>;
 constexpr int P = Shape::kPairs;
 
 // Each pair takes its position from the axis that the map names, or from the only one if there is no
@@ -91,7 +90,8 @@ constexpr int kRegisters = Shape::kRegisters + 8;
 
 JK_KERNEL(few_heads, QkRopeParams, kHeadBlock, qk_norm_rope<1, true, false>)
 JK_KERNEL_IN_REGISTERS(kRegisters, many_heads, QkRopeParams, kHeadBlock, qk_norm_rope<Shape::kManyHeads, true, false>)
-JK_KERNEL_IN_REGISTERS(kRegisters + 8, by_axis, QkRopeParams, kHeadBlock, qk_norm_rope<Shape::kManyHeads, true, true>)
+JK_KERNEL_IN_REGISTERS(kRegisters + (kStores ? 8 : 0), by_axis, QkRopeParams, kHeadBlock,
+                       qk_norm_rope<Shape::kManyHeads, true, true>)
 JK_KERNEL(unaligned, QkRopeParams, kHeadBlock, qk_norm_rope<1, false, true>)
 
 }  // namespace jk

@@ -73,12 +73,15 @@ void qk_norm_rope(const Tensor& q, const Tensor& k, const Tensor& positions, con
     for (int written = 0; written < i && written < 4; ++written) JK_REQUIRE(!overlap(*all[written], *all[i]));
   }
 
-  constexpr int kPairs = HeadShape<kHeadDim>::kPairs;
+  constexpr int kPairs = Shape::kPairs;
   bool aligned = table.is_aligned(kPairs);
   const Tensor* const in_pairs[] = {&q, &k, &v, &k_cache, &v_cache, &q_weight, &k_weight};
   for (const Tensor* tensor : in_pairs) aligned &= tensor->is_aligned(kPairs << kInterleave);
-  static Entry by_axis{"by_axis"};
-  launch_qk<kHeadDim>(params, q.device, Tokens(q, lead), aligned, pdl, has_axes ? &by_axis : nullptr);
+  launch_qk<kHeadDim>(params, q.device, Tokens(q, lead), aligned, pdl, [&](i64 threads) -> HeadForm& {
+    static HeadForm few{{"few_heads"}, 1, kHeadBlock}, many{{"many_heads"}, Shape::kManyHeads, kGroupedBlock};
+    static HeadForm by_axis{{"by_axis"}, Shape::kManyHeads, kGroupedBlock};
+    return has_axes ? by_axis : is_small_launch(threads) ? few : many;
+  });
 }
 
 }  // namespace jk

@@ -12,6 +12,7 @@ using Cache = Choose<KvCache::JIT_KV_CACHE == KvCache::fp8, e4m3, T>;
 constexpr int kHeadDim = JIT_HEAD_DIM;
 constexpr bool kInterleave = JIT_INTERLEAVE;
 
+using Shape = HeadShape<kHeadDim>;
 constexpr int kMaxAxes = 8;  // a lane each
 
 struct QkRopeParams {
