@@ -1,5 +1,6 @@
 """Finds the compilers, and says what to install when they are missing or unfit."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -109,13 +111,13 @@ def find_cxx() -> Cxx:
 
 
 def find_ninja() -> str:
-    try:
-        with no_fork:
-            from ninja import BIN_DIR  # right also when the virtual environment is not activated
-    except ImportError:
-        BIN_DIR = ""
-    if path := shutil.which("ninja", path=BIN_DIR) or shutil.which("ninja"):
-        return os.path.abspath(path)
+    # The package's program is off PATH if its environment is not activated, or is one that ours inherits from.
+    candidates = []
+    with no_fork, contextlib.suppress(metadata.PackageNotFoundError):
+        candidates += [str(file.locate()) for file in metadata.files("ninja") or [] if file.name == "ninja"]
+    for candidate in (*candidates, os.path.join(os.path.dirname(sys.executable), "ninja"), "ninja"):
+        if path := shutil.which(candidate):
+            return os.path.abspath(path)
     raise ToolchainError("ninja was not found; `pip install ninja`")
 
 

@@ -1,7 +1,6 @@
 """The wheel, built from the sdist and installed away from the checkout."""
 
 import os
-import site
 import subprocess
 import sys
 import venv
@@ -28,13 +27,12 @@ def test_the_installed_wheel_prewarms_and_runs_the_demo(tmp_path, cache):
     sources = {f"jit_kernel/include/{file.relative_to(INCLUDE_DIR)}" for file in INCLUDE_DIR.rglob("*.*")}
     assert sources | {"jit_kernel/py.typed", "jit_kernel/build/plan.py"} <= set(zipfile.ZipFile(wheel).namelist())
 
-    # It borrows our dependencies, but not the .pth file that points at the checkout.
+    # It borrows our dependencies, ninja among them, but not the .pth file that points at the checkout.
     venv.create(tmp_path / "env")
     python = tmp_path / "env" / "bin" / "python"
     [packages] = (tmp_path / "env").glob("lib/*/site-packages")
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel)
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    (python.parent / "ninja").symlink_to(os.path.join(os.path.dirname(sys.executable), "ninja"))
+    (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
 
     assert str(packages) in run(python, "-c", "from jit_kernel.build.spec import INCLUDE_DIR; print(INCLUDE_DIR)")
     command = python.with_name("jit-kernel")

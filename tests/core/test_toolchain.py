@@ -1,8 +1,9 @@
 """Finding compilers, and judging whether they fit."""
 
 import shlex
+import subprocess
 import sys
-from pathlib import Path
+from importlib import metadata
 
 import pytest
 import torch
@@ -120,8 +121,11 @@ def test_the_compiler_setting_is_obeyed(cache, monkeypatch, request, choice, kin
     assert read_manifest(only_entry()).toolchain.startswith(kind)
 
 
-def test_the_virtual_environments_ninja_is_found_without_activating_it(bare):
-    assert Path(toolchain.find_ninja()).parent == Path(sys.executable).parent
+def test_the_virtual_environments_ninja_is_found_without_activating_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))  # as in an environment that inherits the package
+    version = subprocess.check_output([toolchain.find_ninja(), "--version"], text=True)
+    assert metadata.version("ninja").split(".")[:2] == version.split(".")[:2]
 
 
 @pytest.mark.parametrize(
