@@ -17,18 +17,14 @@ class ClusterReduction {
   __device__ __forceinline__ explicit ClusterReduction(bool needed = true) {
     if (!needed) return;
     __shared__ Inbox inbox;
-    const u32 warps = blockDim.x / kWarp * gridDim.x, lane = threadIdx.x % kWarp;
+    const u32 lane = threadIdx.x % kWarp;
     asm volatile("mov.b32 %0, %1;" : "=r"(own_) : "r"(u32(__cvta_generic_to_shared(&inbox))));
-    if (threadIdx.x >= warps && threadIdx.x < kMaxWarps) inbox.of_warp[threadIdx.x] = 0;
-    __syncwarp();
+    if (threadIdx.x >= warps() && threadIdx.x < kMaxWarps) inbox.of_warp[threadIdx.x] = 0;
     if (threadIdx.x == 0) {
-      asm volatile(
-          "mbarrier.init.shared::cta.b64 [%0], 1;"
-          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(own_ + kBarrier),
-          "r"(warps * 4)
-          : "memory");
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(own_ + kBarrier)
+                   : "memory");
     }
+    __syncwarp();  // the arrival of thread 0 then publishes the zeros
     asm volatile("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs_) : "r"(own_), "r"(lane < gridDim.x ? lane : 0));
     slot_ = lane < gridDim.x ? theirs_ + (blockIdx.x * blockDim.x + threadIdx.x) / kWarp * 4 : -1;
   }
@@ -36,6 +32,11 @@ class ClusterReduction {
   __device__ __forceinline__ int address() const { return slot_; }
 
   __device__ __forceinline__ float operator()(float value) const {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.b32 p, %0, 0; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], %2; }" ::"r"(
+            threadIdx.x),
+        "r"(own_ + kBarrier), "r"(warps() * 4)
+        : "memory");
     value = reduce_lanes(value, kWarp, Op{});
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %0, -1;"
@@ -52,6 +53,8 @@ class ClusterReduction {
     u64 barrier;
   };
   static constexpr int kBarrier = kMaxWarps * 4;
+
+  static __device__ __forceinline__ u32 warps() { return blockDim.x / kWarp * gridDim.x; }
 
   int own_, theirs_, slot_;  // in shared memory: this block's inbox, that of block `lane`, and this warp's place there
 };

@@ -4,7 +4,8 @@
 #include <jit_kernel/types.h>
 
 // Defines the kernel that a launcher's Entry{"name"} finds, as a call of a __device__ function on its
-// parameters. The second form caps its registers, to have more threads in flight.
+// parameters. The second form caps its registers, to have more threads in flight. The call may stand
+// behind `if constexpr`, to save the compile time of a kernel that a variant never launches.
 #define JK_KERNEL(name, Params, max_threads, ...) JK_KERNEL_IN_REGISTERS(255, name, Params, max_threads, __VA_ARGS__)
 
 #define JK_KERNEL_IN_REGISTERS(registers, name, Params, max_threads, ...)                               \

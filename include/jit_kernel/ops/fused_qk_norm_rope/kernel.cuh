@@ -33,7 +33,8 @@ __device__ __forceinline__ void fused_qk_norm_rope(const FusedParams& p) {
 }
 
 JK_KERNEL(few_heads, FusedParams, kHeadBlock, fused_qk_norm_rope<1, true>)
-JK_KERNEL_IN_REGISTERS(Shape::kRegisters, some_heads, FusedParams, kSomeBlock, fused_qk_norm_rope<kSomeHeads, true>)
+JK_KERNEL_IN_REGISTERS(Shape::kRegisters, two_heads, FusedParams, kTwoHeadBlock,
+                       if constexpr (kHasTwoHeads) fused_qk_norm_rope<2, true>)
 JK_KERNEL_IN_REGISTERS(Shape::kRegisters, many_heads, FusedParams, kHeadBlock,
                        fused_qk_norm_rope<Shape::kManyHeads, true>)
 JK_KERNEL(unaligned, FusedParams, kHeadBlock, fused_qk_norm_rope<1, false>)

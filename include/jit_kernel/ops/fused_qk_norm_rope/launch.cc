@@ -71,10 +71,10 @@ void fused_qk_norm_rope(const Tensor& qkv, i64 heads_q, i64 heads_k, i64 heads_v
   constexpr int kRun = Shape::kPairs << kInterleave;
   const bool aligned = qkv.is_aligned(kRun) && q_weight.is_aligned(kRun) && k_weight.is_aligned(kRun);
   launch_qk<kHeadDim>(params, qkv.device, Tokens(qkv, 1), aligned, pdl, [&](i64 threads) -> HeadForm& {
-    static HeadForm few{{"few_heads"}, 1, kHeadBlock}, some{{"some_heads"}, kSomeHeads, kSomeBlock};
+    static HeadForm few{{"few_heads"}, 1, kHeadBlock}, two{{"two_heads"}, 2, kTwoHeadBlock};
     static HeadForm many{{"many_heads"}, Shape::kManyHeads, kGroupedBlock};
     if (is_small_launch(threads)) return few;
-    return is_small_launch(threads / 8) || !has_fast_memory(qkv.device) ? some : many;
+    return kHasTwoHeads && (is_small_launch(threads / 8) || !has_fast_memory(qkv.device)) ? two : many;
   });
 }
 

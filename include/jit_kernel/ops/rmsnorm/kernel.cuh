@@ -24,11 +24,11 @@ enum class Access {
 template <Access kAccess, int kCount>
 class Tile {
  public:
-  __device__ __forceinline__ Tile(const NormParams& p, const Row<4>& row, u32 first_chunk, bool row_exists)
+  __device__ __forceinline__ Tile(const NormParams& p, const Row<4>& row, u32 first_chunk, u32 threads, bool row_exists)
       : p_(p), row_(row) {
 #pragma unroll
     for (int c = 0; c < kCount; ++c) {
-      const u32 chunk = first_chunk + c * p.threads;
+      const u32 chunk = first_chunk + c * threads;
       start_[c] = kAccess == Access::striped ? striped_start<N>(chunk) : chunk * N;
       span_[c] = {row_exists ? p.width - int(start_[c]) : 0, kAccess == Access::striped ? kWarp : 1};
     }
@@ -120,19 +120,20 @@ __device__ __forceinline__ void rmsnorm(const NormParams& p) {
   constexpr int kCount = kAccess == Access::scalars ? 1 : kChunks;
   const i64 number = kSpread ? blockIdx.y : i64(blockIdx.x) * blockDim.y + threadIdx.y;
   const u32 thread = kSpread ? blockIdx.x * blockDim.x + threadIdx.x : threadIdx.x;
-  const bool exists = kSpread ? thread < p.threads : number < p.rows.count;
+  const u32 threads = kSpread ? p.threads : blockDim.x;
+  const bool exists = kSpread ? thread < threads : number < p.rows.count;
   const Row<4> row = find_row(p.rows, number);
   const bool weight_f32 = kAccess == Access::vectors ? kWeightF32 : p.weight_f32;
   const Reduction<Sum, kSpread> sum;
   const Reduction<Max, kSpread> largest(kQuant);
   if constexpr (kSpread) announce_to_cluster();
-  Tile<kAccess, kCount> held(p, row, thread, exists);
+  Tile<kAccess, kCount> held(p, row, thread, threads, exists);
   held.prepare(sum.address(), p.eps);
   float squares = 0, peak = 0, factor;
   const auto sweep = [&](bool last) {
 #pragma unroll 1
-    for (int first = 0; first < p.chunks; first += kCount * p.threads) {
-      Tile<kAccess, kCount> tile(p, row, first + thread, exists);
+    for (int first = 0; first < p.chunks; first += kCount * threads) {
+      Tile<kAccess, kCount> tile(p, row, first + thread, threads, exists);
       tile.read(weight_f32, last, squares);
       if (kQuant || last) tile.weigh(weight_f32);
       if (kQuant && !last) peak = tile.peak(peak);
@@ -169,13 +170,8 @@ __device__ __forceinline__ void rmsnorm(const NormParams& p) {
 // At 64, an SM holds two of the largest blocks. The cap costs latency, as addresses get worked out twice.
 constexpr int kRegisters = kAdd ? 32 * kChunks : kRowSize == RowSize::small ? 20 * kChunks : 64;
 
-// Empty where no launch would use it, to save its compile time.
-template <bool kUsed = kHasClusters && (kMaxThreads > kMostUnspread)>
-__device__ __forceinline__ void spread_rmsnorm(const NormParams& p) {
-  if constexpr (kUsed) rmsnorm<Access::vectors, false, true>(p);
-}
-
-JK_KERNEL(few_rows, NormParams, kMaxThreads / 2, spread_rmsnorm)
+JK_KERNEL(few_rows, NormParams, kMaxThreads / 2,
+          if constexpr (kHasClusters && kMaxThreads > kMostUnspread) rmsnorm<Access::vectors, false, true>)
 JK_KERNEL_IN_REGISTERS(kRegisters, aligned, NormParams, kMaxThreads, rmsnorm<Access::vectors>)
 JK_KERNEL(f32_weight, NormParams, kMaxThreads, rmsnorm<Access::vectors, true>)
 JK_KERNEL(unaligned, NormParams, kMaxThreads, rmsnorm<Access::scalars>)
