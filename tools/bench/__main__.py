@@ -24,7 +24,8 @@ from jit_kernel.build import toolchain
 from . import accuracy, first_call, loading, peers, report, speed
 from .cases import CASES
 
-SECTIONS = ("speed", "accuracy", "first-call", "loading", "models")
+# The loader comes first, while the machine is idle: a prewarm took a fifth longer after the others.
+SECTIONS = ("loading", "speed", "accuracy", "first-call", "models")
 
 
 def _machine() -> dict[str, str]:
