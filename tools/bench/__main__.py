@@ -24,7 +24,7 @@ from jit_kernel.build import toolchain
 from . import accuracy, first_call, loading, peers, report, speed
 from .cases import CASES
 
-# The loader comes first, while the machine is idle: a prewarm took a fifth longer after the others.
+# The loader comes first, so that its compiles have an idle machine.
 SECTIONS = ("loading", "speed", "accuracy", "first-call", "models")
 
 
