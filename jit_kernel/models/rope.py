@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ..checks import expect
 from ..frequencies import frequencies
+from ..kernel import Device
 from . import rope_parameters as read
 from .config import ModelConfig
-
-Device = torch.device | str | int | None
 
 _ROWS_AT_ONCE = 16384  # bounds the float64 scratch memory
 

@@ -13,7 +13,7 @@ def builtin_kernel(name: str, **axes: Iterable[AxisValue]) -> Kernel:
         device_files=[f"jit_kernel/ops/{name}/kernel.cuh"],
         cpp_files=[f"jit_kernel/ops/{name}/launch.cc"],
         axes=axes,
-        # Launchers are short, and compiling them is most of a first call.
+        # Launchers run no faster at -O2, and every first call waits for their compile.
         extra_cflags=["-O1"],
         # The kernels fuse by hand. Left to the compiler, a kernel's forms could round differently.
         # NVRTC starts sooner without its declarations of textures and the runtime API.
