@@ -26,7 +26,7 @@ class ClusterReduction {
     }
     __syncwarp();  // the arrival of thread 0 then publishes the zeros
     asm volatile("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs_) : "r"(own_), "r"(lane < gridDim.x ? lane : 0));
-    slot_ = lane < gridDim.x ? theirs_ + (blockIdx.x * blockDim.x + threadIdx.x) / kWarp * 4 : -1;
+    slot_ = lane < gridDim.x ? theirs_ + int((blockIdx.x * blockDim.x + threadIdx.x) / kWarp * 4) : -1;
   }
 
   __device__ __forceinline__ int address() const { return slot_; }

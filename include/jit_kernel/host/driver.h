@@ -33,9 +33,9 @@ struct Config {
 }
 
 // Fills a slot on first use. Racing threads find equivalent values, so there is no lock for a fork to inherit.
-template <class Find>
-Handle lazily(Handle& slot, Find find) {
-  Handle value = __atomic_load_n(&slot, __ATOMIC_ACQUIRE);
+template <class Value, class Find>
+Value lazily(Value& slot, Find find) {
+  Value value = __atomic_load_n(&slot, __ATOMIC_ACQUIRE);
   if (!value) __atomic_store_n(&slot, value = find(), __ATOMIC_RELEASE);
   return value;
 }

@@ -29,14 +29,10 @@ namespace detail {
 // with twice that. An H200 (36 GB/s) needs twice that, or loses 5%.
 inline bool has_fast_memory(DLDevice device) {
   enum Answer : char { kUnknown, kNo, kYes };
-  static char answers[driver::kMaxDevices];
-  if (device.device_type != kDLCUDA || u32(device.device_id) >= driver::kMaxDevices) return false;
-  char answer = __atomic_load_n(&answers[device.device_id], __ATOMIC_RELAXED);
-  if (answer == kUnknown) {
-    answer = detail::bandwidth_per_sm(device.device_id) > 28e9 ? kYes : kNo;
-    __atomic_store_n(&answers[device.device_id], answer, __ATOMIC_RELAXED);
-  }
-  return answer == kYes;
+  static Answer answers[driver::kMaxDevices];
+  const int index = device.device_id;
+  if (device.device_type != kDLCUDA || u32(index) >= driver::kMaxDevices) return false;
+  return driver::lazily(answers[index], [&] { return detail::bandwidth_per_sm(index) > 28e9 ? kYes : kNo; }) == kYes;
 }
 
 }  // namespace jk

@@ -71,9 +71,9 @@ __device__ __forceinline__ void activation(const ActivationParams& p) {
 }
 
 JK_KERNEL(by_16, ActivationParams, kBlock, activation<kVector<T>, 1>)
-JK_KERNEL(by_8, ActivationParams, kBlock, activation<kVector<T> / 2, 1>)
+JK_KERNEL(by_8, ActivationParams, kBlock, if constexpr (kGated) activation<kVector<T> / 2, 1>)
 JK_KERNEL(by_8_twice, ActivationParams, kBlock, activation<kVector<T> / 2, 2>)
 JK_KERNEL(by_4_twice, ActivationParams, kBlock, activation<kVector<T> / 4, 2>)
-JK_KERNEL(unaligned, ActivationParams, kBlock, activation<kVector<T>, 1, false>)
+JK_KERNEL(unaligned, ActivationParams, kBlock, if constexpr (kHasUnaligned) activation<kVector<T>, 1, false>)
 
 }  // namespace jk

@@ -15,7 +15,7 @@ struct Form {
 Form& form_for(u64 address_bits, DLDevice device) {
   static Form by_16{{"by_16"}, 16, 1}, by_8{{"by_8"}, 8, 1}, by_8_twice{{"by_8_twice"}, 8, 2};
   static Form by_4_twice{{"by_4_twice"}, 4, 2}, unaligned{{"unaligned"}, 0, 1};
-  if (address_bits % 8) return address_bits % 4 ? unaligned : by_4_twice;
+  if (address_bits % 8) return kHasUnaligned && address_bits % 4 ? unaligned : by_4_twice;
   if (kGated && !has_fast_memory(device)) return by_8;
   return address_bits % 16 ? by_8_twice : by_16;
 }
