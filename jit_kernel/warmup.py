@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from . import settings
@@ -49,7 +49,9 @@ def warm_all(specs: list[Spec], jobs: int | None, check: bool) -> Iterator[Outco
     settings.validate()
     if jobs is not None:
         expect.integer("jobs", jobs, 1, 4096)
-    pool = ThreadPoolExecutor(jobs or default_jobs())
+    cores = default_jobs()
+    specs = [replace(spec, crowded=len(specs) > cores) for spec in specs]
+    pool = ThreadPoolExecutor(jobs or cores)
     try:
         for future in as_completed([pool.submit(_warm, spec, check) for spec in specs]):
             yield future.result()

@@ -105,9 +105,12 @@ class Plan:
         return words
 
     def _cuda_flags(self, compiler: Cuda) -> list[str]:
-        flags = self._flags(self._spec.options(cuda=True), cuda=True)
-        knows_minimal = compiler.kind == "NVRTC" and compiler.version >= (12, 4)
-        return [flag for flag in flags if flag != "--minimal" or knows_minimal]  # it only saves time
+        # These only save time, so they are left out where they would fail or cost some.
+        helps = {
+            "--minimal": compiler.kind == "NVRTC" and compiler.version >= (12, 4),
+            "--split-compile=4": compiler.version >= (12, 8) and not self._spec.crowded,
+        }
+        return [flag for flag in self._flags(self._spec.options(cuda=True), cuda=True) if helps.get(flag, True)]
 
     def _system_includes(self) -> list[str]:
         toolkit = self._tools.nvcc.include_dirs if self._tools.nvcc else ()

@@ -50,6 +50,7 @@ class Spec:
     ldflags: tuple[str, ...] = ()
     include_paths: tuple[Path, ...] = ()
     header_only: bool = True
+    crowded: bool = False  # other builds fill the cores; no part of the key
 
     @property
     def title(self) -> str:

@@ -1,0 +1,73 @@
+"""A first call spreads its compile over threads, a large prewarm does not, and both give the same kernels."""
+
+import struct
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import jit_kernel as jk
+from jit_kernel import settings, warmup
+from jit_kernel.build import process, toolchain
+from jit_kernel.build.plan import Plan
+from jit_kernel.kernel import KERNELS
+from jit_kernel.resolve import is_cached, resolve
+
+FLAG = "--split-compile=4"
+VARIANT = {"row_size": "medium", "add": True, "quant": True, "dtype": torch.bfloat16}
+
+
+@pytest.fixture
+def spec():
+    return KERNELS["rmsnorm"]._spec("90", VARIANT)
+
+
+@pytest.fixture
+def builds(monkeypatch, spec):
+    if toolchain.find_toolchain(spec).device.version < (12, 8):
+        pytest.skip("needs CUDA 12.8")
+    seen, run = [], process.run
+
+    def record(command, timeout, cwd=None):
+        status, output = run(command, timeout, cwd)
+        if cwd:
+            split = FLAG in (cwd / "build.ninja").read_text()
+            seen.append(SimpleNamespace(split=split, cubin=(cwd / "device.cubin").read_bytes(), output=output))
+        return status, output
+
+    monkeypatch.setattr(process, "run", record)
+    return seen
+
+
+def machine_code(elf):
+    [table] = struct.unpack_from("<Q", elf, 0x28)
+    header_size, count, names = struct.unpack_from("<HHH", elf, 0x3A)
+    sections = [struct.unpack_from("<I20xQQ", elf, table + index * header_size) for index in range(count)]
+    named = {elf[sections[names][1] + name :].partition(b"\0")[0]: elf[at : at + size] for name, at, size in sections}
+    return {name: code for name, code in named.items() if name.startswith(b".text.")}
+
+
+def test_splitting_changes_neither_the_code_nor_the_entry(builds, spec):
+    for crowded in (False, True):
+        with settings.empty_cache():
+            resolve(replace(spec, crowded=crowded), load=False)
+            assert is_cached(replace(spec, crowded=not crowded))
+    split, whole = builds
+    assert split.split and not whole.split
+    assert machine_code(split.cubin) == machine_code(whole.cubin) != {}
+    assert "warning" not in split.output + whole.output
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_prewarm_splits_only_with_a_core_for_each_variant(builds, cache, monkeypatch, cores):
+    monkeypatch.setattr(warmup, "default_jobs", lambda: cores)
+    jk.prewarm("activation", arch=90, where={"function": "silu", "dtype": [torch.bfloat16, torch.float16]})
+    assert [build.split for build in builds] == [cores == 2] * 2
+
+
+@pytest.mark.parametrize("version", [(12, 4), (12, 8)])
+def test_older_compilers_are_not_asked_to_split(spec, tmp_path, version):
+    tools = toolchain.find_toolchain(spec)
+    Plan(spec, replace(tools, device=replace(tools.device, version=version)), tmp_path).write()
+    assert (FLAG in (tmp_path / "build.ninja").read_text()) == (version == (12, 8))
