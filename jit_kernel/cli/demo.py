@@ -36,7 +36,7 @@ def exact_heads(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, positions: Tens
     weights = torch.cat([q_weight.expand(_Q, -1), k_weight.expand(_KV, -1)])
     first, second = (heads / (heads.square().mean(-1, keepdim=True) + _EPS).sqrt() * weights).chunk(2, dim=-1)
     angle = positions[:, None, None] * _BASE ** (torch.arange(0, _DIM, 2, device=qkv.device).double() / -_DIM)
-    turned = torch.complex(first, second) * torch.exp(1j * angle)
+    turned = torch.complex(first, second) * torch.complex(angle.cos(), angle.sin())
     return torch.cat([turned.real, turned.imag], dim=-1).flatten(1)
 
 

@@ -172,7 +172,7 @@ def test_a_full_disk_is_named_and_the_next_try_works(project, cache, mounted, fr
 
 def test_a_read_only_cache_with_no_compiler_no_path_and_no_home(project, cache, mounted):
     project.load()
-    prefix = mounted('mount --bind -o ro "$0" "$0" && export PATH= HOME="$0"')
+    prefix = mounted('mount --bind -o ro "$0" "$0" && unset CXX && export PATH= HOME="$0"')
     hit, miss = python(LOAD + "    print(load()); print(load('other'))", project.source, prefix=prefix).splitlines()
     assert hit == "42"
     assert all(words in miss for words in ("other is not in the cache", "no C++ compiler", "jit-kernel prewarm"))
