@@ -17,6 +17,6 @@ def builtin_kernel(name: str, **axes: Iterable[AxisValue]) -> Kernel:
         extra_cflags=["-O1"],
         # The kernels fuse by hand. Left to the compiler, a kernel's forms could round differently.
         # NVRTC starts sooner without its declarations of textures and the runtime API.
-        # Compiling the forms side by side gives the same code and cuts a first call by up to a third.
+        # Compiling the forms side by side cuts a first call by up to a third.
         extra_cuda_cflags=["--fmad=false", "--minimal", "--split-compile=4"],
     )

@@ -1,4 +1,4 @@
-"""A first call spreads its compile over threads, a large prewarm does not, and both give the same kernels."""
+"""A first call spreads its compile over threads, a large prewarm does not, and for sm_90 both give the same code."""
 
 import struct
 from dataclasses import replace
