@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
 import torch
-from torch._C import _len_torch_dispatch_stack as dispatch_modes
 from torch.compiler import is_dynamo_compiling
+
+from .tracing import dispatch_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
+from torch._C import _len_torch_dispatch_stack
+
+dispatch_modes = _len_torch_dispatch_stack  # how many are on, such as FakeTensorMode
 
 F = TypeVar("F", bound=Callable)
 

@@ -4,18 +4,19 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import outputs
 from ..checks import activation as checks
 from ..checks.expect import FLOATS
 from ..probes import probe
 from .declare import builtin_kernel
-from .dispatch import Op, dispatcher
+from .dispatch import Op, Routes, dispatcher
 
 KERNEL = builtin_kernel("activation", function=("silu", "gelu", "gelu_tanh", "gelu_quick"), dtype=FLOATS)
 
 
-def _declare(name: str, check: Callable[..., None]) -> Callable[..., None]:
+def _declare(name: str, check: Callable[..., None]) -> Routes:
     return dispatcher(
         Op(
             name,
@@ -37,28 +38,28 @@ _gelu_quick = _declare("gelu_quick", checks.plain)
 def silu_and_mul(input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None) -> Tensor:
     """`silu(input[..., :d]) * input[..., d:]`."""
     out = outputs.halved(input) if out is None else out
-    _silu(input, out, enable_pdl)
+    _silu[is_dynamo_compiling()](input, out, enable_pdl)
     return out
 
 
 def gelu_and_mul(input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None) -> Tensor:
     """`gelu(input[..., :d]) * input[..., d:]`, with the erf form of GELU."""
     out = outputs.halved(input) if out is None else out
-    _gelu(input, out, enable_pdl)
+    _gelu[is_dynamo_compiling()](input, out, enable_pdl)
     return out
 
 
 def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None) -> Tensor:
     """`gelu(input[..., :d]) * input[..., d:]`, with the tanh form of GELU."""
     out = outputs.halved(input) if out is None else out
-    _gelu_tanh(input, out, enable_pdl)
+    _gelu_tanh[is_dynamo_compiling()](input, out, enable_pdl)
     return out
 
 
 def gelu_quick(input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None) -> Tensor:
     """`input * sigmoid(1.702 * input)`."""
     out = outputs.like(input) if out is None else out
-    _gelu_quick(input, out, enable_pdl)
+    _gelu_quick[is_dynamo_compiling()](input, out, enable_pdl)
     return out
 
 

@@ -1,6 +1,7 @@
 """Bit-exact copies of any dtype."""
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import outputs
 from ..checks import copy as checks
@@ -18,13 +19,13 @@ _upload = dispatcher(Op("copy_to_gpu_no_ce", UPLOAD, checks.copy_to_gpu_no_ce, (
 
 def concat_mla_k(k: Tensor, k_nope: Tensor, k_rope: Tensor, *, enable_pdl: bool | None = None) -> None:
     """Fill `k` `[T, H, n + r]` from `k_nope` `[T, H, n]` and `k_rope` `[T, 1, r]`, repeated over the heads."""
-    _concat_k(k, k_nope, k_rope, enable_pdl)
+    _concat_k[is_dynamo_compiling()](k, k_nope, k_rope, enable_pdl)
 
 
 def concat_mla_absorb_q(a: Tensor, b: Tensor, *, out: Tensor | None = None, enable_pdl: bool | None = None) -> Tensor:
     """Join `a` and `b` on the last dimension."""
     out = outputs.joined(a, b) if out is None else out
-    _concat_q(a, b, out, enable_pdl)
+    _concat_q[is_dynamo_compiling()](a, b, out, enable_pdl)
     return out
 
 
@@ -33,7 +34,7 @@ def copy_to_gpu_no_ce(input: Tensor, output: Tensor, *, enable_pdl: bool | None 
 
     `input` may be changed or freed on return. A CUDA graph replays the values it had at capture.
     """
-    _upload(input, output, enable_pdl)
+    _upload[is_dynamo_compiling()](input, output, enable_pdl)
 
 
 @probe

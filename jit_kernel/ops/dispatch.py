@@ -13,10 +13,10 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import reference, settings
 from ..checks.expect import has_dense_rows, no_gradient, validate
-from ..custom_op import NAMESPACE, define_op, dispatch_modes
+from ..custom_op import NAMESPACE, define_op
 from ..kernel import Kernel, Variant
 from ..launchers import Launchers
-from ..tracing import pin_widths
+from ..tracing import dispatch_modes, pin_widths
 
 call_log = logging.getLogger("jit_kernel.calls")
 
@@ -51,6 +51,8 @@ class Op:
 
 OPS: dict[str, Op] = {}
 
+Routes = list[Callable[..., None]]
+
 
 def _describe(value: object) -> str:
     if isinstance(value, Tensor) and value.layout == torch.strided:
@@ -65,16 +67,16 @@ def _log_call(name: str, arguments: dict[str, Any]) -> None:
     call_log.debug("%s(%s)", name, ", ".join(f"{key}={_describe(value)}" for key, value in arguments.items()))
 
 
-def dispatcher(op: Op) -> Callable[..., None]:
-    """Register `op`, and return the function that runs it.
+def dispatcher(op: Op) -> Routes:
+    """Register `op`, and return the functions that run it: call `routes[is_dynamo_compiling()](*args)`.
 
-    Host time per call is a headline figure, so the common case is a few tests and one native call.
+    Host time per call is a headline figure, so the eager route turns native once a launcher is loaded.
+    Dynamo cannot trace that, and choosing here would cost a Python frame, so the caller chooses.
     """
     name, parameters = op.name, op.parameters
     written = [parameters.index(argument) for argument in op.writes]
     lead = written[0]
     torch_version = getattr(reference, name)
-    launchers = Launchers(op.deciding)
 
     def run_slowly(args: Sequence[Any]) -> None:
         arguments = dict(zip(parameters, args, strict=True))
@@ -88,6 +90,7 @@ def dispatcher(op: Op) -> Callable[..., None]:
         launcher = module.get_function(op.export or name)
         if not debug:  # so that every call comes this way, and is logged
             launchers.add(module, launcher, args)
+            routes[False] = launchers.call
         if op.writes[0] == "out":  # its check allows inputs with gaps in their rows
             args = [arg.contiguous() if isinstance(arg, Tensor) and not has_dense_rows(arg) else arg for arg in args]
         launcher(*args)
@@ -113,10 +116,11 @@ def dispatcher(op: Op) -> Callable[..., None]:
         return dispatch_modes() > 0 or (type(args[lead]) is not Tensor and isinstance(args[lead], Tensor))
 
     def call(*args: Any) -> None:
-        unusual = is_dynamo_compiling() or is_grad_enabled() or dispatch_modes() or type(args[lead]) is not Tensor
-        if unusual and is_traced(args):
+        if is_traced(args):
             registered(*args)
         elif not launchers.run(*args):
             run_slowly(args)
 
-    return call
+    launchers = Launchers(op.deciding, lead, call)
+    routes: Routes = [call, call]
+    return routes

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..checks import qk as checks
 from ..checks.expect import HALVES
@@ -41,7 +42,7 @@ def fused_qk_norm_rope(
     and are scaled by `attention_factor`. A `factor` other than 1 applies YaRN, ramped from pair `low` to
     pair `high`. `RopeConfig.from_hf(...).fused_arguments()` gives these scalars for a model.
     """
-    _run(
+    _run[is_dynamo_compiling()](
         qkv, num_heads_q, num_heads_k, num_heads_v, head_dim, eps, q_weight, k_weight, base, is_neox, position_ids,
         factor, low, high, attention_factor, rotary_dim, enable_pdl,
     )  # fmt: skip
@@ -54,7 +55,7 @@ def fused_qk_norm_rope_out(
     *, enable_pdl: bool | None = None,
 ) -> None:  # fmt: skip
     """`fused_qk_norm_rope` with the tensors first."""
-    _run(
+    _run[is_dynamo_compiling()](
         qkv, num_heads_q, num_heads_k, num_heads_v, head_dim, eps, q_weight, k_weight, base, is_neox, position_ids,
         factor, low, high, attention_factor, rotary_dim, enable_pdl,
     )  # fmt: skip

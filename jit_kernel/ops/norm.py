@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import outputs
 from ..checks import expect
@@ -11,7 +12,7 @@ from ..checks import norm as checks
 from ..kernel import Variant
 from ..probes import probe
 from .declare import BOTH, builtin_kernel
-from .dispatch import Op, dispatcher
+from .dispatch import Op, Routes, dispatcher
 
 KERNEL = builtin_kernel("rmsnorm", row_size=("small", "medium", "large"), add=BOTH, quant=BOTH, dtype=expect.FLOATS)
 
@@ -24,7 +25,7 @@ def variant(hidden_size: int, dtype: torch.dtype, *, add: bool = False, quant: b
     return {"row_size": row_size, "add": add, "quant": quant, "dtype": dtype}
 
 
-def _declare(name: str, check: Callable[..., None], *writes: str) -> Callable[..., None]:
+def _declare(name: str, check: Callable[..., None], *writes: str) -> Routes:
     form = {"add": "residual" in writes, "quant": "scale_out" in writes}
     return dispatcher(Op(name, KERNEL, check, writes, lambda input: variant(input.shape[-1], input.dtype, **form)))
 
@@ -42,7 +43,7 @@ def rmsnorm(
 ) -> Tensor:
     """`input / sqrt(mean(input²) + eps) * weight` over the last dimension."""
     out = outputs.like(input) if out is None else out
-    _rmsnorm(input, weight, eps, out, enable_pdl)
+    _rmsnorm[is_dynamo_compiling()](input, weight, eps, out, enable_pdl)
     return out
 
 
@@ -51,7 +52,7 @@ def gemma_rmsnorm(
 ) -> Tensor:
     """`rmsnorm` with `1 + weight`, added in float32."""
     out = outputs.like(input) if out is None else out
-    _gemma(input, weight, eps, out, enable_pdl)
+    _gemma[is_dynamo_compiling()](input, weight, eps, out, enable_pdl)
     return out
 
 
@@ -69,14 +70,14 @@ def fused_add_rmsnorm(
     input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """Store `input + residual` in `residual`, and the `rmsnorm` of the unrounded sum in `input`."""
-    _add(input, residual, weight, eps, enable_pdl)
+    _add[is_dynamo_compiling()](input, residual, weight, eps, enable_pdl)
 
 
 def gemma_fused_add_rmsnorm(
     input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, enable_pdl: bool | None = None
 ) -> None:
     """`fused_add_rmsnorm` with `1 + weight`, added in float32."""
-    _gemma_add(input, residual, weight, eps, enable_pdl)
+    _gemma_add[is_dynamo_compiling()](input, residual, weight, eps, enable_pdl)
 
 
 def rmsnorm_quant(
@@ -88,7 +89,7 @@ def rmsnorm_quant(
     `scale` is one float32 value. If None, each row gets `max(|row|) / 448`, returned with shape `[..., 1]`.
     """
     result, row_scales = outputs.quantized(input, scale, out, scale_out)
-    _quant(input, weight, scale, eps, result, row_scales, enable_pdl)
+    _quant[is_dynamo_compiling()](input, weight, scale, eps, result, row_scales, enable_pdl)
     return result, row_scales if scale is None else scale
 
 
@@ -98,7 +99,7 @@ def fused_add_rmsnorm_quant(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Store `input + residual` in `residual`, and return `rmsnorm_quant` of the unrounded sum. `input` is kept."""
     result, row_scales = outputs.quantized(input, scale, out, scale_out)
-    _add_quant(input, residual, weight, scale, eps, result, row_scales, enable_pdl)
+    _add_quant[is_dynamo_compiling()](input, residual, weight, scale, eps, result, row_scales, enable_pdl)
     return result, row_scales if scale is None else scale
 
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ..checks import qk as checks
 from ..checks.expect import FLOAT8, HALVES
@@ -53,7 +54,7 @@ def qk_norm_rope(
         slots: `[tokens]`. A token whose slot is negative or past the end is not stored.
         k_scale, v_scale: float32, one value or one per head. A float8 cache gets `value / scale`, saturated.
     """
-    _run(
+    _run[is_dynamo_compiling()](
         q, k, positions, cos_sin_cache, head_dim, is_neox, norm, eps, q_weight, k_weight, weight_offset, axis_map,
         v, k_cache, v_cache, slots, k_scale, v_scale, enable_pdl,
     )  # fmt: skip

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import outputs
 from ..checks import rotary as checks
@@ -11,7 +12,7 @@ from ..checks.expect import FLOATS
 from ..kernel import Variant
 from ..probes import probe
 from .declare import BOTH, builtin_kernel
-from .dispatch import Op, dispatcher
+from .dispatch import Op, Routes, dispatcher
 
 KERNEL = builtin_kernel("rotary", interleave=BOTH, dtype=FLOATS)
 
@@ -20,7 +21,7 @@ def variant(is_neox: bool, dtype: torch.dtype) -> Variant:
     return {"interleave": not is_neox, "dtype": dtype}
 
 
-def _by_token(check: Callable[..., None], *, is_neox: bool) -> Callable[..., None]:
+def _by_token(check: Callable[..., None], *, is_neox: bool) -> Routes:
     return dispatcher(Op(check.__name__, KERNEL, check, ("out",), lambda x: variant(is_neox, x.dtype)))
 
 
@@ -46,7 +47,7 @@ def rotary_embedding(
     They have those leading dimensions, then `[heads, head_size]` or `[heads * head_size]`. The table is
     `[max_position, rotary_dim]`, cosines then sines. A position outside it gives NaN.
     """
-    _by_position(positions, query, key, head_size, cos_sin_cache, is_neox, enable_pdl)
+    _by_position[is_dynamo_compiling()](positions, query, key, head_size, cos_sin_cache, is_neox, enable_pdl)
 
 
 def apply_rotary_embedding(
@@ -58,7 +59,7 @@ def apply_rotary_embedding(
     `interleaved` does not change the pairing. It also allows tables `[S, D]`, of which the even columns are used.
     """
     out = outputs.like(x) if out is None else out
-    _adjacent(x, cos, sin, interleaved, out, enable_pdl)
+    _adjacent[is_dynamo_compiling()](x, cos, sin, interleaved, out, enable_pdl)
     return out
 
 
@@ -67,7 +68,7 @@ def apply_rotary_emb(
 ) -> Tensor:
     """`x * cos + concat(-x[D/2:], x[:D/2]) * sin` for `x` `[B, S, H, D]` and tables `[≥S, D]` or `[1, ≥S, 1, D]`."""
     out = outputs.like(x) if out is None else out
-    _halves(x, cos, sin, out, enable_pdl)
+    _halves[is_dynamo_compiling()](x, cos, sin, out, enable_pdl)
     return out
 
 

@@ -1,10 +1,12 @@
 """The native call path, on CPU tensors and a launcher that records what it gets."""
 
+import contextlib
 import enum
 import sys
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import jit_kernel as jk
 from jit_kernel.launchers import Launchers
@@ -35,8 +37,8 @@ def seen(launchers, *args):
     return out[2:].tolist() if ran else None
 
 
-def launchers_for(module, deciding, **calls):
-    launchers = Launchers(deciding)
+def launchers_for(module, deciding, otherwise=None, **calls):
+    launchers = Launchers(deciding, 0, otherwise)
     for name, args in calls.items():
         launchers.add(module, module.get_function(name), (torch.zeros(5), *args))
     return launchers
@@ -47,6 +49,10 @@ class Size(enum.IntEnum):
 
 
 class Ratio(float):
+    pass
+
+
+class Marked(torch.Tensor):
     pass
 
 
@@ -86,10 +92,49 @@ def test_a_bad_call_is_declined_and_leaves_no_error_behind(module, args):
     assert seen(launchers, None, -1, 1.0, False) == [1, -1, 1, 0, -1]
 
 
+@pytest.mark.parametrize(
+    ("context", "lead_type", "needs_gradient", "scale", "launches"),
+    [
+        (contextlib.nullcontext, torch.Tensor, False, 1.0, True),
+        (torch.no_grad, torch.Tensor, True, 1.0, True),
+        (contextlib.nullcontext, torch.Tensor, True, 1.0, False),
+        (lambda: FlopCounterMode(display=False), torch.Tensor, False, 1.0, False),
+        (torch.no_grad, Marked, False, 1.0, False),
+        (torch.no_grad, torch.Tensor, False, 13.0, False),
+    ],
+    ids=["plain", "gradients off", "gradient", "dispatch mode", "subclass", "refused"],
+)
+def test_call_launches_a_plain_call_and_hands_on_any_other(module, context, lead_type, needs_gradient, scale, launches):
+    handed_on = []
+    launchers = launchers_for(module, [], lambda *args: handed_on.append(args), first=(None, 0, 0.0, False))
+    out = torch.zeros(5, dtype=torch.float64).as_subclass(lead_type)
+    args = out, torch.nn.Parameter(torch.zeros(2), needs_gradient), 1, scale, False
+    with context():
+        assert launchers.call(*args) is None
+    assert bool(out.any()) == launches
+    assert [list(map(id, each)) for each in handed_on] == ([] if launches else [list(map(id, args))])
+
+
+def test_call_lets_errors_through(module):
+    class Broken(torch.Tensor):
+        @property
+        def requires_grad(self):
+            raise OSError("from a subclass")
+
+    launchers = launchers_for(module, [], lambda *args: 1 / 0, first=(None, 0, 0.0, False))
+    with pytest.raises(ZeroDivisionError):
+        launchers.call()
+    with pytest.raises(OSError, match="from a subclass"):
+        launchers.call(torch.zeros(10), torch.zeros(2).as_subclass(Broken), 1, 1.0, False)
+
+
 def test_arguments_are_not_kept(module):
-    launchers, x = launchers_for(module, [], first=(None, 0, 0.0, False)), torch.zeros(2)
+    launchers = launchers_for(module, [], lambda *args: None, first=(None, 0, 0.0, False))
+    x = torch.zeros(2)
     before = sys.getrefcount(x), x._use_count()
-    assert seen(launchers, x, 1, 1.0, False) and not seen(launchers, x, 1, 13.0, False)
+    for scale in (1.0, 13.0):
+        assert bool(seen(launchers, x, 1, scale, False)) == (scale == 1)
+        launchers.call(torch.zeros(10), x, 1, scale, False)
     assert (sys.getrefcount(x), x._use_count()) == before
 
 

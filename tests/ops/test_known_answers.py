@@ -178,6 +178,15 @@ def test_upload_limit(device):
 
 
 @pytest.mark.gpu
+def test_uploads_on_both_sides_of_each_payload_size():
+    source = torch.randint(1, 256, (8200,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    for size in (edge + step for edge in (256, 512, 1024, 4032, 4032 + 256, 8064) for step in (-1, 0, 1)):
+        out = torch.zeros_like(source, device="cuda")
+        jk.copy_to_gpu_no_ce(source[:size], out[:size])
+        assert torch.equal(out[:size].cpu(), source[:size]) and not out[size:].any()
+
+
+@pytest.mark.gpu
 def test_a_graph_replays_the_uploaded_values_of_its_capture():
     counts, out = torch.arange(72, dtype=torch.int32), torch.zeros(72, dtype=torch.int32, device="cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

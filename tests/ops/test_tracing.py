@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import jit_kernel as jk
+from jit_kernel.ops import activation
 
 from .harness import NAMES, Call, positional
 from .maker import identical
@@ -81,3 +82,22 @@ def test_fake_tensors_and_make_fx_see_the_registered_op():
         out = jk.silu_and_mul(torch.empty(4, 64))
     assert out.shape == (4, 32)
     assert "jit_kernel.silu_and_mul" in make_fx(lambda x: jk.silu_and_mul(x))(torch.randn(4, 64)).code
+
+
+def test_tracers_see_an_op_that_has_run_eagerly(device):
+    x = torch.randn(4, 64, device=device)
+    wanted = jk.silu_and_mul(x)
+    assert "jit_kernel.silu_and_mul" in make_fx(lambda x: jk.silu_and_mul(x))(x).code
+    assert torch.equal(torch.compile(lambda x: jk.silu_and_mul(x), backend="aot_eager", fullgraph=True)(x), wanted)
+
+
+def test_a_new_eager_route_causes_no_recompile():
+    routes = activation._gelu_quick
+    compiled, x = torch.compile(lambda x: jk.gelu_quick(x), backend="eager", fullgraph=True), torch.randn(4, 64)
+    wanted = compiled(x)
+    eager, routes[False] = routes[False], divmod  # a built-in, like the native route
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            assert torch.equal(compiled(x), wanted)
+    finally:
+        routes[False] = eager

@@ -2,40 +2,17 @@
 // tensors, where tvm-ffi's own binding allocates twice for each. jit_kernel/launchers.py is the other half.
 #pragma once
 
-#include <jit_kernel/types.h>
+#include <jit_kernel/host/cpython.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
 namespace jk::python {
-
-using Object = void*;
-
-// From CPython's stable ABI, so one build serves every version and needs no Python headers.
-#define JK_PYTHON(symbol, ...) extern __VA_ARGS__ asm(#symbol) __attribute__((visibility("default")))
-JK_PYTHON(_Py_NoneStruct, char none);
-JK_PYTHON(_Py_TrueStruct, char yes);
-JK_PYTHON(_Py_FalseStruct, char no);
-JK_PYTHON(PyLong_Type, char int_type);
-JK_PYTHON(PyFloat_Type, char float_type);
-JK_PYTHON(Py_DecRef, void release(Object));
-JK_PYTHON(Py_BuildValue, Object build(const char*, ...));
-JK_PYTHON(PyType_IsSubtype, int is_subtype(Object, Object));
-JK_PYTHON(PyIndex_Check, int is_integer(Object));
-JK_PYTHON(PyLong_AsLongLong, i64 as_integer(Object));
-JK_PYTHON(PyLong_FromLongLong, Object from_integer(i64));
-JK_PYTHON(PyFloat_AsDouble, double as_number(Object));
-JK_PYTHON(PyBool_FromLong, Object from_bool(long));
-JK_PYTHON(PyTuple_GetItem, Object tuple_item(Object, long));
-JK_PYTHON(PyDict_GetItem, Object dict_item(Object, Object));
-JK_PYTHON(PyErr_Occurred, Object failed());
-JK_PYTHON(PyErr_Clear, void forget_error());
-JK_PYTHON(PyCapsule_GetPointer, void* open_capsule(Object, const char*));
-JK_PYTHON(PyCFunction_NewEx, Object make_function(void*, Object, Object));
-#undef JK_PYTHON
 
 // Set by bind().
 inline Object tensor_type;
 inline const DLPackExchangeAPI* exchange;
 inline long type_offset;  // in an object's header
+
+inline Object type_of(Object value) { return *reinterpret_cast<Object*>(static_cast<char*>(value) + type_offset); }
 
 class Arguments {
  public:
@@ -78,7 +55,7 @@ class Arguments {
   static constexpr int kMaxCount = 32;
 
   static bool convert(Object value, TVMFFIAny& any, DLTensor& tensor) {
-    const Object type = *reinterpret_cast<Object*>(static_cast<char*>(value) + type_offset);
+    const Object type = type_of(value);
     const bool is_int = type == &int_type, is_float = type == &float_type;
     const bool is_known = is_int || is_float || type == tensor_type;  // with no search through its bases
     any = {};
@@ -112,42 +89,79 @@ class Arguments {
   u64 key_ = 1;
 };
 
-// In both, `state` is (the mask of deciding arguments, {key: the address of a tvm-ffi function}, those functions).
+// The items of the tuple `state`, which Launchers makes.
+enum Item { kDeciding, kAddresses, kKept, kLead, kOtherwise, kDispatchModes, kIsGradEnabled, kRequiresGrad };
+
 inline Object key_of(Object state, const Object* values, long count) {
   Arguments arguments;
-  if (arguments.read(values, count, as_integer(tuple_item(state, 0)))) return arguments.key();
+  if (arguments.read(values, count, as_integer(tuple_item(state, kDeciding)))) return arguments.key();
   forget_error();
-  return build("");
+  return share(&none);
+}
+
+inline bool try_launcher(Object state, const Object* values, long count) {
+  Arguments arguments;
+  if (arguments.read(values, count, as_integer(tuple_item(state, kDeciding)))) {
+    const Object key = arguments.key();
+    const Object address = key ? dict_item(tuple_item(state, kAddresses), key) : nullptr;
+    release(key);
+    if (address && arguments.pass_to(reinterpret_cast<void*>(as_integer(address)))) return true;
+  }
+  forget_error();
+  return false;
 }
 
 inline Object run(Object state, const Object* values, long count) {
-  Arguments arguments;
-  if (arguments.read(values, count, as_integer(tuple_item(state, 0)))) {
-    const Object key = arguments.key();
-    if (!key) return nullptr;
-    const Object address = dict_item(tuple_item(state, 1), key);
-    release(key);
-    if (address && arguments.pass_to(reinterpret_cast<void*>(as_integer(address)))) return from_bool(true);
-  }
-  forget_error();
-  return from_bool(false);
+  return from_bool(try_launcher(state, values, count));
 }
 
-// The pair (run, key_of), or None if torch cannot lend its tensors.
+// Releases `answer`. An error counts as true, and stays set.
+inline bool holds(Object answer) {
+  const bool result = !answer || truth(answer);
+  release(answer);
+  return result;
+}
+
+// Whether no tracer or subclass wants to see the call, and no gradient would be lost.
+inline bool is_plain(Object state, const Object* values, long count) {
+  const long lead = as_integer(tuple_item(state, kLead));
+  if (lead >= count || type_of(values[lead]) != tensor_type) return false;
+  if (holds(invoke(tuple_item(state, kDispatchModes)))) return false;
+  if (!holds(invoke(tuple_item(state, kIsGradEnabled)))) return true;
+  if (failed()) return false;
+  for (long i = 0; i < count; ++i) {
+    const bool is_tensor = is_subtype(type_of(values[i]), tensor_type);
+    if (is_tensor && holds(attribute(values[i], tuple_item(state, kRequiresGrad)))) return false;
+  }
+  return true;
+}
+
+inline Object call(Object state, const Object* values, long count) {
+  if (is_plain(state, values, count) && try_launcher(state, values, count)) return share(&none);
+  const Object args = failed() ? nullptr : new_tuple(count);
+  if (!args) return nullptr;
+  for (long i = 0; i < count; ++i) give_to_tuple(args, i, share(values[i]));
+  const Object result = invoke_with(tuple_item(state, kOtherwise), args);
+  release(args);
+  return result;
+}
+
+// The tuple (call, run, key_of), or None if torch cannot lend its tensors.
 inline Object bind(Object state, Object tensor, Object exchange_capsule, long header_size) {
   static struct {  // PyMethodDef
     const char* name;
     decltype(&run) function;
     int flags = 0x80;  // METH_FASTCALL
     const char* doc = nullptr;
-  } methods[] = {{"run", run}, {"key_of", key_of}};
+  } methods[] = {{"call", call}, {"run", run}, {"key_of", key_of}};
   const auto* api = static_cast<const DLPackExchangeAPI*>(open_capsule(exchange_capsule, "dlpack_exchange_api"));
   if (!api || api->header.version.major != DLPACK_MAJOR_VERSION || !api->dltensor_from_py_object_no_sync) {
     forget_error();
-    return build("");
+    return share(&none);
   }
   exchange = api, tensor_type = tensor, type_offset = header_size - sizeof(Object);
-  return build("NN", make_function(&methods[0], state, nullptr), make_function(&methods[1], state, nullptr));
+  const auto bound = [&](int index) { return make_function(&methods[index], state, nullptr); };
+  return build("NNN", bound(0), bound(1), bound(2));
 }
 
 }  // namespace jk::python

@@ -23,7 +23,9 @@ __device__ __forceinline__ void upload(const UploadParams<kBytes>& p) {
   }
 }
 
+JK_KERNEL(tiny, UploadParams<kTinyPayload>, kBlock, upload)
 JK_KERNEL(small, UploadParams<kSmallPayload>, kBlock, upload)
+JK_KERNEL(medium, UploadParams<kMediumPayload>, kBlock, upload)
 JK_KERNEL(large, UploadParams<kLargePayload>, kBlock, upload)
 
 }  // namespace jk

@@ -19,7 +19,7 @@ int send(Entry& entry, const Tensor& input, const Tensor& output, i64 offset, i6
 }
 
 void copy_to_gpu_no_ce(const Tensor& input, const Tensor& output, Pdl pdl) {
-  static Entry small{"small"}, large{"large"};
+  static Entry tiny{"tiny"}, small{"small"}, medium{"medium"}, large{"large"};
   JK_REQUIRE(input.device.device_type == kDLCPU || input.device.device_type == kDLCUDAHost);
   JK_REQUIRE(same_dtype(input, output) && same_shape(input, output) && input.is_contiguous() && output.is_contiguous());
   const i64 bytes = input.numel() * input.itemsize();
@@ -27,8 +27,10 @@ void copy_to_gpu_no_ce(const Tensor& input, const Tensor& output, Pdl pdl) {
              (!same_device(input, output) || same_or_apart(output, input)));
   for (i64 done = 0; done < bytes;) {
     const i64 rest = bytes - done;
-    done += rest <= kSmallPayload ? send<kSmallPayload>(small, input, output, done, rest, pdl)
-                                  : send<kLargePayload>(large, input, output, done, rest, pdl);
+    done += rest <= kTinyPayload     ? send<kTinyPayload>(tiny, input, output, done, rest, pdl)
+            : rest <= kSmallPayload  ? send<kSmallPayload>(small, input, output, done, rest, pdl)
+            : rest <= kMediumPayload ? send<kMediumPayload>(medium, input, output, done, rest, pdl)
+                                     : send<kLargePayload>(large, input, output, done, rest, pdl);
   }
 }
 

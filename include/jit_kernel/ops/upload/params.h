@@ -4,9 +4,11 @@
 
 namespace jk {
 
-// A launch costs more the larger its parameters, hence two sizes. The larger keeps under the 4 KiB
+// A launch costs more the larger its parameters, hence several sizes. The largest keeps under the 4 KiB
 // that every driver allows.
-constexpr int kSmallPayload = 1024;
+constexpr int kTinyPayload = 256;
+constexpr int kSmallPayload = 512;
+constexpr int kMediumPayload = 1024;
 constexpr int kLargePayload = 4032;
 constexpr int kBlock = 128;
 
