@@ -51,7 +51,7 @@ class Op:
 
 OPS: dict[str, Op] = {}
 
-Routes = list[Callable[..., None]]
+Routes = dict[bool, Callable[..., None]]  # not a list, which Dynamo in torch 2.11 cannot index with a bool
 
 
 def _describe(value: object) -> str:
@@ -122,5 +122,5 @@ def dispatcher(op: Op) -> Routes:
             run_slowly(args)
 
     launchers = Launchers(op.deciding, lead, call)
-    routes: Routes = [call, call]
+    routes: Routes = {False: call, True: call}
     return routes

@@ -58,7 +58,7 @@ def gpu_microseconds(graphs: dict[str, torch.cuda.CUDAGraph]) -> dict[str, float
 
 def host_microseconds(calls: dict[str, Call], repeats: int = 300) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(9):
+    for _ in range(31):
         for name, call in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
