@@ -118,8 +118,8 @@ def dispatcher(op: Op) -> Routes:
     def call(*args: Any) -> None:
         if is_traced(args):
             registered(*args)
-        elif not launchers.run(*args):
-            run_slowly(args)
+        else:
+            run(*args)
 
     launchers = Launchers(op.deciding, lead, call)
     routes: Routes = {False: call, True: call}
