@@ -3,13 +3,21 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CXX_FILES = $(shell find include examples tests -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test lint format
+.PHONY: demo test test-torch lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/jit-kernel demo
 
 test: lint
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+# The tests on another torch, in an environment of its own: make test-torch TORCH=2.10.0 [PYTHON=python3.10]
+TORCH_VENV ?= .venv-torch-$(TORCH)
+test-torch:
+	$(if $(TORCH),,$(error Name a version, as in make test-torch TORCH=2.10.0))
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/python -m pip install -q 'torch==$(TORCH)' numpy -e '.[dev]'
+	$(TORCH_VENV)/bin/python -m pytest -n auto --maxprocesses 8
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

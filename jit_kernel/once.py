@@ -14,6 +14,7 @@ no_fork = threading.RLock()
 
 _running: dict[Hashable, threading.RLock] = {}
 _KEYWORDS = object()
+_thread = threading.local()
 
 
 def _start_child() -> None:
@@ -22,6 +23,15 @@ def _start_child() -> None:
 
 
 os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_start_child)
+
+
+def cancel_with(event: threading.Event) -> None:
+    """Have this thread's builds and lock waits stop once `event` is set. Ctrl-C reaches only the main thread."""
+    _thread.cancelled = event
+
+
+def is_cancelled() -> bool:
+    return hasattr(_thread, "cancelled") and _thread.cancelled.is_set()
 
 
 def cache_once(fn: Callable[P, R]) -> Callable[P, R]:

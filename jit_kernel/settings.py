@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from .errors import CacheError
+
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -38,14 +40,20 @@ def _seconds(name: str, default: str) -> float:
 
 
 def _folder(text: str) -> Path:
-    return Path(os.path.expanduser(text)).absolute()
+    if (expanded := os.path.expanduser(text)).startswith("~/"):
+        raise CacheError(
+            f"user {os.getuid()} has no home folder for {text}; give JIT_KERNEL_CACHE_DIR and the like in full"
+        )
+    return Path(expanded).absolute()
 
 
 def cache_dir() -> Path:
     if chosen := _get("JIT_KERNEL_CACHE_DIR"):
         return _folder(chosen)
     xdg = _get("XDG_CACHE_HOME")
-    return _folder(xdg if os.path.isabs(xdg) else "~/.cache") / "jit-kernel"
+    if not os.path.isabs(base := xdg if os.path.isabs(xdg) else os.path.expanduser("~/.cache")):
+        raise CacheError(f"user {os.getuid()} has no home folder for the cache; set JIT_KERNEL_CACHE_DIR to a folder")
+    return Path(base, "jit-kernel")
 
 
 def readonly_cache_dirs() -> list[Path]:
@@ -58,6 +66,15 @@ def no_compile() -> bool:
 
 def debug() -> bool:
     return _switch("JIT_KERNEL_DEBUG")
+
+
+def lineinfo() -> bool:
+    return _switch("JIT_KERNEL_LINEINFO")
+
+
+def record_file() -> Path | None:
+    value = _get("JIT_KERNEL_RECORD")
+    return _folder(value) if value else None
 
 
 def compiler() -> str:
@@ -113,12 +130,17 @@ def empty_cache() -> Iterator[None]:
     """Make the whole process compile into a temporary cache, for a command that must really compile."""
     with (
         tempfile.TemporaryDirectory(prefix="jit-kernel-") as folder,
-        overridden(JIT_KERNEL_CACHE_DIR=folder, JIT_KERNEL_READONLY_CACHE_DIRS="", JIT_KERNEL_NO_COMPILE="0"),
+        overridden(
+            JIT_KERNEL_CACHE_DIR=folder,
+            JIT_KERNEL_READONLY_CACHE_DIRS="",
+            JIT_KERNEL_NO_COMPILE="0",
+            JIT_KERNEL_RECORD="",
+        ),
     ):
         yield
 
 
 def validate() -> None:
     """Raise for any malformed variable, so that a typo shows before the day it matters."""
-    for read in (no_compile, debug, compiler, compile_timeout, lock_timeout, cxx):
+    for read in (no_compile, debug, lineinfo, compiler, compile_timeout, lock_timeout, cxx):
         read()

@@ -5,7 +5,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from jit_kernel import gpu
+from jit_kernel.jit import host_runtime
+from jit_kernel.jit.cache.store import PREBUILT
+from jit_kernel.runtime import gpu
+
+from . import emulator
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,6 +24,12 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    """Tests with an empty cache then start from a prebuilt runtime, as users do, also after a header was edited."""
+    if not hasattr(config, "workerinput"):
+        host_runtime.prebuild(PREBUILT.root)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,9 +52,27 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+@pytest.fixture
+def emulated(monkeypatch):
+    """Kernels run on CPU tensors during this test. Gives the emulated driver's state."""
+    if emulator.has_real_driver():
+        pytest.skip("the emulator needs a machine with no NVIDIA driver")
+    return emulator.activate(monkeypatch)
+
+
+def _device_fixture(*names):
+    @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * (name == "cuda")) for name in names])
+    def fixture(request):
+        if request.param == "emulated":
+            request.getfixturevalue("emulated")
+        return "cuda" if request.param == "cuda" else "cpu"
+
+    return fixture
+
+
+device = _device_fixture("cpu", "emulated", "cuda")  # the torch versions, and the kernels in both ways
+kernel_device = _device_fixture("emulated", "cuda")
+real_device = _device_fixture("cpu", "cuda")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jit_kernel import gpu
-from jit_kernel.ops.dispatch import OPS
+from jit_kernel.ops.op import OPS
+from jit_kernel.runtime import gpu
 
 # Permission bits do not bind root, so the folder is mounted read-only for the server alone.
 _READ_ONLY = 'mount --bind -o ro "$0" "$0" && ! touch "$0/written" 2>/dev/null && PATH= exec "$@"'
@@ -21,7 +21,7 @@ def main() -> int:
         prewarm = [sys.executable, "-m", "jit_kernel", "prewarm", "--arch", arch]
         print(subprocess.check_output(prewarm, env=hidden, text=True).splitlines()[-1], flush=True)
         built.rename(image)
-        server = [sys.executable, "-m", "tests.ops.first_calls", "capture", "cuda", *OPS]
+        server = [sys.executable, "-m", "tests.suite.first_calls", "capture", "cuda", *OPS]
         settings = {
             "JIT_KERNEL_CACHE_DIR": str(image),
             "JIT_KERNEL_READONLY_CACHE_DIRS": "",

@@ -6,8 +6,8 @@ import sys
 import tempfile
 
 import jit_kernel as jk
-from jit_kernel import gpu
-from jit_kernel.limits import default_jobs
+from jit_kernel.runtime import gpu
+from jit_kernel.warmup.jobs import default_jobs
 
 
 def main() -> int:

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import jit_kernel as jk
-from jit_kernel.build.spec import INCLUDE_DIR
-from jit_kernel.kernel import KERNELS
-from jit_kernel.ops.dispatch import OPS
-from tests.ops.harness import Call
+from jit_kernel.jit.build.spec import INCLUDE_DIR
+from jit_kernel.jit.template import KERNELS
+from jit_kernel.ops.op import OPS
+from tests.suite.harness import Call
 
 _SEEDS = 24
 

@@ -1,4 +1,4 @@
-"""Processes load modules while they are killed and their cache is damaged and pruned, all at random.
+"""Processes load modules and cubins while they are killed and their cache is damaged and pruned, all at random.
 
 Fails on a hang, a signal that it did not send, an error or a wrong result.
 """
@@ -17,8 +17,8 @@ from collections import Counter
 from pathlib import Path
 
 import jit_kernel as jk
-from jit_kernel.cache import upkeep
-from jit_kernel.cache.store import Store
+from jit_kernel.jit.cache import upkeep
+from jit_kernel.jit.cache.store import Cache
 
 _VARIANTS, _LOADS_PER_WORKER, _HANG_S = 6, 8, 120
 _SOURCE = """
@@ -30,20 +30,26 @@ extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_answer(void*, const TVMFFIAny*, int,
   return 0;
 }
 """
+_KERNEL = "struct Bytes { char of[JIT_SIZE + 1]; }; __global__ void stress(Bytes) {}"
 
 
 def _work(source: Path, seed: int, loads: object) -> None:
     rng, modules = random.Random(seed), {}
     for _ in range(_LOADS_PER_WORKER):
         answer = rng.randrange(_VARIANTS)
-        modules[answer] = jk.load_jit("stress", cpp_files=[source], extra_cflags=[f"-DANSWER={answer}"])
+        if rng.random() < 0.5:
+            modules[answer] = jk.load_jit("stress", cpp_files=[source], extra_cflags=[f"-DANSWER={answer}"])
+        else:  # a cubin, whose signature says which variant it is
+            kernel = jk.Kernel("stress", source=_KERNEL, axes={"size": range(_VARIANTS)})
+            if kernel.load(arch=90, size=answer)._parameters[0].size != answer + 1:
+                sys.exit("wrong cubin")
         time.sleep(rng.random() / 50)
         if any(module.answer() != wanted for wanted, module in modules.items()):
             sys.exit("wrong result")
         loads.value += 1
 
 
-def _damage(store: Store, rng: random.Random, how: str) -> bool:
+def _damage(store: Cache, rng: random.Random, how: str) -> bool:
     with contextlib.suppress(OSError, IndexError, ValueError):  # nothing there, or pruned meanwhile
         file = rng.choice(sorted(rng.choice(store.entries()).iterdir()))
         at = rng.randrange(file.stat().st_size)
@@ -62,7 +68,7 @@ def _damage(store: Store, rng: random.Random, how: str) -> bool:
 def stress(folder: Path, faults: int, workers: int, seed: int) -> list[str]:
     """Returns what went wrong."""
     rng, context = random.Random(seed), multiprocessing.get_context("fork")
-    store, source = Store(folder / "cache"), folder / "answer.cc"
+    store, source = Cache(folder / "cache"), folder / "answer.cc"
     os.environ["JIT_KERNEL_CACHE_DIR"] = str(store.root)
     source.write_text(_SOURCE)
     running: dict[multiprocessing.Process, float] = {}

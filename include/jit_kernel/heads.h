@@ -39,13 +39,20 @@ struct AngleTable {
   bool f32;
 };
 
-// How a head is spread over threads where its size is known at compile time.
-template <int kHeadDim>
-struct HeadShape {
-  static constexpr int kPairs = kHeadDim > 256 ? 8 : 4;  // per thread
-  static constexpr int kLanes = kHeadDim <= 16 * kPairs ? 8 : kHeadDim <= 32 * kPairs ? 16 : 32;
-  static constexpr int kManyHeads = kHeadDim > 256 ? 2 : 4;     // per group, once the GPU is full
-  static constexpr int kRegisters = kHeadDim > 256 ? 104 : 64;  // for that form
+// How a head is spread over threads.
+struct HeadLayout {
+  int pairs;          // per thread
+  int lanes;          // threads per head
+  int prefill_heads;  // per group, once the GPU is full
+  int registers;      // for that entry point
+
+  JK_HOST_DEVICE constexpr explicit HeadLayout(int head_dim)
+      : pairs(head_dim > 256 ? 8 : 4),
+        lanes(head_dim <= 16 * pairs   ? 8
+              : head_dim <= 32 * pairs ? 16
+                                       : 32),
+        prefill_heads(head_dim > 256 ? 2 : 4),
+        registers(head_dim > 256 ? 104 : 64) {}
 };
 
 struct HeadNorm {

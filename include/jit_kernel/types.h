@@ -1,6 +1,12 @@
 // Types that launchers and device code share. No includes: NVRTC has no system headers.
 #pragma once
 
+#ifdef __CUDACC__
+#define JK_HOST_DEVICE __host__ __device__
+#else
+#define JK_HOST_DEVICE
+#endif
+
 namespace jk {
 
 using i64 = long long;

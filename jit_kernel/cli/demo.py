@@ -1,4 +1,4 @@
-"""`jit-kernel demo`: the fused QK norm and RoPE on a Qwen3-8B-shaped batch."""
+"""`jit-kernel demo`: a kernel from a string, then the fused QK norm and RoPE on a Qwen3-8B-shaped batch."""
 
 import argparse
 import time
@@ -7,17 +7,27 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import gpu, settings
+from .. import settings
+from ..jit import host_runtime
+from ..jit.kernel import Kernel
+from ..jit.resolve import resolve
 from ..ops import fused_qk_norm_rope as fused
-from ..resolve import resolve
+from ..runtime import gpu
 from . import options
 
 _Q, _KV, _DIM, _EPS, _BASE = 32, 8, 128, 1e-6, 1e6
 _CHECKED_TOKENS = 256
+_SOURCE = """\
+extern "C" __global__ void axpy(const float* x, float* y, float a, int n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) y[i] += a * x[i];
+}"""
 
 
 def register(commands: options.Commands) -> None:
-    options.add_command(commands, "demo", "compile, run, check and time the fused QK norm and RoPE", run, json=False)
+    options.add_command(
+        commands, "demo", "compile, run and check a kernel from a string and a built-in op", run, json=False
+    )
 
 
 def _seconds(step: Callable[[], object], repeats: int = 1) -> float:
@@ -68,11 +78,29 @@ def _run_op(device: str, tokens: int) -> None:
         )
 
 
+def _run_string_kernel(on_gpu: bool, arch: str) -> None:
+    axpy = Kernel("axpy", source=_SOURCE)
+    print(_SOURCE)
+    print(f"compiled:   from this string in {_seconds(axpy.load if on_gpu else lambda: axpy.load(arch=arch)):.2f} s")
+    if on_gpu:
+        x, y = torch.randn(2, 1000, device="cuda")
+        wanted = y + 2 * x
+        axpy[4, 256](x, y, 2.0, len(x))
+        print(f"launched:   axpy[4, 256](x, y, 2.0, 1000), which differs from torch by {(y - wanted).abs().max():.1e}")
+    try:
+        axpy.load(arch=arch)[4, 256](torch.zeros(1000).half(), None, 2.0, 1000)
+    except TypeError as error:
+        print(f"checked:    {error}\n")
+
+
 def run(args: argparse.Namespace) -> int:
     on_gpu = gpu.available()
     arch = gpu.device_arch() if on_gpu else "90"
     spec = fused.KERNEL._spec(arch, fused.variant(_DIM, True, torch.bfloat16, False))
+    if on_gpu:
+        host_runtime.load()
     with settings.empty_cache():
+        _run_string_kernel(on_gpu, arch)
         built, loaded = _seconds(lambda: resolve(spec, load=False)), _seconds(lambda: resolve(spec, load=True))
         print(f"kernel:     {spec.title}")
         print(f"cold load:  {built + loaded:.2f} s, compiling into an empty cache")
@@ -80,6 +108,6 @@ def run(args: argparse.Namespace) -> int:
         if on_gpu:
             print(f"ran:        the CUDA kernel, on {torch.cuda.get_device_name()}")
         else:
-            print("ran:        the plain-torch version, on the CPU. With no NVIDIA GPU the kernel was only loaded.")
+            print("ran:        the plain-torch version, on the CPU. With no NVIDIA GPU the kernels were only compiled.")
         _run_op("cuda" if on_gpu else "cpu", 32768 if on_gpu else _CHECKED_TOKENS)
     return 0

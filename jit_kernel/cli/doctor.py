@@ -8,13 +8,17 @@ from importlib import metadata
 
 import torch
 
-from .. import __version__, gpu, settings
-from ..build import toolchain
-from ..cache import upkeep
-from ..cache.store import search_order
+from .. import __version__, settings
+from ..arch import driver_version
 from ..errors import CacheError, ToolchainError
+from ..jit import host_runtime
+from ..jit.build import toolchain
+from ..jit.cache import upkeep
+from ..jit.cache.store import search_order
+from ..jit.resolve import resolve, why_not_cached
 from ..ops import activation
-from ..selection import architectures
+from ..runtime import gpu
+from ..warmup.selection import architectures
 from . import options
 
 _ARCH_WITHOUT_GPU = "90"
@@ -39,7 +43,7 @@ def _settings() -> str:
 
 
 def _driver() -> str:
-    if not (version := gpu.driver_version()):
+    if not (version := driver_version()):
         raise ToolchainError("none; to run kernels install NVIDIA's driver, or start the container with --gpus")
     return f"runs CUDA up to {version[0]}.{version[1]}"
 
@@ -58,12 +62,13 @@ def _cuda(archs: list[str], *kinds: str) -> str:
 
 
 def _caches() -> str:
-    stores = search_order()
-    for store in stores:
-        store.refuse_if_public()
-        if damaged := sum(bool(upkeep.damage(entry)) for entry in store.entries()):
-            raise CacheError(f"{store.root} has {damaged} damaged entries; run `jit-kernel cache prune` and prewarm")
-    return ", ".join(f"{store.root} ({len(store.entries())} entries)" for store in stores)
+    caches = search_order()
+    for cache in caches:
+        for store in cache.stores():
+            store.refuse_if_public()
+        if damaged := sum(bool(upkeep.damage(entry)) for entry in cache.entries()):
+            raise CacheError(f"{cache.root} has {damaged} damaged entries; run `jit-kernel cache prune` and prewarm")
+    return ", ".join(f"{cache.root} ({len(cache.entries())} entries)" for cache in caches)
 
 
 def _cache_writable() -> str:
@@ -74,11 +79,20 @@ def _cache_writable() -> str:
     return "yes"
 
 
+def _runtime() -> str:
+    if why_not_cached(host_runtime.spec()) is not None:
+        toolchain.find_cxx()  # says what to install
+        return "not prebuilt or cached, so the first call will build it"
+    host_runtime.load()
+    return "prebuilt or cached"
+
+
 def _trial(archs: list[str]) -> str:
+    host_runtime.load()
     with settings.empty_cache():
         start = time.perf_counter()
         for arch in archs:
-            activation.KERNEL.load(arch=arch, function="silu", dtype=torch.float32)
+            resolve(activation.KERNEL._spec(arch, {"function": "silu", "dtype": torch.float32}), load=False)
         built = f"built silu_and_mul in {time.perf_counter() - start:.2f} s"
         if not gpu.available():
             return f"{built}; not run, for want of a GPU"
@@ -109,10 +123,12 @@ def run(args: argparse.Namespace) -> int:
     check("cache", _caches)
     check("cache writable", _cache_writable, needed=compiles)
     tools = [
-        check("C++ compiler", lambda: toolchain.find_cxx().identity, needed=compiles),
-        check("ninja", toolchain.find_ninja, needed=compiles),
+        check("host runtime", _runtime),
         check("device compiler", lambda: _cuda(archs, *toolchain.device_compiler_kinds()), needed=compiles),
     ]
+    # Only `load_jit`, a kernel with its own launcher and a source install need these.
+    check("C++ compiler", lambda: toolchain.find_cxx().identity, needed=False)
+    check("ninja", toolchain.find_ninja, needed=False)
     check("nvcc (optional)", lambda: _cuda(archs, "nvcc"), needed=False)
     if compiles and all(tools):
         check("trial", lambda: _trial(archs))

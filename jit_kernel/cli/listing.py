@@ -1,15 +1,18 @@
 """`jit-kernel list`."""
 
 import argparse
+import sys
 from typing import Any
 
-from .. import gpu
-from ..cache.entry import Damaged, read_manifest
-from ..cache.store import search_order
-from ..kernel import spell
-from ..ops.dispatch import OPS
-from ..resolve import is_cached
-from ..selection import architectures, select
+from ..arch import OLDEST_ARCH, arch_number
+from ..jit.axes import spell
+from ..jit.cache.entry import Damaged, read_manifest
+from ..jit.cache.store import search_order
+from ..jit.resolve import why_not_cached
+from ..jit.template import KERNELS, Template
+from ..ops.op import OPS
+from ..runtime import gpu
+from ..warmup.selection import architectures, select
 from . import options
 
 
@@ -21,26 +24,38 @@ def register(commands: options.Commands) -> None:
 
 def _cached_architectures() -> list[str]:
     found = set()
-    for entry in (entry for store in search_order() for entry in store.entries()):
+    for entry in (entry for cache in search_order() for entry in cache.entries()):
         try:
             arch = read_manifest(entry).arch
         except Damaged:
             continue
-        if arch and gpu.arch_number(arch) >= gpu.OLDEST_ARCH:
+        if arch and arch_number(arch) >= OLDEST_ARCH:
             found.add(arch)
-    return sorted(found, key=gpu.arch_number)
+    return sorted(found, key=arch_number)
+
+
+def _labels() -> dict[Template, str]:
+    """Of kernels that share a name, the last one declared keeps it, and the others get their module's before it."""
+    last = {name: kernel for (name, _), kernel in KERNELS.items()}
+    return {kernel: name if last[name] is kernel else f"{owner}.{name}" for (name, owner), kernel in KERNELS.items()}
 
 
 def run(args: argparse.Namespace) -> int:
     options.import_kernels(args)
     archs = architectures(args.arch) if args.arch or gpu.available() else _cached_architectures()
     kernels: dict[str, dict[str, Any]] = {}
+    labels = _labels()
+    faults: list[str] = []
     for kernel, variant in select(args.kernels, options.filters(args), args.model):
         ops = [op.name for op in OPS.values() if op.kernel is kernel]
         axes = {axis: list(map(spell, values)) for axis, values in kernel.axes.items()}
-        cached = [arch for arch in archs if is_cached(kernel._spec(arch, variant))]
-        listed = kernels.setdefault(kernel.name, {"ops": ops, "axes": axes, "variants": []})
+        reasons = {arch: why_not_cached(kernel._spec(arch, variant)) for arch in archs}
+        cached = [arch for arch, reason in reasons.items() if reason is None]
+        faults += filter(None, reasons.values())
+        listed = kernels.setdefault(labels[kernel], {"ops": ops, "axes": axes, "variants": []})
         listed["variants"].append({"axes": {axis: spell(value) for axis, value in variant.items()}, "cached": cached})
+    if faults:
+        print(f"jit-kernel: {faults[0]}" + f" (and {len(faults) - 1} more)" * (len(faults) > 1), file=sys.stderr)
     if args.json:
         options.print_json(kernels)
         return 0

@@ -1,13 +1,17 @@
 """Options that several commands share."""
 
 import argparse
+import contextlib
 import importlib
 import json
+import os
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from ..warmup.selection import kernels_named
 
 Commands = Any  # argparse has no public name for what add_subparsers returns
 
@@ -45,17 +49,42 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Keeps what an imported file prints, from Python or from C, out of the command's own output."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _import(name: str) -> None:
+    # As `python FILE` and `python -m MODULE` would search.
+    sys.path.insert(0, str(Path(name).absolute().parent if name.endswith(".py") else Path.cwd()))
+    with _printing_to_stderr():
+        if name.endswith(".py"):
+            runpy.run_path(str(Path(name).absolute()), run_name=Path(name).stem)
+        else:
+            importlib.import_module(name)
+
+
 def import_kernels(args: argparse.Namespace) -> None:
+    """Run `--import`, and give back the kernels' names that an option with several values has swallowed."""
     for name in args.imports:
-        # As `python FILE` and `python -m MODULE` would search.
-        sys.path.insert(0, str(Path(name).absolute().parent if name.endswith(".py") else Path.cwd()))
         try:
-            if name.endswith(".py"):
-                runpy.run_path(str(Path(name).absolute()), run_name=Path(name).stem)
-            else:
-                importlib.import_module(name)
-        except ImportError as error:
-            raise ValueError(f"--import {name}: {error}") from None
+            _import(name)
+        except (Exception, SystemExit) as error:
+            if not (isinstance(error, ModuleNotFoundError) and error.name == name and kernels_named(name)):
+                raise ValueError(f"--import {name}: {type(error).__name__}: {error}") from None
+            args.kernels.append(name)
+    for values in (args.arch, args.head_dim, args.dtype, args.where):
+        args.kernels += filter(kernels_named, values)
+        values[:] = (value for value in values if not kernels_named(value))
 
 
 def filters(args: argparse.Namespace) -> dict[str, list[str]]:

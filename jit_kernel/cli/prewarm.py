@@ -6,9 +6,13 @@ import sys
 import time
 from collections import Counter, defaultdict
 from dataclasses import asdict
+from pathlib import Path
 
 from .. import settings
-from ..warmup import Outcome, specs_for, warm_all
+from ..jit.build.spec import Spec
+from ..warmup.prewarm import Outcome, specs_for, warm_all
+from ..warmup.replay import recorded_specs
+from ..warmup.selection import architectures
 from . import options
 
 _BAR_WIDTH = 24
@@ -23,6 +27,10 @@ def register(commands: options.Commands) -> None:
     parser.add_argument(
         "--jobs", "-j", type=int, metavar="N", help="builds at a time (default: by CPU and memory limits)"
     )
+    parser.add_argument(
+        "--from", dest="records", action="append", default=[], type=Path, metavar="FILE",
+        help="build what runs with JIT_KERNEL_RECORD=FILE loaded; the file is trusted like a build script",
+    )  # fmt: skip
     parser.add_argument("--check", action="store_true", help="build nothing; fail if anything is missing")
 
 
@@ -43,15 +51,25 @@ def _report_failures(outcomes: list[Outcome]) -> None:
         print(*(f"{outcome.status}: {outcome.variant}" for outcome in failed), f"  {cause}", sep="\n", file=sys.stderr)
 
 
+def _specs(args: argparse.Namespace) -> list[Spec]:
+    archs, where = architectures(args.arch) if args.arch else [], options.filters(args)
+    recorded = [spec for path in args.records for spec in recorded_specs(path, archs)]
+    if args.records and not (args.kernels or args.model):
+        if where:
+            raise ValueError("filters apply to named kernels and --model, not to --from")
+        return list(dict.fromkeys(recorded))
+    return list(dict.fromkeys(recorded + specs_for(args.kernels, args.arch, where, args.model)))
+
+
 def run(args: argparse.Namespace) -> int:
     options.import_kernels(args)
-    specs = specs_for(args.kernels, args.arch, options.filters(args), args.model)
+    specs = _specs(args)
     start = time.monotonic()
     outcomes = []
     for outcome in warm_all(specs, args.jobs, args.check):
         outcomes.append(outcome)
         if not args.json:
-            _show_progress(outcome, len(outcomes), len(specs))
+            _show_progress(outcome, len(outcomes), max(len(outcomes), len(specs)))
     seconds = time.monotonic() - start
     counts = Counter(outcome.status for outcome in outcomes)
     if args.json:
@@ -59,5 +77,5 @@ def run(args: argparse.Namespace) -> int:
     else:
         _report_failures(outcomes)
         summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
-        print(f"{summary} in {seconds:.1f} s; cache: {settings.cache_dir()}")
+        print(f"{summary or 'nothing'} in {seconds:.1f} s; cache: {settings.cache_dir()}")
     return 0 if all(outcome.ok for outcome in outcomes) else 1

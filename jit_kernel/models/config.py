@@ -5,8 +5,19 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from . import families
 from .config_file import read_config_file
-from .families import DEFAULTS
+
+_NESTINGS = ("text_config", "llm_config", "language_config", "thinker_config")
+_OTHER_NAMES = {
+    "hidden_size": ("n_embd", "d_model"),
+    "num_attention_heads": ("n_head", "n_heads", "decoder_num_attention_heads"),
+    "head_dim": ("attention_head_dim", "kv_channels"),
+    "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length", "model_max_length"),
+    "rope_theta": ("rotary_emb_base", "rotary_embedding_base"),
+    "partial_rotary_factor": ("rotary_pct",),
+    "hidden_act": ("activation_function",),
+}
 
 
 class Fields:
@@ -66,16 +77,27 @@ class ModelConfig(Fields):
             source = source.to_dict()
         if not isinstance(source, Mapping):
             raise TypeError(f"config must be a transformers config, a dict or a path, got {type(source).__name__}")
-        own = Fields(source).section("text_config") or source
-        self.family = Fields(own, source).text("model_type").removesuffix("_text")
+        parts, path = [source], []
+        while name := next((name for name in _NESTINGS if Fields(parts[0]).section(name)), None):
+            parts.insert(0, parts[0][name])
+            path.append(name)
+        own, *outer = parts
+        self.path, self.outer = ".".join(path), Fields(*outer)
+        self.family = Fields(*parts).text("model_type").removesuffix("_text_model").removesuffix("_text")
+        renamed = {name: Fields(own).get(*others) for name, others in _OTHER_NAMES.items()}
+        renamed["rope_theta"] = Fields(renamed, Fields(own).section("attn_config")).get("rope_theta")  # DBRX
+        if self.family == "zamba2" and own.get("attention_head_dim") is None:  # it attends to two streams joined
+            renamed["head_dim"] = 2 * Fields(own).count("hidden_size") // Fields(own).count("num_attention_heads")
         # A default stands in for a missing value, never for a null.
-        stated = {*own, *Fields(own).section("rope_scaling", "rope_parameters")}
-        super().__init__(own, {key: value for key, value in DEFAULTS.get(self.family, {}).items() if key not in stated})
-        self.whole = Fields(*self.layers, source)  # for what a multimodal config may state only at its top level
+        stated = {*own, *Fields(own).section("rope_scaling"), *Fields(own).section("rope_parameters")}
+        super().__init__(
+            own, renamed, {key: value for key, value in families.defaults(self.family).items() if key not in stated}
+        )
+        self.whole = Fields(*self.layers, *outer)  # for what a multimodal config may state only at its top level
 
-    @property
-    def head_dim(self) -> int:
-        """The part of a head that RoPE is given: for MLA, not the whole."""
-        if self.get("qk_rope_head_dim", "head_dim") is not None:
-            return self.count("qk_rope_head_dim", "head_dim")
-        return self.count("hidden_size") // self.count("num_attention_heads")
+
+def head_dim(fields: Fields) -> int:
+    """The part of a head that RoPE is given: for MLA, not the whole."""
+    if name := next((name for name in ("qk_rope_head_dim", "head_dim") if fields.get(name) is not None), None):
+        return fields.count(name)
+    return fields.count("hidden_size") // fields.count("num_attention_heads")

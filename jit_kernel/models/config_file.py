@@ -2,23 +2,10 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 MAX_BYTES = 4 << 20
-MAX_DEPTH = 64
-
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"?|[\[\]{}]', re.DOTALL)
-
-
-def _is_too_deep(text: str) -> bool:
-    depth = 0
-    for token in _STRING_OR_BRACKET.finditer(text):
-        depth += (token[0] in "[{") - (token[0] in "]}")
-        if depth > MAX_DEPTH:
-            return True
-    return False
 
 
 def read_config_file(location: str | os.PathLike[str]) -> dict[str, Any]:
@@ -33,13 +20,11 @@ def read_config_file(location: str | os.PathLike[str]) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB, too large for a config.json")
     try:
-        text = data.decode(json.detect_encoding(data))
+        config = json.loads(data)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not Unicode text ({error}); save it as UTF-8") from None
-    if _is_too_deep(text):
-        raise ValueError(f"{path} is nested more than {MAX_DEPTH} levels deep, too deep for a config.json")
-    try:
-        config = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply for a config.json") from None
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(config, dict):

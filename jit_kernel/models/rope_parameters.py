@@ -1,55 +1,60 @@
-"""Reads RoPE's parameters from a model configuration, in the old spelling or the new."""
+"""From one layer type's RoPE parameters to its frequencies."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from . import families
-from .config import Fields, ModelConfig
+from .config import Fields
 
-SUPPORTED_TYPES = ("default", "linear", "yarn", "llama3", "mrope")
+SUPPORTED_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional", "mrope")
+_READ = (
+    "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings",
+    "max_position_embeddings", "attention_factor", "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim",
+    "low_freq_factor", "high_freq_factor", "alpha", "long_factor", "short_factor", "long_mscale", "short_mscale",
+    "mrope_section", "mrope_interleaved",
+)  # fmt: skip
+# The first scales whole queries, outside RoPE. The others change nothing at inference.
+_BESIDE_THE_POINT = ("llama_4_scaling_beta", "finetuned", "interleaved")
 _MAX_HEAD_DIM = 1 << 16
 
 
-def by_layer_type(config: ModelConfig) -> dict[str | None, Mapping[str, Any]]:
-    """Under the key None if all layers are alike."""
-    given = config.section("rope_scaling", "rope_parameters")
-    if any(isinstance(value, Mapping) for value in given.values()):
-        return {name: Fields(given).section(name) for name, value in given.items() if value is not None}
-    if config.get("rope_local_base_freq") or config.family in families.SCALE_FULL_ATTENTION_ONLY:
-        return {"full_attention": given, "sliding_attention": {}}
-    return {None: given}
-
-
-def for_layer(config: ModelConfig, layer_type: str | None) -> Fields:
-    layers = by_layer_type(config)
-    if layer_type is None and len(layers) == 1:
-        layer_type = next(iter(layers))
-    if None not in layers and layer_type not in layers:
-        raise ValueError(
-            f"this model's RoPE differs by layer: layer_type must be one of {list(layers)}, got {layer_type!r}"
-        )
-    if any(word in str(config.get("per_layer_config")) for word in ("head_dim", "rope", "rotary")) or (
-        layer_type == "full_attention" and config.get("global_head_dim")
-    ):
-        raise ValueError("head sizes that differ by layer (per_layer_config, global_head_dim) are not supported")
-    local = {"rope_theta": config.get("rope_local_base_freq")} if layer_type == "sliding_attention" else {}
-    return Fields(layers[None if None in layers else layer_type], local, *config.layers)
-
-
 def rope_type(fields: Fields) -> str:
-    name = Fields(fields.layers[0]).text("rope_type", "type", default="default")
+    parameters = fields.layers[0]
+    name = Fields(parameters).text("rope_type", default="default")
+    name = "longrope" if name == "su" or (name == "yarn" and "long_factor" in parameters) else name  # early Phi-3
     if name not in SUPPORTED_TYPES:
         raise ValueError(f"the RoPE type {name!r} is not supported; these are: {', '.join(SUPPORTED_TYPES)}")
-    if name == "default" and fields.layers[0].get("factor") not in (None, 1):
+    if name == "default" and parameters.get("factor") not in (None, 1):
         raise ValueError("the RoPE parameters have a factor but no rope_type that says how to apply it")
+    if parameters.get("attn_factor", 1) != 1:
+        raise ValueError(
+            "the RoPE parameters have attn_factor, which vLLM multiplies into the attention factor and transformers "
+            "ignores; remove it, and state the attention_factor that you want"
+        )
+    for key, value in parameters.items():
+        if key not in (*_READ, *_BESIDE_THE_POINT) and not (
+            key in ("attn_factor", "extrapolation_factor") and value == 1
+        ):
+            raise ValueError(f"the RoPE parameters have {key}, which is not supported")
     return name
 
 
+def base(fields: Fields, family: str) -> float:
+    if fields.get("rope_theta") is None:
+        raise ValueError(
+            f"the model config has no rope_theta, and model_type {family!r} has no default that we know: "
+            "add rope_theta if this model has RoPE at all"
+        )
+    return fields.number("rope_theta") * fields.number("rope_ratio", default=1)  # ChatGLM's
+
+
 def rotary_dim(fields: Fields, head_dim: int) -> int:
-    share = fields.number("partial_rotary_factor", "rotary_pct", default=1.0)
-    size = int(head_dim * min(share, 2)) if share != 1 else fields.count("rotary_dim", default=head_dim)
+    size = fields.count("rotary_dim", default=head_dim)
+    # In MLA the factor is of the whole head, and `head_dim` is its rotary part already.
+    if fields.get("partial_rotary_factor") is not None and fields.get("qk_rope_head_dim") is None:
+        stated, size = size, int(head_dim * min(fields.number("partial_rotary_factor"), 2))
+        if fields.get("rotary_dim") is not None and stated != size:
+            raise ValueError(f"rotary_dim is {stated}, but partial_rotary_factor makes it {size}")
     if size % 2 or not 0 < size <= head_dim <= _MAX_HEAD_DIM:
         raise ValueError(
             f"the rotary dimension must be even and fit a head of at most {_MAX_HEAD_DIM}, got {size} of {head_dim}"
@@ -113,16 +118,44 @@ def llama3_frequencies(fields: Fields, plain: list[float]) -> list[float]:
     return scaled
 
 
+def ntk_base(fields: Fields, base: float, size: int, length: int) -> float:
+    """The base that dynamic scaling arrives at for sequences of `length`. Hunyuan's alpha fixes it."""
+    if fields.layers[0].get("alpha"):
+        stretch = fields.number("alpha")
+    else:
+        stretch = 1 + fields.number("factor") * max(length / fields.count("max_position_embeddings") - 1, 0)
+    return base * stretch ** (size / max(size - 2, 1))
+
+
+def longrope(fields: Fields, plain: list[float], length: int) -> tuple[list[float], float]:
+    """The frequencies and the attention factor for sequences of `length`."""
+    original = original_length(fields)
+    regime = "long" if length > original else "short"
+    divisors = fields.get(f"{regime}_factor")
+    if not isinstance(divisors, (list, tuple)) or len(divisors) != len(plain):
+        raise ValueError(f"{regime}_factor must list a number for each of the {len(plain)} rotary pairs")
+    factor = fields.number("factor", default=fields.count("max_position_embeddings") / original)
+    gain = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
+    values = [
+        rate / Fields({f"{regime}_factor": by}).number(f"{regime}_factor")
+        for rate, by in zip(plain, divisors, strict=True)
+    ]
+    return values, fields.number(f"{regime}_mscale", "attention_factor", default=gain)
+
+
 def mrope_axes(fields: Fields, family: str, pairs: int) -> tuple[int, ...] | None:
     """The position axis of each pair, or None for a model with one axis."""
     sections = fields.get("mrope_section")
     if sections is None and rope_type(fields) != "mrope":
         return None
-    if family not in families.KNOWN_MROPE:
-        raise ValueError(f"the mrope layout of model_type {family!r} is not supported")
+    interleaved = fields.flag("mrope_interleaved", default=family in families.INTERLEAVED_MROPE)
+    if family and (
+        "mrope_section" not in families.defaults(family) or interleaved != (family in families.INTERLEAVED_MROPE)
+    ):
+        raise ValueError(f"this mrope layout of model_type {family!r} is not supported")
     counts = isinstance(sections, (list, tuple)) and all(type(count) is int and count >= 0 for count in sections)
-    if not counts or len(sections) != 3 or sum(sections) != pairs:
+    if not counts or len(sections) != 3 or (sum(sections) != pairs and not interleaved):
         raise ValueError(f"mrope_section must be 3 counts that add up to the {pairs} rotary pairs, got {sections!r}")
-    if fields.flag("mrope_interleaved", default=False):
+    if interleaved:
         return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
     return tuple(axis for axis, count in enumerate(sections) for _ in range(count))

@@ -1,38 +1,72 @@
 """Activations. The gated ones take `[..., 2d]` to `[..., d]`: `act(input[..., :d]) * input[..., d:]`."""
 
-from collections.abc import Callable
+import math
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import outputs
-from ..checks import activation as checks
-from ..checks.expect import FLOATS
-from ..probes import probe
-from .declare import builtin_kernel
-from .dispatch import Op, Routes, dispatcher
+from ..jit.probes import probe
+from ..jit.template import Variant
+from . import expect, outputs
+from .builtin_kernel import BuiltinKernel
+from .op import Arguments, Routes, declare
 
-KERNEL = builtin_kernel("activation", function=("silu", "gelu", "gelu_tanh", "gelu_quick"), dtype=FLOATS)
-
-
-def _declare(name: str, check: Callable[..., None]) -> Routes:
-    return dispatcher(
-        Op(
-            name,
-            KERNEL,
-            check,
-            writes=("out",),
-            variant=lambda input: {"function": name.removesuffix("_and_mul"), "dtype": input.dtype},
-            export="activation",
-        )
-    )
+# Each activation, divided by x.
+FUNCTIONS = {
+    "silu": torch.sigmoid,
+    "gelu": lambda x: torch.erfc(x * -math.sqrt(0.5)) / 2,
+    "gelu_tanh": lambda x: torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "gelu_quick": lambda x: torch.sigmoid(1.702 * x),
+}
 
 
-_silu = _declare("silu_and_mul", checks.gated)
-_gelu = _declare("gelu_and_mul", checks.gated)
-_gelu_tanh = _declare("gelu_tanh_and_mul", checks.gated)
-_gelu_quick = _declare("gelu_quick", checks.plain)
+def _macros(function: str, dtype: torch.dtype) -> Variant:
+    gated = function != "gelu_quick"
+    return {"gated": gated, "op": function + "_and_mul" * gated}
+
+
+KERNEL = BuiltinKernel("activation", macros=_macros, function=FUNCTIONS, dtype=expect.FLOATS)
+
+
+@dataclass
+class Activation(Arguments):
+    input: Tensor
+    out: Tensor
+    enable_pdl: bool | None
+
+    kernel, launcher, may_be_same = KERNEL, "Activation", (("out", "input"),)
+    function: ClassVar[str]
+    gated: ClassVar[bool]
+
+    def check(self) -> None:
+        expect.dtype("input", self.input, *expect.FLOATS)
+        expect.rows("input", self.input)
+        *rows, width = self.input.shape
+        if self.gated and width % 2:
+            raise ValueError(f"input must have an even last dimension, gates then values, got {[*rows, width]}")
+        expect.dtype("out", self.out, self.input.dtype)
+        expect.shape("out", self.out, [*rows, width // 2 if self.gated else width], "input", self.input)
+
+    def variant(self) -> Variant:
+        return {"function": self.function, "dtype": self.input.dtype}
+
+    def compute(self) -> None:
+        width = self.out.shape[-1]
+        x = self.input[..., :width].float()
+        y = x * FUNCTIONS[self.function](x)
+        self.out.copy_(y * self.input[..., width:].float() if self.gated else y)
+
+
+def _declare(function: str) -> Routes:
+    macros = _macros(function, torch.float32)
+    arguments = type(function, (Activation,), {"__module__": __name__, "function": function, "gated": macros["gated"]})
+    return declare(f"{macros['op']}(Tensor input, Tensor(a1!) out, bool? enable_pdl)", arguments, copies_inputs=True)
+
+
+_silu, _gelu, _gelu_tanh, _gelu_quick = map(_declare, FUNCTIONS)
 
 
 def silu_and_mul(input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None) -> Tensor:

@@ -1,20 +1,103 @@
 """Bit-exact copies of any dtype."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import outputs
-from ..checks import copy as checks
-from ..probes import probe
-from .declare import builtin_kernel
-from .dispatch import Op, dispatcher
+from ..jit.probes import probe
+from . import expect, outputs
+from .builtin_kernel import BuiltinKernel
+from .op import Arguments, declare
 
-CONCAT = builtin_kernel("concat")
-UPLOAD = builtin_kernel("upload")
+MAX_UPLOAD_BYTES = 65536
 
-_concat_k = dispatcher(Op("concat_mla_k", CONCAT, checks.concat_mla_k, ("k",)))
-_concat_q = dispatcher(Op("concat_mla_absorb_q", CONCAT, checks.concat_mla_absorb_q, ("out",)))
-_upload = dispatcher(Op("copy_to_gpu_no_ce", UPLOAD, checks.copy_to_gpu_no_ce, ("output",)))
+CONCAT = BuiltinKernel("concat", macros=lambda: {"op": "concat_mla"})
+UPLOAD = BuiltinKernel("upload", macros=lambda: {"op": "copy_to_gpu_no_ce"})
+
+
+def _join(out: Tensor, left: Tensor, right: Tensor) -> None:
+    out[..., : left.shape[-1]].copy_(left)
+    out[..., left.shape[-1] :].copy_(right)
+
+
+@dataclass
+class ConcatK(Arguments):
+    k: Tensor
+    k_nope: Tensor
+    k_rope: Tensor
+    enable_pdl: bool | None
+
+    kernel, launcher = CONCAT, "Concat"
+
+    def check(self) -> None:
+        k, k_nope, k_rope = self.k, self.k_nope, self.k_rope
+        expect.dtype("k_nope", k_nope, k.dtype)
+        expect.dtype("k_rope", k_rope, k.dtype)
+        expect.rank("k_nope", k_nope, (3,), "[tokens, heads, nope_dim]")
+        expect.rank("k_rope", k_rope, (3,), "[tokens, 1, rope_dim]")
+        tokens, heads, width = k_nope.shape
+        expect.shape("k_rope", k_rope, [tokens, 1, k_rope.shape[2]], "k_nope", k_nope)
+        expect.shape("k", k, [tokens, heads, width + k_rope.shape[2]], "k_rope and k_nope", k_nope)
+
+    def compute(self) -> None:
+        _join(self.k, self.k_nope, self.k_rope)
+
+
+@dataclass
+class ConcatQ(Arguments):
+    out: Tensor
+    a: Tensor
+    b: Tensor
+    enable_pdl: bool | None
+
+    kernel, launcher = CONCAT, "Concat"
+
+    def check(self) -> None:
+        a, b = self.a, self.b
+        expect.rows("a", a)
+        expect.rows("b", b)
+        expect.dtype("b", b, a.dtype)
+        expect.shape("b", b, [*a.shape[:-1], b.shape[-1]], "a", a)
+        expect.dtype("out", self.out, a.dtype)
+        expect.shape("out", self.out, [*a.shape[:-1], a.shape[-1] + b.shape[-1]], "b and a", a)
+
+    def compute(self) -> None:
+        _join(self.out, self.a, self.b)
+
+
+@dataclass
+class Upload(Arguments):
+    input: Tensor
+    output: Tensor
+    enable_pdl: bool | None
+
+    kernel, launcher, on_cpu = UPLOAD, "Upload", ("input",)
+
+    def check(self) -> None:
+        input, output = self.input, self.output
+        if input.device.type != "cpu":
+            raise ValueError(f"input must be on the CPU, got {input.device}")
+        expect.like("output", output, "input", input)
+        for name, value in (("input", input), ("output", output)):
+            if not value.is_contiguous():
+                raise ValueError(f"{name} must be contiguous, got strides {list(value.stride())}")
+        if (size := input.numel() * input.element_size()) > MAX_UPLOAD_BYTES:
+            raise ValueError(f"input must be at most {MAX_UPLOAD_BYTES} bytes, got {size}; use Tensor.copy_ for more")
+        if output.device == input.device:
+            expect.memory({"output": output}, {"input": input}, [("output", "input")])
+        else:
+            expect.memory({"input": input}, {}, [])
+
+    def compute(self) -> None:
+        self.output.copy_(self.input)
+
+
+_concat_k = declare("concat_mla_k(Tensor(a0!) k, Tensor k_nope, Tensor k_rope, bool? enable_pdl)", ConcatK)
+_concat_q = declare(
+    "concat_mla_absorb_q(Tensor a, Tensor b, Tensor(a2!) out, bool? enable_pdl)", ConcatQ, copies_inputs=True
+)
+_upload = declare("copy_to_gpu_no_ce(Tensor input, Tensor(a1!) output, bool? enable_pdl)", Upload)
 
 
 def concat_mla_k(k: Tensor, k_nope: Tensor, k_rope: Tensor, *, enable_pdl: bool | None = None) -> None:

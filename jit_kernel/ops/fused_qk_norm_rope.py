@@ -1,32 +1,94 @@
 """QK norm and RoPE on a packed QKV, with the angles computed in the kernel."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..checks import qk as checks
-from ..checks.expect import HALVES
-from ..checks.heads import HEAD_DIMS
-from ..kernel import Variant
-from ..probes import probe
-from .declare import BOTH, builtin_kernel
-from .dispatch import Op, dispatcher
+from ..jit.probes import probe
+from ..jit.template import Variant
+from . import expect, heads, steps
+from .builtin_kernel import BOTH, BuiltinKernel
+from .frequencies import frequencies
+from .op import Arguments, declare
 
-KERNEL = builtin_kernel("fused_qk_norm_rope", head_dim=HEAD_DIMS, interleave=BOTH, yarn=BOTH, dtype=HALVES)
+KERNEL = BuiltinKernel("fused_qk_norm_rope", head_dim=heads.HEAD_DIMS, interleave=BOTH, yarn=BOTH, dtype=expect.HALVES)
 
 
 def variant(head_dim: int, is_neox: bool, dtype: torch.dtype, yarn: bool) -> Variant:
     return {"head_dim": head_dim, "interleave": not is_neox, "yarn": bool(yarn), "dtype": dtype}
 
 
-_run = dispatcher(
-    Op(
-        "fused_qk_norm_rope",
-        KERNEL,
-        checks.fused_qk_norm_rope,
-        writes=("qkv",),
-        variant=lambda qkv, head_dim, is_neox, factor: variant(head_dim, is_neox, qkv.dtype, factor != 1),
-    )
+@dataclass
+class FusedQkNormRope(Arguments):
+    qkv: Tensor
+    num_heads_q: int
+    num_heads_k: int
+    num_heads_v: int
+    head_dim: int
+    eps: float
+    q_weight: Tensor
+    k_weight: Tensor
+    base: float
+    is_neox: bool
+    position_ids: Tensor
+    factor: float
+    low: float
+    high: float
+    attention_factor: float
+    rotary_dim: int | None
+    enable_pdl: bool | None
+
+    kernel, launcher, any_stride = KERNEL, "FusedQkNormRope", ("position_ids",)
+
+    def check(self) -> None:
+        qkv, head_dim = self.qkv, self.head_dim
+        expect.dtype("qkv", qkv, *expect.HALVES)
+        counts = {"num_heads_q": self.num_heads_q, "num_heads_k": self.num_heads_k, "num_heads_v": self.num_heads_v}
+        for name, count in counts.items():
+            expect.integer(name, count, 0, heads.MAX_HEADS)
+        heads.built_head_dim("head_dim", head_dim)
+        width = sum(counts.values()) * head_dim
+        if qkv.dim() != 2 or qkv.shape[1] != width:
+            raise ValueError(
+                f"qkv must have shape [tokens, {width}] for {' + '.join(map(str, counts.values()))} heads of "
+                f"{head_dim}, got {list(qkv.shape)}"
+            )
+        heads.head_weight("q_weight", self.q_weight, qkv, head_dim)
+        heads.head_weight("k_weight", self.k_weight, qkv, head_dim)
+        expect.dtype("position_ids", self.position_ids, *expect.INDICES)
+        expect.shape("position_ids", self.position_ids, qkv.shape[:1], "qkv", qkv)
+        if self.rotary_dim is not None:
+            expect.integer("rotary_dim", self.rotary_dim, 2, head_dim)
+            if self.rotary_dim % 2:
+                raise ValueError(f"rotary_dim must be even, got {self.rotary_dim}")
+        expect.number("eps", self.eps, at_least=0)
+        expect.number("base", self.base, above=0)
+        expect.number("factor", self.factor, above=0)
+
+    def variant(self) -> Variant:
+        return variant(self.head_dim, self.is_neox, self.qkv.dtype, self.factor != 1)
+
+    def compute(self) -> None:
+        device = self.qkv.device
+        # MPS and NPUs have no float64, which far positions need.
+        where = device if device.type in ("cuda", "meta") else torch.device("cpu")
+        rates = frequencies(self.base, self.rotary_dim or self.head_dim, self.factor, self.low, self.high, where)
+        angle = self.position_ids.to(where)[:, None] * rates
+        cos, sin = ((wave * self.attention_factor).float().to(device) for wave in (angle.cos(), angle.sin()))
+        packed = steps.as_heads(self.qkv, 1, self.head_dim)
+        q, k = packed[:, : self.num_heads_q], packed[:, self.num_heads_q : self.num_heads_q + self.num_heads_k]
+        for part, weight in ((q, self.q_weight), (k, self.k_weight)):
+            part.copy_(steps.rotate(steps.normalize(part, weight, self.eps), cos, sin, self.is_neox))
+
+
+_run = declare(
+    "fused_qk_norm_rope(Tensor(a0!) qkv, SymInt num_heads_q, SymInt num_heads_k, SymInt num_heads_v, SymInt head_dim, "
+    "float eps, Tensor q_weight, Tensor k_weight, float base, bool is_neox, Tensor position_ids, float factor, "
+    "float low, float high, float attention_factor, SymInt? rotary_dim, bool? enable_pdl)",
+    FusedQkNormRope,
+    aliases=["fused_qk_norm_rope_out"],
 )
 
 

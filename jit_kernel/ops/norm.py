@@ -1,41 +1,129 @@
 """RMSNorm over the last dimension, with its residual, Gemma and float8 forms."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import outputs
-from ..checks import expect
-from ..checks import norm as checks
-from ..kernel import Variant
-from ..probes import probe
-from .declare import BOTH, builtin_kernel
-from .dispatch import Op, Routes, dispatcher
+from ..jit.probes import probe
+from ..jit.template import Variant
+from . import expect, outputs, steps
+from .builtin_kernel import BOTH, BuiltinKernel
+from .op import Arguments, declare
 
-KERNEL = builtin_kernel("rmsnorm", row_size=("small", "medium", "large"), add=BOTH, quant=BOTH, dtype=expect.FLOATS)
+MAX_WIDTH = 1 << 27
+
+# The bytes of a row that a block holds in its registers. A larger row is read twice.
+_HELD_BYTES = {"small": 8192, "medium": 32768}
+
+
+def _macros(row_size: str, add: bool, quant: bool, dtype: torch.dtype) -> Variant:
+    chunks = 4 if row_size == "medium" or (quant and not add) else 2  # of 16 bytes, per thread at a time
+    threads = _HELD_BYTES[row_size] // (16 * chunks) if row_size in _HELD_BYTES else 512
+    return {"chunks": chunks, "max_threads": threads, "op": "fused_add_" * add + "rmsnorm" + "_quant" * quant}
+
+
+KERNEL = BuiltinKernel(
+    "rmsnorm", macros=_macros, row_size=(*_HELD_BYTES, "large"), add=BOTH, quant=BOTH, dtype=expect.FLOATS
+)
 
 
 def variant(hidden_size: int, dtype: torch.dtype, *, add: bool = False, quant: bool = False) -> Variant:
-    expect.integer("hidden_size", hidden_size, 0, checks.MAX_WIDTH)
+    expect.integer("hidden_size", hidden_size, 0, MAX_WIDTH)
     row_bytes = hidden_size * (4 if dtype == torch.float32 else 2)
-    # What a block holds in registers: see ops/rmsnorm/params.h.
-    row_size = "small" if row_bytes <= 8192 else "medium" if row_bytes <= 32768 else "large"
+    row_size = next((name for name, held in _HELD_BYTES.items() if row_bytes <= held), "large")
     return {"row_size": row_size, "add": add, "quant": quant, "dtype": dtype}
 
 
-def _declare(name: str, check: Callable[..., None], *writes: str) -> Routes:
-    form = {"add": "residual" in writes, "quant": "scale_out" in writes}
-    return dispatcher(Op(name, KERNEL, check, writes, lambda input: variant(input.shape[-1], input.dtype, **form)))
+@dataclass
+class Norm(Arguments):
+    input: Tensor
+    weight: Tensor
+    eps: float
+    enable_pdl: bool | None
+    out: Tensor | None = None  # None to write the input
+    residual: Tensor | None = None
+    scale: Tensor | None = None
+    scale_out: Tensor | None = None
+    weight_offset: float = 0.0
+
+    kernel, launcher, may_be_same = KERNEL, "Norm", (("out", "input"),)
+    quant = False
+
+    def check(self) -> None:
+        input = self.input
+        expect.dtype("input", input, *expect.FLOATS)
+        expect.rows("input", input)
+        if input.shape[-1] > MAX_WIDTH:
+            raise ValueError(f"input must be at most {MAX_WIDTH} wide, got {list(input.shape)}")
+        expect.dtype("weight", self.weight, input.dtype, torch.float32)
+        expect.shape("weight", self.weight, input.shape[-1:], "input", input)
+        expect.number("eps", self.eps, at_least=0)
+        if self.residual is not None:
+            expect.like("residual", self.residual, "input", input)
+        if self.out is not None:
+            expect.like("out", self.out, "input", input, expect.FLOAT8 if self.quant else input.dtype)
+
+    def variant(self) -> Variant:
+        return variant(self.input.shape[-1], self.input.dtype, add=self.residual is not None, quant=self.quant)
+
+    def _normalized(self) -> Tensor:
+        x = self.input.float()
+        if self.residual is not None:
+            x = x + self.residual.float()
+            self.residual.copy_(x)
+        return steps.normalize(x, self.weight, self.eps, self.weight_offset)
+
+    def compute(self) -> None:
+        (self.input if self.out is None else self.out).copy_(self._normalized())
 
 
-_rmsnorm = _declare("rmsnorm", checks.rmsnorm, "out")
-_gemma = _declare("gemma_rmsnorm", checks.rmsnorm, "out")
-_add = _declare("fused_add_rmsnorm", checks.fused_add_rmsnorm, "input", "residual")
-_gemma_add = _declare("gemma_fused_add_rmsnorm", checks.fused_add_rmsnorm, "input", "residual")
-_quant = _declare("rmsnorm_quant", checks.rmsnorm_quant, "out", "scale_out")
-_add_quant = _declare("fused_add_rmsnorm_quant", checks.fused_add_rmsnorm_quant, "residual", "out", "scale_out")
+class QuantNorm(Norm):
+    quant = True
+
+    def check(self) -> None:
+        super().check()
+        if self.scale is None:
+            expect.of_type("scale_out", self.scale_out, "Tensor")
+            assert self.scale_out is not None
+            expect.dtype("scale_out", self.scale_out, torch.float32)
+            expect.shape("scale_out", self.scale_out, [*self.input.shape[:-1], 1], "input", self.input)
+            return
+        expect.dtype("scale", self.scale, torch.float32)
+        if self.scale.numel() != 1:
+            raise ValueError(
+                f"scale must hold one value, or be None for one per row, got shape {list(self.scale.shape)}"
+            )
+        if self.scale_out is not None:
+            raise ValueError("scale_out receives computed scales, so it cannot be given with a static scale")
+
+    def compute(self) -> None:
+        assert self.out is not None
+        y = self._normalized()
+        if self.scale_out is not None:
+            peak = y.abs().amax(-1, keepdim=True) if y.shape[-1] else torch.zeros_like(self.scale_out)
+            self.scale_out.copy_((peak / steps.LARGEST_FLOAT8).clamp(min=1e-12))
+        self.out.copy_(steps.to_float8(y, self.scale_out if self.scale is None else self.scale.reshape(())))
+
+
+_PLAIN = "(Tensor input, Tensor weight, float eps, Tensor(a3!) out, bool? enable_pdl)"
+_ADD = "(Tensor(a0!) input, Tensor(a1!) residual, Tensor weight, float eps, bool? enable_pdl)"
+_rmsnorm = declare(f"rmsnorm{_PLAIN}", Norm, copies_inputs=True, aliases=["rms_norm", "triton_one_pass_rms_norm"])
+_gemma = declare(f"gemma_rmsnorm{_PLAIN}", Norm, copies_inputs=True, weight_offset=1.0)
+_add = declare(f"fused_add_rmsnorm{_ADD}", Norm)
+_gemma_add = declare(f"gemma_fused_add_rmsnorm{_ADD}", Norm, weight_offset=1.0)
+_quant = declare(
+    "rmsnorm_quant(Tensor input, Tensor weight, Tensor? scale, float eps, Tensor(a4!) out, Tensor(a5!)? scale_out, "
+    "bool? enable_pdl)",
+    QuantNorm,
+    copies_inputs=True,
+)
+_add_quant = declare(
+    "fused_add_rmsnorm_quant(Tensor input, Tensor(a1!) residual, Tensor weight, Tensor? scale, float eps, "
+    "Tensor(a5!) out, Tensor(a6!)? scale_out, bool? enable_pdl)",
+    QuantNorm,
+)
 
 
 def rmsnorm(

@@ -1,40 +1,126 @@
 """RoPE from tables, for any head size."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import outputs
-from ..checks import rotary as checks
-from ..checks.expect import FLOATS
-from ..kernel import Variant
-from ..probes import probe
-from .declare import BOTH, builtin_kernel
-from .dispatch import Op, Routes, dispatcher
+from ..jit.probes import probe
+from ..jit.template import Variant
+from . import expect, heads, outputs, steps
+from .builtin_kernel import BOTH, BuiltinKernel
+from .op import Arguments, declare
 
-KERNEL = builtin_kernel("rotary", interleave=BOTH, dtype=FLOATS)
+KERNEL = BuiltinKernel("rotary", macros=lambda **_: {"op": "rotary_embedding"}, interleave=BOTH, dtype=expect.FLOATS)
 
 
 def variant(is_neox: bool, dtype: torch.dtype) -> Variant:
     return {"interleave": not is_neox, "dtype": dtype}
 
 
-def _by_token(check: Callable[..., None], *, is_neox: bool) -> Routes:
-    return dispatcher(Op(check.__name__, KERNEL, check, ("out",), lambda x: variant(is_neox, x.dtype)))
+@dataclass
+class ByPosition(Arguments):
+    positions: Tensor
+    query: Tensor
+    key: Tensor | None
+    head_size: int
+    cos_sin_cache: Tensor
+    is_neox: bool
+    enable_pdl: bool | None
+
+    kernel, launcher, any_stride = KERNEL, "RotaryByPosition", ("positions",)
+
+    def check(self) -> None:
+        expect.dtype("positions", self.positions, *expect.INDICES)
+        expect.rank("positions", self.positions, (1, 2), "[tokens] or [batch, tokens]")
+        expect.integer("head_size", self.head_size, 1, heads.MAX_HEAD_DIM)
+        expect.dtype("query", self.query, *expect.FLOATS)
+        for name, part in (("query", self.query), ("key", self.key)):
+            if part is not None:
+                expect.dtype(name, part, self.query.dtype)
+                heads.count_heads(name, part, tuple(self.positions.shape), self.head_size, "positions")
+        heads.angle_table(self.cos_sin_cache, self.query, self.head_size)
+
+    def variant(self) -> Variant:
+        return variant(self.is_neox, self.query.dtype)
+
+    def compute(self) -> None:
+        cos, sin = steps.look_up(self.cos_sin_cache, self.positions.unsqueeze(-1))
+        for part in (self.query, self.key):
+            if part is not None:
+                front = steps.as_heads(part, self.positions.dim(), self.head_size)[..., : self.cos_sin_cache.shape[1]]
+                front.copy_(steps.rotate(front, cos, sin, self.is_neox))
 
 
-_adjacent = _by_token(checks.apply_rotary_embedding, is_neox=False)
-_halves = _by_token(checks.apply_rotary_emb, is_neox=True)
-_by_position = dispatcher(
-    Op(
-        "rotary_embedding",
-        KERNEL,
-        checks.rotary_embedding,
-        writes=("query", "key"),
-        variant=lambda query, is_neox: variant(is_neox, query.dtype),
-    )
+@dataclass
+class ByToken(Arguments):
+    x: Tensor
+    cos: Tensor
+    sin: Tensor
+    out: Tensor
+    enable_pdl: bool | None
+    is_neox: bool
+    interleaved: bool = False
+
+    kernel, launcher, may_be_same = KERNEL, "RotaryByToken", (("out", "x"),)
+
+    def _check_table(self) -> None:
+        cos, tokens, dim = self.cos, self.x.shape[-3], self.x.shape[-1]
+        if self.is_neox:
+            rows = cos.shape[1::2] if cos.dim() == 4 and cos.shape[0] == cos.shape[2] == 1 else cos.shape
+            if len(rows) == 2 and rows[0] >= tokens and rows[1] == dim:
+                return
+            expected = f"[rows, {dim}] or [1, rows, 1, {dim}] with at least {tokens} rows"
+        elif cos.shape == (tokens, dim // 2) or (self.interleaved and cos.shape == (tokens, dim)):
+            return
+        else:
+            expected = f"[{tokens}, {dim // 2}], or [{tokens}, {dim}] with interleaved=True,"
+        raise ValueError(f"cos must have shape {expected} to match x {list(self.x.shape)}, got {list(cos.shape)}")
+
+    def check(self) -> None:
+        x = self.x
+        expect.dtype("x", x, *expect.FLOATS)
+        layout = "[tokens, heads, dim] or " * (not self.is_neox) + "[batch, tokens, heads, dim]"
+        expect.rank("x", x, (4,) if self.is_neox else (3, 4), layout)
+        if x.shape[-1] % 2 or not 0 < x.shape[-1] <= heads.MAX_HEAD_DIM:
+            raise ValueError(f"x must have an even last dimension from 2 to {heads.MAX_HEAD_DIM}, got {list(x.shape)}")
+        heads.count_heads("x", x, tuple(x.shape[:-2]), x.shape[-1], "itself")
+        expect.dtype("cos", self.cos, x.dtype, torch.float32)
+        self._check_table()
+        expect.like("sin", self.sin, "cos", self.cos)
+        expect.like("out", self.out, "x", x)
+
+    def variant(self) -> Variant:
+        return variant(self.is_neox, self.x.dtype)
+
+    def compute(self) -> None:
+        x, cos, sin = self.x.float(), self.cos, self.sin
+        if self.is_neox:
+            cos, sin = (table.flatten(0, -2)[: x.shape[1], None].float() for table in (cos, sin))
+            first, second = x.chunk(2, dim=-1)
+            self.out.copy_(x * cos + torch.cat([-second, first], dim=-1) * sin)
+        else:
+            step = 2 if cos.shape[1] == x.shape[-1] else 1
+            self.out.copy_(steps.rotate(x, cos[:, ::step], sin[:, ::step], is_neox=False))
+
+
+_by_position = declare(
+    "rotary_embedding(Tensor positions, Tensor(a1!) query, Tensor(a2!)? key, SymInt head_size, Tensor cos_sin_cache, "
+    "bool is_neox, bool? enable_pdl)",
+    ByPosition,
+)
+_adjacent = declare(
+    "apply_rotary_embedding(Tensor x, Tensor cos, Tensor sin, bool interleaved, Tensor(a4!) out, bool? enable_pdl)",
+    ByToken,
+    copies_inputs=True,
+    is_neox=False,
+)
+_halves = declare(
+    "apply_rotary_emb(Tensor x, Tensor cos, Tensor sin, Tensor(a3!) out, bool? enable_pdl)",
+    ByToken,
+    copies_inputs=True,
+    is_neox=True,
 )
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from jit_kernel import gpu
-from jit_kernel.build import toolchain
 from jit_kernel.errors import ToolchainError
-from jit_kernel.kernel import KERNELS
+from jit_kernel.jit.build import toolchain
+from jit_kernel.jit.template import KERNELS
+from jit_kernel.runtime import gpu
 
 from .support import Compiler, Project
 
@@ -35,7 +35,7 @@ def pretend_gpus(monkeypatch):
 
     def install(*archs, driver=(13, 0)):
         monkeypatch.setattr(gpu, "available", lambda: True)
-        monkeypatch.setattr(gpu, "driver_version", lambda: driver)
+        monkeypatch.setattr("jit_kernel.arch.driver_version", lambda: driver)
         monkeypatch.setattr(gpu, "device_index", lambda device=None: device or 0)
         monkeypatch.setattr(gpu, "device_arch", lambda device=None: archs[device or 0])
         monkeypatch.setattr("tvm_ffi.Module.implements_function", lambda self, name: False)

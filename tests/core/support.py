@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import jit_kernel as jk
-from jit_kernel.cache.store import writable_store
+from jit_kernel.jit.cache.store import writable_cache
 
 ANSWER = """
 #include <tvm/ffi/c_api.h>
@@ -99,6 +99,10 @@ def wait_for(condition):
         time.sleep(0.01)
 
 
+def is_running(pid):
+    return os.path.exists(f"/proc/{pid}/exe")
+
+
 def _with_environment(environment, function, *args):
     os.environ.clear()
     os.environ.update(environment)
@@ -127,7 +131,8 @@ def python(code, *args, prefix=(), cwd=None, **environment):
 
 
 def only_entry():
-    [entry] = writable_store().entries()
+    """Besides the host runtime, which a prewarm adds."""
+    [entry] = (entry for entry in writable_cache().entries() if not entry.name.startswith("host_runtime"))
     return entry
 
 

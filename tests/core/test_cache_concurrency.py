@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jit_kernel as jk
-from jit_kernel.cache import upkeep
-from jit_kernel.cache.store import writable_store
+from jit_kernel.jit.cache import upkeep
+from jit_kernel.jit.cache.store import writable_cache
 
-from .support import Project, in_processes, only_entry, python, start
+from .support import Project, in_processes, is_running, only_entry, python, start, wait_for
 
 
 def test_eight_processes_compile_once(project, compiler):
@@ -51,7 +51,7 @@ def test_locks_that_do_nothing_or_raise(project, compiler, code):
 
     def watch():
         while not done.wait(0.001):
-            faults.extend(filter(None, map(upkeep.damage, writable_store().entries())))
+            faults.extend(filter(None, map(upkeep.damage, writable_cache().entries())))
 
     with ThreadPoolExecutor(1) as pool:
         watcher = pool.submit(watch)
@@ -64,17 +64,17 @@ def test_locks_that_do_nothing_or_raise(project, compiler, code):
 
 
 @pytest.mark.parametrize("when", ["before-compile", "after-compile", "before-link", "after-link"])
-def test_the_builder_is_killed_and_its_compiler_runs_on(project, compiler, monkeypatch, when):
+def test_the_builder_is_killed_and_takes_its_compiler_along(project, compiler, monkeypatch, when):
     monkeypatch.setenv("JIT_KERNEL_LOCK_TIMEOUT", "10")
     compiler.pause(when)
     builder = start(Project.answer, project)
-    orphan = compiler.wait_until_paused()
+    compiler_pid = compiler.wait_until_paused()
     builder.kill()
     builder.join()
+    wait_for(lambda: not is_running(compiler_pid))
     assert project.answer() == 42
-    os.kill(orphan, 0)
-    [abandoned] = writable_store().abandoned_staging()
-    upkeep.prune(writable_store())
+    [abandoned] = writable_cache().store(1).abandoned_staging()
+    upkeep.prune(writable_cache())
     assert not abandoned.exists()
 
 
@@ -132,7 +132,7 @@ def test_clearing_leaves_a_live_build_alone(project, compiler):
     compiler.pause("before-link")
     builder = start(Project.answer, project)
     compiler.wait_until_paused()
-    upkeep.prune(writable_store(), max_bytes=0)
+    upkeep.prune(writable_cache(), max_bytes=0)
     compiler.resume()
     builder.join(60)
     assert builder.exitcode == 0 and compiler.compiles == 1
@@ -146,6 +146,6 @@ def test_prune_while_others_build_and_load(project):
     with ThreadPoolExecutor(1) as pool:
         loaders, removed = pool.submit(in_processes, keep_loading, [(project,)] * 3), 0
         while not loaders.done():
-            removed += len(upkeep.prune(writable_store(), max_bytes=0))
+            removed += len(upkeep.prune(writable_cache(), max_bytes=0))
             threading.Event().wait(0.05)
     assert loaders.result() == [{42}] * 3 and removed

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jit_kernel as jk
-from jit_kernel import dynlib
-from jit_kernel.cache import upkeep
-from jit_kernel.cache.entry import digest, read_manifest, write_entry
+from jit_kernel.jit import dynlib
+from jit_kernel.jit.cache import upkeep
+from jit_kernel.jit.cache.entry import digest, read_manifest, write_entry
 
 from .support import Project, in_processes, only_entry, python, snapshot, wait_for
 
@@ -175,7 +175,10 @@ def test_a_read_only_cache_with_no_compiler_no_path_and_no_home(project, cache, 
     prefix = mounted('mount --bind -o ro "$0" "$0" && unset CXX && export PATH= HOME="$0"')
     hit, miss = python(LOAD + "    print(load()); print(load('other'))", project.source, prefix=prefix).splitlines()
     assert hit == "42"
-    assert all(words in miss for words in ("other is not in the cache", "no C++ compiler", "jit-kernel prewarm"))
+    assert all(
+        words in miss
+        for words in ("other is not in the cache", "no C++ compiler", "jit-kernel prewarm", "JIT_KERNEL_RECORD")
+    )
     prefix = mounted('mount --bind -o ro "$0" "$0"')
     assert "Read-only file system" in python(LOAD + "    print(load('other'))", project.source, prefix=prefix)
 
@@ -199,14 +202,15 @@ def test_a_folder_writable_by_everyone_is_refused(project, level):
         project.load()
 
 
-def test_what_we_create_only_its_owner_can_write_and_everyone_can_read(project, cache):
-    before = os.umask(0)
+@pytest.mark.parametrize(("umask", "wanted"), [(0, {0o775, 0o664}), (0o022, {0o755, 0o644})])
+def test_what_we_create_follows_the_umask_but_is_never_writable_by_everyone(project, cache, umask, wanted):
+    before = os.umask(umask)
     try:
         project.load()
     finally:
         os.umask(before)
     modes = {path.stat().st_mode & 0o777 for path in (cache, *cache.rglob("*"))}
-    assert modes == {0o755, 0o644}
+    assert modes == wanted
 
 
 def test_read_only_caches_are_searched_first_and_never_written(project, compiler, cache, tmp_path, monkeypatch, caplog):

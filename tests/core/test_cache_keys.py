@@ -3,12 +3,14 @@
 import os
 import shlex
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
 import jit_kernel as jk
-from jit_kernel.build.spec import INCLUDE_DIR
+from jit_kernel.jit.build import scan
+from jit_kernel.jit.build.spec import INCLUDE_DIR
 
 from .support import ANSWER, python
 
@@ -40,6 +42,23 @@ def test_however_the_header_is_included(project, compiler, directive):
         assert project.answer(extra_cflags=flags) == answer
     compiles = compiler.compiles
     assert project.answer(extra_cflags=flags) == 2 and compiler.compiles == compiles
+
+
+@pytest.mark.parametrize("change", ["edited", "shadowed", "shadowed from a new folder"])
+def test_a_scan_that_is_reused_still_notices(project, tmp_path, monkeypatch, change):
+    monkeypatch.setattr(scan, "SETTLED_NS", 0)  # as for files that were written long ago
+    (project.folder / "outer.h").write_text("#include <nested/inner.h>")
+    (tmp_path / "first" / ("nested" if change == "shadowed" else "")).mkdir(parents=True)
+    what = [project.source], [], [str(tmp_path / "first"), str(project.folder)]
+    before = scan.scan(*what)
+    assert scan.scan(*what) is before
+    time.sleep(0.02)  # past the file system's clock tick
+    if change == "edited":
+        project.set_answer(43)
+    else:
+        (tmp_path / "first" / "nested").mkdir(exist_ok=True)
+        (tmp_path / "first" / "nested" / "inner.h").touch()
+    assert scan.scan(*what).trail_json != before.trail_json
 
 
 def test_a_forced_include(project):

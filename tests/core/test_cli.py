@@ -10,11 +10,10 @@ import time
 import pytest
 
 import jit_kernel as jk
-from jit_kernel import gpu
-from jit_kernel.cache.store import writable_store
 from jit_kernel.cli import main
+from jit_kernel.jit.cache.store import PREBUILT, writable_cache
+from jit_kernel.runtime import gpu
 
-from ..conftest import ROOT
 from .support import only_entry
 
 ROTARY = ["rotary_embedding", "--arch", "90", "--dtype", "float16"]
@@ -47,10 +46,9 @@ def test_prewarm_check_and_list(run, cache):
     assert "interleave=0 dtype=float32: not cached" in run("list", "rotary", "--arch", 90, "--variants")
 
 
-def test_prewarm_rebuilds_what_another_toolchain_made(run, compiler, monkeypatch):
+def test_prewarm_rebuilds_what_another_toolchain_made(run, monkeypatch, nvcc):
     run("prewarm", "upload", "--arch", 90)
-    compiler.hook("before-version", "echo another compiler; exit")
-    compiler.path.touch()
+    monkeypatch.setenv("JIT_KERNEL_COMPILER", "nvcc")
     assert "1 cached" in run("prewarm", "upload", "--arch", 90, "--check")
     assert "1 built" in run("prewarm", "upload", "--arch", 90)
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -128,7 +126,7 @@ def test_verify_and_prune_damage(run, project):
 def test_prune_by_age_and_size_removes_the_least_recently_used(run, project):
     for days in (1, 10, 20, 40):
         project.load(f"aged{days}")
-        [entry] = [entry for entry in writable_store().entries() if entry.name.startswith(f"aged{days}-")]
+        [entry] = [entry for entry in writable_cache().entries() if entry.name.startswith(f"aged{days}-")]
         for file in entry.iterdir():
             os.utime(file, (time.time() - days * 86400, time.time() - 50 * 86400))
     run("cache", "verify")  # does not count as use
@@ -148,30 +146,91 @@ def test_clear_removes_only_what_it_made(run, project, cache):
     for other in others:
         other.write_text("keep")
     assert "removed 1 entries" in run("cache", "clear")
-    assert not writable_store().entries() and all(other.read_text() == "keep" for other in others)
+    assert not writable_cache().entries() and all(other.read_text() == "keep" for other in others)
 
 
-def test_doctor(run, device, monkeypatch):
+def test_doctor(run, real_device, monkeypatch):
     findings = {item["check"]: item for item in run("doctor", "--json")}
     assert findings["trial"]["status"] == "ok" and ("it runs" in findings["trial"]["detail"]) == gpu.available()
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert "install g++" in run("doctor", status=1)
-    monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
     assert "note    C++ compiler" in run("doctor")
+    monkeypatch.setattr(PREBUILT, "root", PREBUILT.root / "absent")
+    assert "problem host runtime     CXX names 'no-such-compiler', which was not found; install g++" in run(
+        "doctor", status=1
+    )
     monkeypatch.setenv("JIT_KERNEL_COMPILER", "gcc")
     assert "JIT_KERNEL_COMPILER must be" in run("doctor", status=1)
 
 
-def test_demo_says_what_ran(run, device, cache):
+def test_demo_says_what_ran(run, real_device, cache):
     printed = run("demo")
     assert ("the CUDA kernel" if gpu.available() else "the plain-torch version") in printed
     assert ("bandwidth" in printed) == gpu.available() and "cold load" in printed and not cache.exists()
-    error, rounding = (float(word.strip(")")) for word in printed.split() if "e-0" in word)
-    assert error <= 1.1 * rounding
+    error, rounding = (float(word.strip(")")) for word in printed.partition("error: ")[2].split() if "e-0" in word)
+    assert error <= 1.1 * rounding and "from this string" in printed and ("launched: " in printed) == gpu.available()
 
 
-def test_the_tutorial_kernel(run, device):
-    example = ROOT / "examples" / "own_kernel" / "softcap.py"
-    assert "4 built" in run("prewarm", "softcap", "--import", example, "--arch", 90)
-    printed = subprocess.check_output([sys.executable, example], text=True)
-    assert printed.strip() == ("ran the kernel" if gpu.available() else "ran the torch fallback")
+@pytest.mark.parametrize(
+    ("words", "kernel"),
+    [
+        (["rms_norm"], "rmsnorm"),
+        (["fused_qk_norm_rope_out"], "fused_qk_norm_rope"),
+        (["--arch", 80, 90, "rmsnorm"], "rmsnorm"),
+        (["--dtype", "float16", "silu_and_mul"], "activation"),
+        (["--import", "json", "upload"], "upload"),
+    ],
+)
+def test_names_are_found_however_they_are_given(run, words, kernel):
+    assert list(run("list", *words, "--json")) == [kernel]
+
+
+def test_a_model_narrows_only_the_built_in_kernels(run, tmp_path, caplog):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "dtype": "float16"}))
+    (tmp_path / "mine.py").write_text(
+        "import jit_kernel as jk\njk.Kernel('rotary', source='__global__ void rotary() {}', axes={'n': [1, 2]})"
+    )
+    listed = run("list", "rotary", "upload", "--import", tmp_path / "mine.py", "--model", tmp_path, "--json")
+    assert {name: len(kernel["variants"]) for name, kernel in listed.items()} == {"jit_kernel.rotary": 1, "rotary": 2}
+    assert "no variant of upload matches" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "status"),
+    [
+        (["prewarm", "nothing", "--arch", 90], "", 2),
+        (["prewarm", "--no-such-flag"], "", 2),
+        (["prewarm", "upload"], "", 1),
+        (["list"], "raise KeyError('broken')", 2),
+        (["list"], "raise SystemExit(0)", 2),
+        (["list"], "import os; print('from Python'); os.write(1, b'from C')", 0),
+    ],
+)
+def test_json_comes_on_every_path(capfd, cache, tmp_path, monkeypatch, words, code, status):
+    monkeypatch.setattr(gpu, "available", lambda: False)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "noisy.py").write_text(code)
+    with pytest.raises(SystemExit) as caught:
+        sys.exit(main([*map(str, words), "--import", str(tmp_path / "noisy.py"), "--json"]))
+    assert caught.value.code == status and ("error" in json.loads(capfd.readouterr().out)) == bool(status)
+
+
+def test_prune_says_how_it_read_its_limits_and_can_rehearse(run, project):
+    project.load()
+    printed = run("cache", "prune", "--max-age", "6M", "--max-size", "500", "--dry-run")
+    assert all(words in printed for words in ("last 6 minutes", "at most 500 bytes", "would remove 1 entries"))
+    assert only_entry()
+
+
+def test_inspect(run, tmp_path):
+    source = """extern "C" __global__ void mine(volatile float* x) {
+      __shared__ volatile float held[100];
+      float v[64];
+      _Pragma("unroll") for (int i = 0; i < 64; ++i) v[i] = x[i];
+      held[threadIdx.x] = 1;
+      _Pragma("unroll") for (int i = 0; i < 64; ++i) x[i] = v[63 - i] + held[i];
+    }"""
+    jk.Kernel("mine", source=source, extra_cuda_cflags=["--maxrregcount=24"])
+    used = run("inspect", "mine", "--arch", 90, "--json", "--output", tmp_path / "out")["mine sm_90"]["mine"]
+    assert (used["registers"], used["shared_bytes"]) == (24, 400) and used["spill_store_bytes"] > 100
+    assert (tmp_path / "out" / "mine_sm_90.cubin").read_bytes().startswith(b"\x7fELF")
+    assert "jk_copy_to_gpu_no_ce_tiny" in run("inspect", "upload", "--arch", 90)

@@ -1,8 +1,11 @@
+import cloudpickle
 import pytest
 import torch
 from torch import Tensor
 
 import jit_kernel as jk
+
+from .support import python
 
 
 @jk.register_custom_op(out_shape="x")
@@ -50,13 +53,41 @@ def test_defining_a_function_again_replaces_its_op():
         assert torch.ops.jit_kernel.shifted(torch.zeros(1)) == amount
 
 
+def test_an_op_may_be_named_like_a_built_in_one():
+    code = """if True:
+        import torch, jit_kernel as jk
+        for _ in range(2):
+            @jk.register_custom_op(out_shape="x")
+            def rmsnorm(x: torch.Tensor) -> torch.Tensor:
+                return x + 1
+        both = torch.compile(lambda x: rmsnorm(x) + jk.rmsnorm(x, x, 0), fullgraph=True, backend="aot_eager")
+        print(both(torch.ones(1)).item(), torch.ops.jit_kernel.rmsnorm(torch.ones(1)).item())"""
+    assert python(code) == "3.0 2.0"
+
+
+def test_a_local_op_survives_cloudpickle():
+    amount = 5
+
+    @jk.register_custom_op(out_shape="x")
+    def travelling(x: Tensor) -> Tensor:
+        return x + amount
+
+    pickled = cloudpickle.dumps(travelling)
+    assert cloudpickle.loads(pickled)(torch.zeros(1)) == travelling(torch.zeros(1)) == 5
+    code = """if True:
+        import pickle, sys, torch
+        op = pickle.loads(bytes.fromhex(sys.argv[1]))
+        print(op(torch.zeros(1)).item(), torch.compile(op, fullgraph=True, backend="eager")(torch.ones(1)).item())"""
+    assert python(code, pickled.hex()) == "5.0 6.0"
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ({}, "needs out_shape or fake_impl"),
         ({"out_shape": "y"}, "must name an argument"),
         ({"out_shape": "x", "fake_impl": torch.empty_like}, "not both"),
-        ({"out_shape": "x", "op_name": "rmsnorm"}, "exists already"),
+        ({"out_shape": "x", "op_name": "opaque_scale"}, "exists already"),
         ({"out_shape": "x", "op_name": "a b"}, "identifier"),
         ({"out_shape": "x", "mutates_args": ["y"]}, "mutates_args"),
     ],

@@ -1,12 +1,13 @@
 """What importing does not do, and which layer may import which."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
 
 import jit_kernel as jk
-from jit_kernel.build.spec import INCLUDE_DIR
+from jit_kernel.jit.build.spec import INCLUDE_DIR
 
 from .support import python
 
@@ -17,16 +18,12 @@ LAYERS = [
     ["cli"],
     ["__init__"],
     ["warmup"],
-    ["selection"],
-    ["models"],
+    ["models", "reference"],
     ["ops"],
-    ["reference"],
-    ["kernel", "probes", "custom_op", "checks", "outputs", "frequencies", "limits"],
-    ["loader"],
-    ["resolve"],
-    ["build", "cache", "dynlib", "launchers"],
-    ["gpu", "ffi"],
-    ["settings", "errors", "once", "tracing"],
+    ["jit"],
+    ["runtime"],
+    ["arch", "settings"],
+    ["errors", "once"],
 ]
 ROW = {name: index for index, row in enumerate(LAYERS) for name in row}
 
@@ -51,12 +48,24 @@ def test_python_imports_run_one_way():
 
 
 def test_host_and_device_headers_stay_apart():
-    allowed = {"device": ("jit_kernel/device/",), "host": ("jit_kernel/host/", "tvm/ffi/extra/c_env_api.h", "dlfcn.h")}
+    allowed = {
+        "device": ("jit_kernel/device/",),
+        "host": ("jit_kernel/host/", "tvm/ffi/extra/c_env_api.h", "dlpack/", "dlfcn.h"),
+    }
     for side, prefixes in allowed.items():
         for file in (INCLUDE_DIR / "jit_kernel" / side).iterdir():
             for line in file.read_text().splitlines():
-                if line.startswith("#include"):
+                if line.startswith("#include") and file.name != "prelude.cuh":
                     assert line[len("#include <") :].startswith((*prefixes, "jit_kernel/types.h", "jit_kernel/heads.h"))
+
+
+def test_all_ptx_is_in_the_one_header_that_the_emulator_replaces():
+    assert [file.name for file in INCLUDE_DIR.rglob("*.cuh") if re.search(r"\basm\b", file.read_text())] == ["ptx.cuh"]
+
+
+def test_private_torch_names_are_used_in_one_file():
+    users = [file.name for file in PACKAGE.rglob("*.py") if re.search(r"\btorch(\.\w+)*\._(?!_)", file.read_text())]
+    assert users == ["torch_internals.py"]
 
 
 def test_import_makes_no_file_process_or_cuda_call(tmp_path):

@@ -1,5 +1,6 @@
 """Declarations, probes, and that every built-in variant compiles."""
 
+import pickle
 import random
 import time
 
@@ -7,9 +8,9 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel import gpu
-from jit_kernel.kernel import KERNELS
-from jit_kernel.ops.dispatch import OPS
+from jit_kernel.jit.template import KERNELS
+from jit_kernel.ops.op import OPS
+from jit_kernel.runtime import gpu
 
 BUILT_IN = {op.kernel.name: op.kernel for op in OPS.values()}
 
@@ -32,6 +33,7 @@ def test_axes_become_variants_flags_and_handles(kernel, compiler):
     assert len(kernel.variants()) == 16 and VARIANT in kernel.variants()
     module = kernel.load(arch=90, **VARIANT)
     assert module.answer() == 90000 + 128 + 2 + 500
+    assert pickle.loads(pickle.dumps(kernel)).load(arch=90, **VARIANT) is module
     assert kernel.load(arch="sm_90", **VARIANT | {"fast": 1}) is module and compiler.compiles == 1
     with pytest.raises(ValueError, match="size must be one of 64, 128, got 96"):
         kernel.load(arch=90, **VARIANT | {"size": 96})
@@ -47,13 +49,13 @@ def test_gpus_of_two_architectures_get_a_module_each(kernel, pretend_gpus):
 
 @pytest.mark.parametrize(
     ("name", "axes", "words"),
-    [("a b", {}, "identifier"), ("rmsnorm", {}, "declared already"), ("x", {"arch": [1]}, "axis name"),
-     ("x", {"n": []}, "must list"), ("x", {"n": "ab"}, "must list"), ("x", {"n": [torch.float64]}, "must list")],
+    [("a b", {}, "identifier"), ("mine", {}, "declared already"), ("x", {"arch": [1]}, "axis name"),
+     ("x", {"n": []}, "must list"), ("x", {"n": "ab"}, "must list"), ("x", {"n": [torch.complex64]}, "must list")],
 )  # fmt: skip
-def test_bad_declarations(project, name, axes, words):
+def test_bad_declarations(project, kernel, name, axes, words):
     with pytest.raises(ValueError, match=words):
         jk.Kernel(name, device_files=[project.inner], cpp_files=[project.source], axes=axes)
-    assert "x" not in KERNELS
+    assert all(name != "x" for name, _ in KERNELS)
 
 
 def test_a_probe_is_remembered_and_warns_once(kernel, pretend_gpus, compiler, caplog):
@@ -74,17 +76,17 @@ def test_a_probe_forgets_a_passing_failure(kernel, pretend_gpus, compiler, monke
     assert can_use()
 
 
-def test_built_in_probes(device, monkeypatch):
-    if device == "cpu" and gpu.available():
+def test_built_in_probes(real_device, monkeypatch):
+    if real_device == "cpu" and gpu.available():
         monkeypatch.setattr(gpu, "available", lambda: False)
     by_name = {"head_dim": 128, "is_neox": True, "dtype": torch.bfloat16, "hidden_size": 4096}
     for name in (name for name in jk.__all__ if name.startswith("can_use_")):
         can_use = getattr(jk, name)
         arguments = {key: by_name[key] for key in can_use.__wrapped__.__annotations__ if key in by_name}
-        assert can_use(**arguments) is (device == "cuda")
-        assert device == "cuda" or "no NVIDIA GPU" in jk.why_not(can_use, **arguments)
+        assert can_use(**arguments) is (real_device == "cuda")
+        assert real_device == "cuda" or "no NVIDIA GPU" in jk.why_not(can_use, **arguments)
     assert "head_dim must be one of 64, 80" in jk.why_not(jk.can_use_fused_qk_norm_rope, 72, True, torch.bfloat16)
-    assert jk.is_arch_support_pdl() is (device == "cuda" and torch.cuda.get_device_capability() >= (9, 0))
+    assert jk.is_arch_support_pdl() is (real_device == "cuda" and torch.cuda.get_device_capability() >= (9, 0))
 
 
 @pytest.mark.gpu

@@ -26,7 +26,7 @@ int text_size() { return sizeof(TEXT) - 1; }
 
 
 def test_plain_cpp_with_wrappers_needs_no_cuda(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr("jit_kernel.build.toolchain.find_cuda", lambda *args: pytest.fail("looked for CUDA"))
+    monkeypatch.setattr("jit_kernel.jit.build.toolchain.find_cuda", lambda *args: pytest.fail("looked for CUDA"))
     (tmp_path / "sum.h").write_text("""
         #include <span>
         template <int kScale, class T> double total(tvm::ffi::TensorView x) {
@@ -38,7 +38,7 @@ def test_plain_cpp_with_wrappers_needs_no_cuda(tmp_path, cache, monkeypatch):
     assert module.twice(torch.arange(5.0)) == 20
 
 
-def test_ordinary_cuda_with_awkward_paths_and_flags(tmp_path, monkeypatch, nvcc, device):
+def test_ordinary_cuda_with_awkward_paths_and_flags(tmp_path, monkeypatch, nvcc, real_device):
     folder = tmp_path / AWKWARD
     folder.mkdir()
     monkeypatch.setenv("JIT_KERNEL_CACHE_DIR", str(folder / "cache"))
@@ -48,11 +48,11 @@ def test_ordinary_cuda_with_awkward_paths_and_flags(tmp_path, monkeypatch, nvcc,
         "cuda_files": [folder / "a $b.cuh"],
         "cuda_wrappers": [("triple", "scale<3, float>"), ("text_size", "text_size")],
         "extra_cuda_cflags": [f'-DTEXT="{text}"', f"-I{folder}"],
-        "arch": None if device == "cuda" else 90,
+        "arch": None if real_device == "cuda" else 90,
     }
     module = jk.load_jit("scale", **options)
     assert module.text_size() == len(text)
-    if device == "cuda":
+    if real_device == "cuda":
         module.triple(x := torch.ones(32, device="cuda"))
         assert x.tolist() == [3] * 32
     monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
@@ -116,12 +116,49 @@ def test_separate_files_and_linked_archives(project, tmp_path):
 
 def test_relative_files_are_looked_up_in_include(cache):
     module = jk.load_jit(
-        "relative",
-        cpp_files=["jit_kernel/ops/upload/launch.cc"],
-        device_files=["jit_kernel/ops/upload/kernel.cuh"],
-        arch="sm_80",
+        "relative", cpp_files=["jit_kernel/host/launch.h"], device_files=["jit_kernel/types.h"], arch="sm_80"
     )
-    assert module.implements_function("copy_to_gpu_no_ce")
+    assert module.implements_function("jit_kernel_prepare")
+
+
+def test_strings_and_a_source_folder(project, nvcc):
+    module = jk.load_jit(
+        "strings",
+        cpp_files=["outer.h"],
+        cpp_sources=[
+            '#include "nested/inner.h"\nint twice() { return 2 * ANSWER; }  // é',
+            "bool idle() { return !TVMFFIEnvGetStream(kDLCUDA, 0); }",
+        ],
+        cpp_wrappers=[("twice", "twice"), ("idle", "idle")],
+        cuda_sources=["__global__ void nothing() {}\nint three() { return 3; }"],
+        cuda_wrappers=[("three", "three")],
+        source_dir=project.folder,
+        arch=90,
+    )
+    assert (module.twice(), module.idle(), module.three()) == (84, True, 3)
+
+
+def test_a_string_and_the_headers_that_it_names_are_in_the_key(project):
+    for answer, extra in ((1, 0), (2, 0), (2, 10)):
+        project.set_answer(answer)
+        source = ANSWER.replace("= ANSWER", f"= ANSWER + {extra}")
+        assert jk.load_jit("text", cpp_sources=[source], source_dir=project.folder).answer() == answer + extra
+
+
+def test_a_flag_for_another_tool_reaches_it(project):
+    project.set_answer("FOO")
+    assert project.answer(extra_cflags=["-Xpreprocessor", "-DFOO=7"]) == 7
+    with pytest.raises(ValueError, match="needs a value"):
+        project.load(extra_cflags=["-DFOO=1", "-Xpreprocessor"])
+    with pytest.raises(jk.CompileError):
+        project.load(extra_cflags=["-DFOO=1", "-MT"])
+
+
+def test_warnings_are_logged_with_their_source_line(project, caplog):
+    project.inner.write_text("#define ANSWER 1\n#warning mind the gap\n")
+    project.load()
+    [warning] = caplog.messages
+    assert f"{project.inner}:2:2: warning" in warning and "2 | #warning mind the gap" in warning
 
 
 @pytest.mark.parametrize(
@@ -132,6 +169,8 @@ def test_relative_files_are_looked_up_in_include(cache):
         (("x",), {"cpp_files": None}, ValueError, "needs cpp_files or cuda_files"),
         (("x",), {"cpp_files": "a.cc"}, TypeError, "cpp_files must be a list"),
         (("x",), {"cpp_files": ["missing.cc"]}, FileNotFoundError, "missing.cc"),
+        (("x",), {"cpp_sources": "int x;"}, TypeError, "cpp_sources must be a list"),
+        (("x",), {"source_dir": "/no/such/folder"}, FileNotFoundError, "source_dir"),
         (("x",), {"extra_cflags": "-O3"}, TypeError, "extra_cflags must be a list"),
         (("x",), {"extra_cflags": ["-DA\nbuild"]}, ValueError, "line break"),
         (("x",), {"extra_cflags": ["-I"]}, ValueError, "needs a value"),
@@ -156,7 +195,8 @@ def test_a_compile_error_leads_with_its_diagnostic_and_is_not_retried(project, c
     for _ in range(3):
         with pytest.raises(jk.CompileError) as caught:
             project.load(**options)
-    first, *_, last = str(caught.value).splitlines()
+    first, quoted, *_, last = str(caught.value).splitlines()
+    assert "constexpr int x" in quoted
     assert first.startswith(str(broken)) and "no_such_name" in first and not caught.value.transient
     assert "no_such_name" in Path(last.removeprefix("full log: ")).read_text()
     assert compiler.compiles == 1

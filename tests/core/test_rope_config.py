@@ -9,15 +9,22 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel import RopeConfig
-from jit_kernel.models import families
 from jit_kernel.models.config import ModelConfig
-from jit_kernel.selection import select
+from jit_kernel.warmup.selection import select
 
 SIZES = {"hidden_size": 1024, "num_attention_heads": 8, "max_position_embeddings": 32768}
 QWEN3 = {"model_type": "qwen3", **SIZES, "rope_theta": 1e6, "torch_dtype": "bfloat16"}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 32768}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 GEMMA3 = {"model_type": "gemma3_text", "hidden_size": 2560, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        "sliding_attention": {"rope_theta": 1e4},
+    },
+}
+DEEPSEEK_V4 = QWEN3 | {"model_type": "deepseek_v4", "rope_theta": 1e4, "rope_scaling": {"type": "yarn", **YARN}}
 CONFIGS = {
     "default": QWEN3,
     "linear": QWEN3 | {"rope_scaling": {"type": "linear", "factor": 2.5}},
@@ -43,14 +50,6 @@ CONFIGS = {
         "model_type": "qwen3_vl_text",
         **SIZES,
         "rope_scaling": {"rope_type": "default", "mrope_section": [30, 22, 12], "mrope_interleaved": True},
-    },
-    **{
-        f"defaults of {family}": {
-            "model_type": family + "_text" * family.startswith(("gemma3", "qwen3_vl", "qwen3_5")),
-            **SIZES,
-        }
-        | ({"qk_rope_head_dim": 64} if family == "deepseek_v3" else {})
-        for family in families.DEFAULTS
     },
 }
 
@@ -127,10 +126,20 @@ def test_flux_turns_each_part_of_a_head_by_its_own_axis(device):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        *(
-            ({"rope_scaling": {"type": kind, "factor": 2}}, f"'{kind}' is not supported")
-            for kind in ("dynamic", "longrope")
+        ({"rope_scaling": {"type": "axial"}}, "'axial' is not supported"),
+        (
+            {"rope_scaling": {"type": "longrope", "short_factor": [1]}},
+            "short_factor must list a number for each of the 64",
         ),
+        ({"rope_scaling": {"type": "yarn", "attn_factor": 0.9, **YARN}}, "attn_factor, which vLLM"),
+        ({"rope_scaling": {"type": "yarn", "novelty": 3, **YARN}}, "have novelty, which is not supported"),
+        ({"rope_novelty": 3}, "has rope_novelty, which may bear on RoPE"),
+        ({"rope_scaling": {"type": "yarn", **YARN}, "text_config": QWEN3}, "stands beside text_config"),
+        ({"rotary_dim": 32, "partial_rotary_factor": 0.5}, "rotary_dim is 32, but"),
+        ({"model_type": "dinov3_vit"}, "2-D RoPE"),
+        ({"model_type": "granitemoehybrid", "position_embedding_type": "nope"}, "has no RoPE"),
+        ({"model_type": "falcon", "alibi": True}, "has no RoPE: alibi"),
+        ({"model_type": "zamba2"}, "has no RoPE: use_mem_rope"),
         ({"rope_scaling": {"factor": 2}}, "no rope_type"),
         ({"rope_scaling": {"type": "linear"}}, "no factor"),
         ({"rope_scaling": "yarn"}, "rope_scaling .* must be an object"),
@@ -152,6 +161,116 @@ def test_nothing_is_guessed(changes, words):
         RopeConfig.from_hf(QWEN3 | changes)
 
 
+@pytest.mark.parametrize(
+    ("config", "layer_type", "wanted"),
+    [
+        (
+            {
+                "model_type": "mistral4",
+                "head_dim": 128,
+                "qk_rope_head_dim": 64,
+                "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5},
+            },
+            None,
+            (64, 64, 1e4, None),
+        ),
+        (DEEPSEEK_V4, "sliding_attention", (64, 64, 1e4, 32768)),
+        (DEEPSEEK_V4, "compress", (64, 64, 16e4, 131072)),
+        ({"model_type": "jetmoe", "kv_channels": 128, "rope_theta": 1e4}, None, (128, 128, 1e4, None)),
+        (
+            {
+                "model_type": "zamba2",
+                "hidden_size": 2560,
+                "num_attention_heads": 32,
+                "kv_channels": 80,
+                "use_mem_rope": True,
+                "rope_theta": 1e4,
+            },
+            None,
+            (160, 160, 1e4, None),
+        ),
+        (
+            {
+                **SIZES,
+                "rope_parameters": {"rope_type": "default", "rope_theta": 5e6},
+                "rope_scaling": {"type": "yarn", **YARN},
+            },
+            None,
+            (128, 128, 5e6, 131072),
+        ),
+        (
+            QWEN3 | {"max_position_embeddings": 4096, "rope_scaling": {"type": "linear", "factor": 4}},
+            None,
+            (128, 128, 1e6, 16384),
+        ),
+        (GEMMA3, "full_attention", (256, 256, 1e6, 131072)),
+        (GEMMA4, "full_attention", (512, 512, 1e6, None)),
+        (GEMMA4, "sliding_attention", (256, 256, 1e4, None)),
+        (
+            QWEN3 | {"rope_scaling": {"type": "dynamic", "alpha": 1000, "factor": 1}},
+            None,
+            (128, 128, 1e6 * 1000 ** (128 / 126), 32768),
+        ),
+        ({"model_type": "internvl_chat", "llm_config": QWEN3}, None, (128, 128, 1e6, 32768)),
+        (
+            {"thinker_config": {"text_config": {"model_type": "qwen2_5_omni_text", **SIZES}}},
+            None,
+            (128, 128, 1e6, 32768),
+        ),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, None, (128, 128, 1e4, None)),
+        (
+            {
+                "model_type": "dbrx",
+                "d_model": 6144,
+                "n_heads": 48,
+                "max_seq_len": 99,
+                "attn_config": {"rope_theta": 5e5},
+            },
+            None,
+            (128, 128, 5e5, 99),
+        ),
+        (
+            {"model_type": "falcon", "alibi": False, "hidden_size": 4544, "num_attention_heads": 71},
+            None,
+            (64, 64, 1e4, None),
+        ),
+        (
+            {"model_type": "gptj", "n_embd": 4096, "n_head": 16, "n_positions": 2048, "rotary_dim": 64},
+            None,
+            (256, 64, 1e4, 2048),
+        ),
+        (
+            {"model_type": "chatglm", "kv_channels": 128, "seq_length": 8192, "rope_ratio": 500},
+            None,
+            (128, 64, 5e6, 8192),
+        ),
+    ],
+)
+def test_families_with_spellings_of_their_own(config, layer_type, wanted):
+    ours = RopeConfig.from_hf(config, layer_type=layer_type)
+    assert (ours.head_dim, ours.rotary_dim, ours.base, ours.max_position) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(
+    ("changes", "layer_type", "words"),
+    [
+        ({}, "nonsense", "layer_type must be one of"),
+        (
+            {"layer_types": ["linear_attention", "full_attention"]},
+            "linear_attention",
+            "linear_attention layers have no RoPE",
+        ),
+        ({"model_type": "cohere2"}, "full_attention", "full_attention layers have no RoPE"),
+        ({"layer_types": ["a", "b"], "no_rope_layers": [1, 0]}, "b", "b layers have no RoPE"),
+        ({"layer_types": ["a", "b"], "layer_rope_theta": [1e4, 1e6]}, None, "differs by layer"),
+        (DEEPSEEK_V4, None, "differs by layer"),
+    ],
+)
+def test_layer_types_that_get_no_table(changes, layer_type, words):
+    with pytest.raises(ValueError, match=words):
+        RopeConfig.from_hf(QWEN3 | changes, layer_type=layer_type)
+
+
 def test_an_unknown_family_has_no_default_base():
     with pytest.raises(ValueError, match="no rope_theta"):
         RopeConfig.from_hf({"model_type": "unknown", **SIZES})
@@ -171,7 +290,7 @@ def test_any_unicode_encoding_and_crlf_read_the_same(tmp_path, encoding):
         (b'{"a": 1,}', "not valid JSON: .*line 1"),
         (b'{"a": "\xe9"}', "save it as UTF-8"),
         (b"[]", "JSON object"),
-        (b"[" * 100000, "more than 64 levels"),
+        (b"[" * 1000000, "nested too deeply"),
         (b" " * (5 << 20), "larger than 4 MiB"),
     ],
     ids=range(6),
@@ -186,7 +305,15 @@ def needs(config, axis):
     return {(kernel.name, variant[axis]) for kernel, variant in select([], {}, config) if axis in variant}
 
 
+def test_what_cannot_be_derived_gets_a_warning(caplog):
+    assert not needs(QWEN3 | {"hidden_act": "xielu", "rope_novelty": 1}, "function")
+    assert "activation, 'xielu'" in caplog.text and "rope_novelty" in caplog.text
+
+
 def test_what_models_need():
+    minimax = QWEN3 | {"model_type": "minimax_m2", "num_attention_heads": 48, "head_dim": 128}
+    assert ("rmsnorm", "medium") in needs(minimax, "row_size")
+    assert {size for _, size in needs(GEMMA4 | SIZES | {"dtype": "bfloat16"}, "head_dim")} == {256, 512}
     gemma = {"model_type": "gemma3", "dtype": "bfloat16", "text_config": GEMMA3}
     assert ModelConfig(gemma).family == "gemma3"
     assert needs(gemma, "head_dim") == {("qk_norm_rope", 256)} and needs(gemma, "function") == {

@@ -47,12 +47,12 @@ def test_no_compile_names_the_missing_variant(cache, monkeypatch):
 
 
 @pytest.mark.parametrize("debug", ["0", "1"])
-def test_debug_logs_every_call(device, debug):
+def test_debug_logs_every_call(real_device, debug):
     code = f"""if True:
         import sys, torch, jit_kernel as jk
         sys.stderr = sys.stdout
         for _ in range(2):
-            jk.silu_and_mul(torch.ones(3, 32, device="{device}")[:, :16])"""
+            jk.silu_and_mul(torch.ones(3, 32, device="{real_device}")[:, :16])"""
     lines = python(code, JIT_KERNEL_DEBUG=debug).splitlines()
-    start = f"silu_and_mul(input=Tensor([3, 16], strides=[32, 1], torch.float32, {device}"
+    start = f"silu_and_mul(input=Tensor([3, 16], strides=[32, 1], torch.float32, {real_device}"
     assert [line.startswith(start) for line in lines] == [True] * 2 * int(debug)

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel import settings, warmup
-from jit_kernel.build import process, toolchain
-from jit_kernel.build.plan import Plan
-from jit_kernel.kernel import KERNELS
-from jit_kernel.resolve import is_cached, resolve
+from jit_kernel import settings
+from jit_kernel.jit.build import process, toolchain
+from jit_kernel.jit.build.workspace import Workspace
+from jit_kernel.jit.resolve import resolve, why_not_cached
+from jit_kernel.ops import norm
 
 FLAG = "--split-compile=4"
 VARIANT = {"row_size": "medium", "add": True, "quant": True, "dtype": torch.bfloat16}
@@ -20,7 +20,7 @@ VARIANT = {"row_size": "medium", "add": True, "quant": True, "dtype": torch.bflo
 
 @pytest.fixture
 def spec():
-    return KERNELS["rmsnorm"]._spec("90", VARIANT)
+    return norm.KERNEL._spec("90", VARIANT)
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def builds(monkeypatch, spec):
     def record(command, timeout, cwd=None):
         status, output = run(command, timeout, cwd)
         if cwd:
-            split = FLAG in (cwd / "build.ninja").read_text()
+            split = FLAG in command
             seen.append(SimpleNamespace(split=split, cubin=(cwd / "device.cubin").read_bytes(), output=output))
         return status, output
 
@@ -51,8 +51,8 @@ def machine_code(elf):
 def test_splitting_changes_neither_the_code_nor_the_entry(builds, spec):
     for crowded in (False, True):
         with settings.empty_cache():
-            resolve(replace(spec, crowded=crowded), load=False)
-            assert is_cached(replace(spec, crowded=not crowded))
+            resolve(replace(spec, no_split_compile=crowded), load=False)
+            assert why_not_cached(replace(spec, no_split_compile=not crowded)) is None
     split, whole = builds
     assert split.split and not whole.split
     assert machine_code(split.cubin) == machine_code(whole.cubin) != {}
@@ -61,7 +61,7 @@ def test_splitting_changes_neither_the_code_nor_the_entry(builds, spec):
 
 @pytest.mark.parametrize("cores", [1, 2])
 def test_prewarm_splits_only_with_a_core_for_each_variant(builds, cache, monkeypatch, cores):
-    monkeypatch.setattr(warmup, "default_jobs", lambda: cores)
+    monkeypatch.setattr("jit_kernel.warmup.prewarm.default_jobs", lambda: cores)
     jk.prewarm("activation", arch=90, where={"function": "silu", "dtype": [torch.bfloat16, torch.float16]})
     assert [build.split for build in builds] == [cores == 2] * 2
 
@@ -69,5 +69,5 @@ def test_prewarm_splits_only_with_a_core_for_each_variant(builds, cache, monkeyp
 @pytest.mark.parametrize("version", [(12, 4), (12, 8)])
 def test_older_compilers_are_not_asked_to_split(spec, tmp_path, version):
     tools = toolchain.find_toolchain(spec)
-    Plan(spec, replace(tools, device=replace(tools.device, version=version)), tmp_path).write()
-    assert (FLAG in (tmp_path / "build.ninja").read_text()) == (version == (12, 8))
+    flags = Workspace(spec, tools, tmp_path).other_flags(replace(tools.device, version=version))
+    assert (FLAG in flags) == (version == (12, 8))

@@ -9,10 +9,9 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel import gpu
-from jit_kernel.build import toolchain
-from jit_kernel.cache.entry import read_manifest
-from jit_kernel.limits import default_jobs
+from jit_kernel.jit.build import toolchain
+from jit_kernel.jit.cache.entry import read_manifest
+from jit_kernel.warmup.jobs import default_jobs
 
 from .support import only_entry, script
 
@@ -23,7 +22,7 @@ def bare(tmp_path, monkeypatch):
     monkeypatch.setattr(toolchain, "SYSTEM_TOOLKIT", tmp_path / "none")
     monkeypatch.setattr(sys, "prefix", str(tmp_path / "none"))
     monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
-    monkeypatch.setattr(gpu, "driver_version", lambda: None)
+    monkeypatch.setattr("jit_kernel.arch.driver_version", lambda: None)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.delenv("CUDA_HOME", raising=False)
     (tmp_path / "bin").mkdir()
@@ -75,6 +74,18 @@ def test_nvrtc_of_torchs_cuda_comes_first_and_unfit_ones_are_passed_over(bare, m
     assert [toolchain.find_cuda(arch, "NVRTC").version for arch in ("90", "120")] == [(12, 6), (13, 0)]
 
 
+def test_a_compiler_that_has_dropped_an_architecture_is_passed_over(bare, monkeypatch):
+    fake_nvrtc(bare / "site" / "nvidia" / "cu13", "13.0")
+    fake_nvrtc(bare / "site" / "nvidia" / "cuda_nvrtc", "12.8")
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert [toolchain.find_cuda(arch, "NVRTC").version for arch in ("90", "101")] == [(13, 0), (12, 8)]
+
+
+def test_compilers_are_asked_about_an_architecture_that_we_do_not_know():
+    with pytest.raises(jk.ToolchainError, match="does not support sm_990"):
+        toolchain.find_cuda("990", "NVRTC", "nvcc")
+
+
 def test_nvcc_stands_in_for_a_missing_nvrtc(bare):
     with pytest.raises(jk.ToolchainError, match="pip install nvidia-cuda-nvrtc"):
         toolchain.find_cuda("90", *toolchain.device_compiler_kinds())
@@ -106,7 +117,7 @@ def test_an_unfit_compiler_makes_a_probe_false(
 def test_an_entry_too_new_for_the_driver_is_a_miss_with_a_reason(project, monkeypatch):
     options = {"device_files": [project.inner], "arch": 90}
     project.load(**options)
-    monkeypatch.setattr(gpu, "driver_version", lambda: (11, 8))
+    monkeypatch.setattr("jit_kernel.arch.driver_version", lambda: (11, 8))
     monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
     with pytest.raises(jk.CacheError, match=r"newer than the driver, which runs CUDA 11\.8"):
         project.load(**options)

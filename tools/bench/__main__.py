@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 import jit_kernel as jk
-from jit_kernel import gpu
-from jit_kernel.build import toolchain
+from jit_kernel.jit.build import toolchain
+from jit_kernel.runtime import gpu
 
 from . import accuracy, first_call, loading, peers, report, speed
 from .cases import CASES

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jit_kernel.ops.dispatch import OPS
+from jit_kernel.ops.op import OPS
 
 from . import peers
 from .cases import CASES

@@ -12,8 +12,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from jit_kernel.cache.store import Store
-from jit_kernel.limits import default_jobs
+from jit_kernel.jit.cache.store import Store
+from jit_kernel.warmup.jobs import default_jobs
 
 _PREWARM = [sys.executable, "-m", "jit_kernel", "prewarm", "--arch", "90", "--json"]
 _IMPORT_AND_LOAD = """

@@ -1,7 +1,7 @@
 // Conversions between float and the storage types, packed in 32-bit words. All round to nearest even.
 #pragma once
 
-#include <jit_kernel/types.h>
+#include <jit_kernel/device/ptx.cuh>
 
 namespace jk {
 
@@ -11,9 +11,7 @@ __device__ __forceinline__ float unpack(u32 word, int i) {
   if constexpr (kSame<T, bf16>) {
     return __uint_as_float(i ? word & 0xffff0000u : word << 16);
   } else if constexpr (kSame<T, f16>) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(i ? word >> 16 : word)));
-    return value;
+    return ptx::from_f16(i ? word >> 16 : word);
   } else {
     static_assert(kSame<T, float>);
     return __uint_as_float(word);
@@ -33,22 +31,12 @@ __device__ __forceinline__ u32 e4m3_in_software(float value) {
 // Two values side by side in the low bits of a word.
 template <class T>
 __device__ __forceinline__ u32 pack_pair(float low, float high) {
-  u32 word;
-  if constexpr (kSame<T, bf16>) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  } else if constexpr (kSame<T, f16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  } else {
-    static_assert(kSame<T, e4m3>);
-#if __CUDA_ARCH__ >= 890
-    u16 pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    word = pair;
-#else
-    word = e4m3_in_software(low) | e4m3_in_software(high) << 8;
+#if __CUDA_ARCH__ < 890
+  if constexpr (kSame<T, e4m3>) {
+    return e4m3_in_software(low) | e4m3_in_software(high) << 8;
+  } else
 #endif
-  }
-  return word;
+    return ptx::round_pair<T>(low, high);
 }
 
 // A word's worth of values.

@@ -1,11 +1,11 @@
-// The start of a kernel.
+// Entry points, and programmatic dependent launch (PDL).
 #pragma once
 
-#include <jit_kernel/types.h>
+#include <jit_kernel/device/ptx.cuh>
 
-// Defines the kernel that a launcher's Entry{"name"} finds, as a call of a __device__ function on its
-// parameters. The second form caps its registers, to have more threads in flight. The call may stand
-// behind `if constexpr`, to save the compile time of a kernel that a variant never launches.
+// Defines the entry point that a launcher's Entry{"name"} finds, as a call of a __device__ function on its
+// parameters. The second macro caps its registers, to have more threads in flight. The call may stand
+// behind `if constexpr`, to save the compile time of an entry point that a variant never launches.
 #define JK_KERNEL(name, Params, max_threads, ...) JK_KERNEL_IN_REGISTERS(255, name, Params, max_threads, __VA_ARGS__)
 
 #define JK_KERNEL_IN_REGISTERS(registers, name, Params, max_threads, ...)                               \
@@ -14,17 +14,22 @@
     __VA_ARGS__(p);                                                                                     \
   }
 
+// The name of a built-in entry point, such as jk_rmsnorm_aligned, which tells a profiler's reader the op.
+#define JK_NAME(suffix) JK_EXPAND_NAME(JIT_OP, suffix)
+#define JK_EXPAND_NAME(op, suffix) JK_PASTE_NAME(op, suffix)
+#define JK_PASTE_NAME(op, suffix) jk_##op##_##suffix
+
 namespace jk {
 
 template <int kRegisters, int kThreads>
 constexpr int kBlocksPerSm = kRegisters * kThreads > 65536 ? 1 : 65536 / (kRegisters * kThreads);
 
-// Programmatic dependent launch. Call this before touching any tensor: the kernel before this one may
-// still be writing it. The next kernel may then be scheduled, and waits in its turn.
+// The PDL wait. Call this before touching any tensor: the kernel before this one may still be
+// writing it. The next kernel may then be scheduled, and waits in its turn.
 __device__ __forceinline__ void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 #endif
 }
 
@@ -32,13 +37,12 @@ __device__ __forceinline__ u32 some_bits(const void* address) { return reinterpr
 __device__ __forceinline__ u32 some_bits(float value) { return __float_as_uint(value); }
 __device__ __forceinline__ u32 some_bits(int value) { return value; }
 
-// Has these values computed by this point. Work before wait_for_inputs() is hidden behind the previous
-// kernel, but ptxas moves it after the wait unless something needs it: here, an exit that no address can take.
+// Work before the PDL wait overlaps with the previous kernel, but ptxas sinks it below the wait unless something
+// needs it. A never-taken branch makes ptxas compute these values first; no address has all its high bits set.
 template <class... Values>
-__device__ __forceinline__ void compute_now(const void* address, Values... values) {
+__device__ __forceinline__ void hoist_above_pdl_wait(const void* address, Values... values) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile(
-      "{ .reg .pred p; setp.eq.b32 p, %0, -1; @p exit; }" ::"r"((some_bits(address) & ... & some_bits(values))));
+  ptx::exit_if_all_ones((some_bits(address) & ... & some_bits(values)));
 #endif
 }
 

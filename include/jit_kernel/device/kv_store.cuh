@@ -3,7 +3,6 @@
 
 #include <jit_kernel/device/entry.cuh>
 #include <jit_kernel/device/head_group.cuh>
-#include <jit_kernel/device/math.cuh>
 #include <jit_kernel/device/pairs.cuh>
 
 namespace jk {
@@ -15,16 +14,17 @@ class CacheWriter {
   // Before wait_for_inputs(). A group of Q heads loads and stores nothing.
   __device__ __forceinline__ CacheWriter(const KvStore& store, const HeadGroup& group, int heads)
       : store_(store), group_(group), heads_(group.part ? heads : 0), slot_address_(group.address(store.slots)) {
-    // With few tokens latency counts, and a first read of the parameters is slow.
-    if (kHeads == 1 && kUsed) compute_now(slot_address_, cache().data, int(cache().head_stride), int(store.capacity));
+    // In decode latency counts, and a first read of the parameters is slow.
+    if (kHeads == 1 && kUsed)
+      hoist_above_pdl_wait(slot_address_, cache().data, int(cache().head_stride), int(store.capacity));
   }
 
   __device__ __forceinline__ void load() {
     slot_.load(slot_address_, store_.slots.wide, heads_ > 0);
-    const char* const scales = store_.scale[group_.part / 2];
+    const char* const scales = store_.scale[kv_index()];
 #pragma unroll
     for (int h = 0; h < (kScaled ? kHeads : 0); ++h) {
-      const i64 offset = (group_.first_head + h) * store_.scale_stride[group_.part / 2];
+      const i64 offset = (group_.first_head + h) * store_.scale_stride[kv_index()];
       scale_[h] = load_float_if(scales && h < heads_, scales + offset, 1.0f);
     }
   }
@@ -32,7 +32,7 @@ class CacheWriter {
   __device__ __forceinline__ void keep(int h, PairValues<P> values) {
     if constexpr (kScaled) {
       if (heads_ == 0) return;
-      const float inverse = fast_reciprocal(scale_[h]);
+      const float inverse = ptx::reciprocal(scale_[h]);
 #pragma unroll
       for (int i = 0; i < 2 * P; ++i) values.side[i / P][i % P] *= inverse;
     }
@@ -62,7 +62,8 @@ class CacheWriter {
   static constexpr bool kScaled = kSame<Cache, e4m3>;
   using Kept = Pairs<Cache, P, kInterleave, kAligned>;
 
-  __device__ __forceinline__ const HeadTensor& cache() const { return store_.cache[group_.part / 2]; }
+  __device__ __forceinline__ u32 kv_index() const { return group_.part / 2; }  // 0 for K, 1 for V
+  __device__ __forceinline__ const HeadTensor& cache() const { return store_.cache[kv_index()]; }
 
   const KvStore& store_;
   const HeadGroup& group_;

@@ -6,7 +6,6 @@
 
 #include <jit_kernel/device/entry.cuh>
 #include <jit_kernel/device/head_group.cuh>
-#include <jit_kernel/device/math.cuh>
 #include <jit_kernel/device/reduce.cuh>
 #include <jit_kernel/device/rotation.cuh>
 
@@ -15,10 +14,10 @@ namespace jk {
 // A kernel constructs this, calls wait_for_inputs() and load(), then finish() with its angles.
 template <class T, int kHeadDim, bool kInterleave, int kHeads, bool kAligned>
 class QkThread {
-  using Shape = HeadShape<kHeadDim>;
+  static constexpr int kLanes = HeadLayout(kHeadDim).lanes;
 
  public:
-  static constexpr int P = Shape::kPairs;
+  static constexpr int P = HeadLayout(kHeadDim).pairs;
   using Loaded = Pairs<T, P, kInterleave, kAligned>;
 
   const HeadGroup group;
@@ -31,7 +30,7 @@ class QkThread {
 
   __device__ __forceinline__ explicit QkThread(const QkParams& p) : group(find_group<kHeads>(p.grid, number())), p_(p) {
     const int first = threadIdx.x * P;
-    run = {first, p.rotary_pairs, kHeadDim / 2, Shape::kLanes * P == kHeadDim / 2 || first < kHeadDim / 2};
+    run = {first, p.rotary_pairs, kHeadDim / 2, kLanes * P == kHeadDim / 2 || first < kHeadDim / 2};
     const HeadTensor& tensor = p.part[group.part];
     heads = tensor.heads - group.first_head;
     position_address = group.address(p.positions);
@@ -42,8 +41,8 @@ class QkThread {
     weight_f32_ = p.norm.weight_f32[group.part];
     weight_at_ = run.in<kInterleave>(weight, value_size<T>(weight_f32_));
     weight_offset_ = has_weight_ ? p.norm.weight_offset : 1.0f;
-    compute_now(position_address, at_.side[0], at_.side[1], weight_at_.side[0], weight_at_.side[1], weight_offset_,
-                heads);
+    hoist_above_pdl_wait(position_address, at_.side[0], at_.side[1], weight_at_.side[0], weight_at_.side[1],
+                         weight_offset_, heads);
   }
 
   __device__ __forceinline__ void load() {
@@ -75,7 +74,7 @@ class QkThread {
       for (int n = 0; n < 2 * P; ++n) {
         const int side = n / P, i = n % P;
         y.side[side][i] =
-            scale * fma_if(turns(i), x.side[!side][i], other.side[side][i], x.side[side][i] * own.side[side][i]);
+            scale * ptx::fma_if(turns(i), x.side[!side][i], other.side[side][i], x.side[side][i] * own.side[side][i]);
       }
       Loaded::rounded(y).store(at_ + h * head_stride_, run);
       also(h, y);
@@ -90,7 +89,7 @@ class QkThread {
     float squares[2] = {};
 #pragma unroll
     for (int n = 0; n < 2 * P; ++n) squares[n / P] = fmaf(x.side[n / P][n % P], x.side[n / P][n % P], squares[n / P]);
-    return fast_rsqrt(fmaf(reduce_lanes(squares[0] + squares[1], Shape::kLanes, Sum{}), 1.0f / kHeadDim, p_.norm.eps));
+    return ptx::rsqrt(fmaf(reduce_lanes(squares[0] + squares[1], kLanes, Sum{}), 1.0f / kHeadDim, p_.norm.eps));
   }
 
   const QkParams& p_;

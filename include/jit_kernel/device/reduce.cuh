@@ -9,9 +9,9 @@ struct Sum {
   __device__ __forceinline__ float operator()(float a, float b) const { return a + b; }
 };
 
-// Of values that are not negative.
+// Of values that are not negative. A NaN wins.
 struct Max {
-  __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
+  __device__ __forceinline__ float operator()(float a, float b) const { return ptx::max_or_nan(a, b); }
 };
 
 // Over each run of `lanes` threads, a power of two up to a warp.
@@ -45,10 +45,10 @@ class RowReduction {
  public:
   __device__ __forceinline__ explicit RowReduction(bool needed = true) {
     if (!needed) return;
-    __shared__ alignas(16) float of_warp[kMaxWarps];
+    alignas(16) __shared__ float of_warp[kMaxWarps];
     if (blockDim.x > kWarp && threadIdx.x >= blockDim.x / kWarp && threadIdx.x < kMaxWarps) of_warp[threadIdx.x] = 0;
     // Opaque, or the compiler would work these addresses out again in the middle of the reduction.
-    asm volatile("mov.b32 %0, %1;" : "=r"(all_) : "r"(u32(__cvta_generic_to_shared(of_warp))));
+    all_ = ptx::opaque(u32(__cvta_generic_to_shared(of_warp)));
     mine_ = threadIdx.x % kWarp ? -1 : all_ + int(threadIdx.x / kWarp * 4);
   }
 

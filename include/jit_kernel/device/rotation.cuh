@@ -52,7 +52,7 @@ class TableColumns {
         cos_(table.cos + u32(run.first * value_size<T>(table.f32))),
         sin_(table.sin + u32(run.first * value_size<T>(table.f32))),
         room_(run.rotary - run.first) {
-    compute_now(cos_, sin_, room_, int(table.rows));
+    hoist_above_pdl_wait(cos_, sin_, room_, int(table.rows));
   }
 
   // A row outside the table reads nothing and gives NaN.
@@ -69,8 +69,8 @@ class TableColumns {
 
   __device__ __forceinline__ void prefetch(u32 row) const {
     if (row >= table_.rows || room_ <= 0) return;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(cos_ + row * table_.cos_stride));
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(sin_ + row * table_.sin_stride));
+    ptx::prefetch_l2(cos_ + row * table_.cos_stride);
+    ptx::prefetch_l2(sin_ + row * table_.sin_stride);
   }
 
  private:

@@ -10,10 +10,11 @@ using Handle = void*;
 using Status = int;
 
 constexpr int kMaxDevices = 128;
+constexpr Status kInvalidClusterSize = 912;
 
 // CUlaunchAttribute and CUlaunchConfig, whose layout the driver's ABI fixes.
 struct Attribute {
-  static constexpr int kClusterShape = 4, kDependentLaunch = 6;
+  static constexpr int kClusterShape = 4, kPdl = 6;
   int id;
   alignas(8) int value[16];
 };
@@ -40,10 +41,10 @@ Value lazily(Value& slot, Find find) {
   return value;
 }
 
-[[noreturn, gnu::cold, gnu::noinline]] inline void report(const char* call, Status status) {
+[[gnu::cold, gnu::noinline]] inline const char* error_name(Status status) {
   const char* name = nullptr;
   reinterpret_cast<Status (*)(Status, const char**)>(find_symbol("cuGetErrorName"))(status, &name);
-  fail("RuntimeError", "%s failed with %s (%d)", call, name ? name : "an unknown error", status);
+  return name ? name : "an unknown error";
 }
 
 template <class... Params>
@@ -55,7 +56,8 @@ struct Call {
     return reinterpret_cast<Status (*)(Params...)>(lazily(address, [&] { return find_symbol(name); }))(args...);
   }
   void operator()(Params... args) {
-    if (const Status status = unchecked(args...)) report(name, status);
+    if (const Status status = unchecked(args...))
+      fail("RuntimeError", "%s failed with %s (%d)", name, error_name(status), status);
   }
 };
 
@@ -64,14 +66,18 @@ inline Call<int*, int> get_device{"cuDeviceGet"};
 inline Call<int*, int, int> get_attribute{"cuDeviceGetAttribute"};
 inline Call<Handle*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};
 inline Call<Handle*> get_context{"cuCtxGetCurrent"};
+inline Call<int*> get_context_device{"cuCtxGetDevice"};
 inline Call<Handle> push_context{"cuCtxPushCurrent_v2"};
 inline Call<Handle*> pop_context{"cuCtxPopCurrent_v2"};
 inline Call<Handle*, const void*, void*, void*, unsigned, void*, void*, unsigned> load_library{"cuLibraryLoadData"};
 inline Call<Handle*, Handle> get_module{"cuLibraryGetModule"};
 inline Call<Handle*, Handle, const char*> get_kernel{"cuLibraryGetKernel"};
+inline Call<int*, int, Handle, int> get_kernel_attribute{"cuKernelGetAttribute"};
+inline Call<int, int, Handle, int> set_kernel_attribute{"cuKernelSetAttribute"};
 inline Call<const Config*, Handle, void**, void**> launch_kernel{"cuLaunchKernelEx"};
 
-// Makes a device's primary context current for a scope. A fresh thread has none, and others may have another's.
+// Makes a context of the device current for a scope. A fresh thread has none, and others may have another device's.
+// One that is on the device already, such as a green context, stays.
 class DeviceScope {
  public:
   explicit DeviceScope(int index) {
@@ -80,7 +86,7 @@ class DeviceScope {
     const Handle wanted = lazily(contexts[index], [&] { return primary_context(index); });
     Handle current;
     get_context(&current);
-    if ((pushed_ = current != wanted)) push_context(wanted);
+    if ((pushed_ = current != wanted && !(current && is_current_context_on(index)))) push_context(wanted);
   }
   DeviceScope(const DeviceScope&) = delete;
   ~DeviceScope() {
@@ -89,6 +95,12 @@ class DeviceScope {
   }
 
  private:
+  [[gnu::cold, gnu::noinline]] static bool is_current_context_on(int index) {
+    int wanted, current;
+    get_device(&wanted, index);
+    return !get_context_device.unchecked(&current) && current == wanted;
+  }
+
   [[gnu::cold, gnu::noinline]] static Handle primary_context(int index) {
     int device;
     Handle context;

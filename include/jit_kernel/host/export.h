@@ -2,19 +2,11 @@
 // Its parameters may be Tensor, OptionalTensor, i64, double, bool, OptionalInt and Pdl; it returns nothing.
 #pragma once
 
+#include <jit_kernel/host/entry.h>
 #include <jit_kernel/host/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
 
 namespace jk {
-
-struct OptionalInt {
-  bool given;
-  i64 value;
-};
-
-// An `enable_pdl` argument: None means wherever the GPU has it.
-struct Pdl {
-  bool wanted = true;
-};
 
 namespace detail {
 
@@ -33,7 +25,9 @@ struct Argument {
     const DLTensor& t =
         any.type_index == kTVMFFITensor ? *TVMFFITensorGetDLTensorPtr(any.v_obj) : *static_cast<DLTensor*>(any.v_ptr);
     expect(t.strides || !t.ndim, "a tensor with strides");
-    out = {static_cast<char*>(t.data) + t.byte_offset, t.ndim, t.shape, t.strides, t.dtype, t.device};
+    out = Tensor::of(t);
+    // As in a tensor subclass that wraps others, or after FSDP has freed the storage.
+    if (!t.data && out.numel()) fail("ValueError", "argument %d is a tensor with no memory of its own", number + 1);
   }
   void read(OptionalTensor& out) const {
     if (!is_none()) read(static_cast<Tensor&>(out));
@@ -87,7 +81,8 @@ int call(void (*function)(Params...), const TVMFFIAny* args, int count) {
     if (count != sizeof...(Params)) fail("TypeError", "expected %d arguments, got %d", int(sizeof...(Params)), count);
     unpack(function, args);
     return 0;
-  } catch (const Raised&) {
+  } catch (const Raised& error) {
+    TVMFFIErrorSetRaisedFromCStr(error.kind, error.message);
     return -1;
   }
 }

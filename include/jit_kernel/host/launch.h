@@ -1,76 +1,25 @@
-// Launches the kernels of this module's device files. The one header that a launcher must include.
+// Launches the kernels of this module's device files. The one header that a module's own launcher must include.
 #pragma once
 
-#include <jit_kernel/host/driver.h>
+#include <jit_kernel/host/entry.h>
 #include <jit_kernel/host/export.h>
-#include <jit_kernel/host/overlap.h>
-#include <jit_kernel/host/tuning.h>
 
 extern "C" [[gnu::visibility("hidden")]] const unsigned char jit_kernel_cubin[];
 
 namespace jk {
-
-// An `extern "C" __global__` function with one parameter. Give it static storage, to look it up only once.
-struct Entry {
-  const char* name;
-  driver::Handle kernel = nullptr;
-};
-
-struct LaunchShape {
-  i64 blocks;
-  int threads_x;
-  int threads_y = 1;
-  i64 blocks_y = 1;
-  int cluster_blocks = 1;  // along x; more than 1 needs sm_90
-};
-
-template <class Int>
-Divisor<Int> make_divisor(Int value) {
-  return {value, ~Int(0) / value};
-}
-
 namespace detail {
 
-[[gnu::cold, gnu::noinline]] inline driver::Handle library() {
+inline driver::Handle own_library() {
   static driver::Handle slot;
   return driver::lazily(slot, [] {
-    driver::Handle loaded;
-    driver::load_library(&loaded, jit_kernel_cubin, nullptr, nullptr, 0, nullptr, nullptr, 0);
-    return loaded;
+    driver::init(0);
+    return load_library(jit_kernel_cubin);
   });
 }
 
-[[gnu::noinline]] inline void launch(Entry& entry, DLDevice device, LaunchShape shape, const void* params, Pdl pdl) {
-  if (device.device_type != kDLCUDA) fail("RuntimeError", "the kernel needs tensors on an NVIDIA GPU");
-  if (shape.blocks == 0) return;
-  JK_REQUIRE(shape.blocks <= INT32_MAX && shape.blocks_y <= UINT16_MAX);
-  const driver::DeviceScope scope(device.device_id);
-  const driver::Handle kernel = driver::lazily(entry.kernel, [&] {
-    driver::Handle found;
-    driver::get_kernel(&found, library(), entry.name);
-    return found;
-  });
-  driver::Attribute attributes[2];
-  u32 count = 0;
-  if (JIT_KERNEL_ARCH >= 90 && pdl.wanted) attributes[count++] = {driver::Attribute::kDependentLaunch, {1}};
-  if (shape.cluster_blocks > 1) attributes[count++] = {driver::Attribute::kClusterShape, {shape.cluster_blocks, 1, 1}};
-  const driver::Config config{
-      .grid = {u32(shape.blocks), u32(shape.blocks_y), 1},
-      .block = {u32(shape.threads_x), u32(shape.threads_y), 1},
-      .shared_bytes = 0,
-      .stream = TVMFFIEnvGetStream(kDLCUDA, device.device_id),
-      .attributes = attributes,
-      .attribute_count = count,
-  };
-  void* arguments[] = {const_cast<void*>(params)};
-  driver::launch_kernel(&config, kernel, arguments, nullptr);
-}
-
-// Has the driver load the cubin, so that a probe learns now whether it can.
 inline void prepare(i64 device) {
   const driver::DeviceScope scope(device);
-  driver::Handle module;
-  driver::get_module(&module, library());
+  load_on_current_device(own_library());
 }
 
 }  // namespace detail
@@ -78,7 +27,10 @@ inline void prepare(i64 device) {
 // Runs on torch's current stream. Pass a Pdl only to a kernel that calls wait_for_inputs().
 template <class Params>
 void launch(Entry& entry, DLDevice device, LaunchShape shape, const Params& params, Pdl pdl = {false}) {
-  detail::launch(entry, device, shape, &params, pdl);
+  if (device.device_type != kDLCUDA) fail("RuntimeError", "the kernel needs tensors on an NVIDIA GPU");
+  const int index = device.device_id;
+  launch(entry, Target{detail::own_library(), index, JIT_KERNEL_ARCH, TVMFFIEnvGetStream(kDLCUDA, index)}, shape,
+         params, pdl);
 }
 
 }  // namespace jk

@@ -1,18 +1,18 @@
 // Describes the rows of strided tensors to a kernel.
 #pragma once
 
-#include <jit_kernel/host/launch.h>
+#include <jit_kernel/host/entry.h>
+#include <jit_kernel/host/tensor.h>
 
 namespace jk {
 
-// How many chunks of N cover a row in which a warp's threads take neighbouring elements: see striped_start.
-template <int N>
-i64 striped_chunks(i64 width) {
-  const i64 rest = width % (kWarp * N);
-  return width / (kWarp * N) * kWarp + (rest < kWarp ? rest : kWarp);
+// How many chunks of `n` values cover a row in which a warp's threads take neighbouring elements: see striped_start.
+inline i64 striped_chunks(i64 width, int n) {
+  const i64 rest = width % (kWarp * n);
+  return width / (kWarp * n) * kWarp + (rest < kWarp ? rest : kWarp);
 }
 
-// Calls `run()` with `map` set to the rows of the tensors. The first one, which is not empty, gives the
+// Calls `run()` with `map` set to the rows of the tensors. The first one, which has rows, gives the
 // leading dimensions; another may be None or broadcast. Dimensions that are dense in all tensors
 // merge, and only what then exceeds a RowMap takes more than one call.
 template <int N, class Run>

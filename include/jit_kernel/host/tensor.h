@@ -1,6 +1,7 @@
 // A borrowed view of a tensor argument.
 #pragma once
 
+#include <dlpack/dlpack.h>
 #include <jit_kernel/host/error.h>
 #include <jit_kernel/types.h>
 
@@ -15,6 +16,10 @@ struct Tensor {
   const int64_t* strides = nullptr;  // in elements
   DLDataType dtype{};
   DLDevice device{};
+
+  static Tensor of(const DLTensor& t) {
+    return {static_cast<char*>(t.data) + t.byte_offset, t.ndim, t.shape, t.strides, t.dtype, t.device};
+  }
 
   explicit operator bool() const { return ndim >= 0; }
 
@@ -58,7 +63,7 @@ struct Tensor {
   }
 
   // Its low zero bits are those that all rows' addresses share.
-  [[gnu::noinline]] u64 row_address_bits() const {
+  u64 row_address_bits() const {
     u64 bits = reinterpret_cast<u64>(data);
     for (int d = 0; d + 1 < ndim; ++d) bits |= stride(d);
     return bits;
@@ -85,18 +90,6 @@ inline bool same_sizes(const Tensor& a, const Tensor& b, int dims) {
 }
 
 inline bool same_shape(const Tensor& a, const Tensor& b) { return a.ndim == b.ndim && same_sizes(a, b, a.ndim); }
-
-// Dense rows of `width` elements under the leading dimensions of `like`.
-inline bool has_rows(const Tensor& tensor, const Tensor& like, i64 width) {
-  return tensor.ndim == like.ndim && tensor.has_dense_rows() && same_sizes(tensor, like, like.ndim - 1) &&
-         tensor.size(-1) == width;
-}
-
-// Dense rows of T or of float, as weights and tables may be.
-template <class T>
-bool is_parameter(const Tensor& tensor, int ndim) {
-  return tensor.ndim == ndim && tensor.has_dense_rows() && (tensor.is<T>() || tensor.is<float>());
-}
 
 template <class... Others>
 bool same_device(const Tensor& first, const Others&... others) {

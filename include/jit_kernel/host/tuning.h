@@ -1,4 +1,4 @@
-// What launchers go by when they choose between a kernel's forms. All forms give the same bits.
+// What launchers go by when they choose between a kernel's entry points. All entry points give the same bits.
 #pragma once
 
 #include <jit_kernel/host/driver.h>
@@ -6,33 +6,20 @@
 
 namespace jk {
 
-// While the GPU has room for more threads, latency counts and each should do the least. After that
-// bandwidth counts, and each should keep more loads in flight.
+// While the GPU has room for more threads, as in decode, latency counts and each thread should do the least.
+// After that, as in prefill, bandwidth counts and each should keep more loads in flight.
 inline bool is_small_launch(i64 threads) { return threads <= 65536; }
 
-namespace detail {
-
-// Peak bytes a second for each SM; 0 if the driver does not say.
-[[gnu::cold, gnu::noinline]] inline double bandwidth_per_sm(int index) {
+// An H100 (25 GB/s for each SM) is fastest with about 32 KB of loads in flight on each, and loses 1%
+// with twice that. An H200 (36 GB/s) needs twice that, or loses 5%.
+inline bool has_fast_memory(int index) {
   constexpr int kSmCount = 16, kMemoryKilohertz = 36, kBusBits = 37;
   int device, sms = 0, kilohertz = 0, bits = 0;
   driver::get_device(&device, index);
   driver::get_attribute.unchecked(&sms, kSmCount, device);
   driver::get_attribute.unchecked(&kilohertz, kMemoryKilohertz, device);
   driver::get_attribute.unchecked(&bits, kBusBits, device);
-  return sms ? 2e3 * kilohertz * bits / 8 / sms : 0;
-}
-
-}  // namespace detail
-
-// An H100 (25 GB/s for each SM) is fastest with about 32 KB of loads in flight on each, and loses 1%
-// with twice that. An H200 (36 GB/s) needs twice that, or loses 5%.
-inline bool has_fast_memory(DLDevice device) {
-  enum Answer : char { kUnknown, kNo, kYes };
-  static Answer answers[driver::kMaxDevices];
-  const int index = device.device_id;
-  if (device.device_type != kDLCUDA || u32(index) >= driver::kMaxDevices) return false;
-  return driver::lazily(answers[index], [&] { return detail::bandwidth_per_sm(index) > 28e9 ? kYes : kNo; }) == kYes;
+  return sms && 2e3 * kilohertz * bits / 8 / sms > 28e9;
 }
 
 }  // namespace jk

@@ -1,17 +1,22 @@
 // Activations, alone or as a gate on the second half of the row.
 #include <jit_kernel/device/chunk.cuh>
 #include <jit_kernel/device/entry.cuh>
-#include <jit_kernel/device/math.cuh>
 #include <jit_kernel/device/rows.cuh>
 
 #include "params.h"
 
 namespace jk {
 
+enum class Function { silu, gelu, gelu_tanh, gelu_quick };
+
+using T = JIT_DTYPE;
+constexpr Function kFunction = Function::JIT_FUNCTION;
+constexpr bool kGated = JIT_GATED;
+constexpr int kBlock = ActivationParams::kBlock;
 constexpr float kLog2E = 1.4426950408889634f;
 
 // 1 / (1 + 2^x)
-__device__ __forceinline__ float falling_sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp2(x)); }
+__device__ __forceinline__ float falling_sigmoid(float x) { return ptx::reciprocal(1.0f + ptx::exp2(x)); }
 
 __device__ __forceinline__ float normal_cdf(float x) {
   if constexpr (kSame<T, float>) return 0.5f * erfcf(x * -0.7071067811865476f);
@@ -22,7 +27,7 @@ __device__ __forceinline__ float normal_cdf(float x) {
   float exponent = kFit[0];
 #pragma unroll
   for (int i = 1; i < 8; ++i) exponent = fmaf(exponent, fabsf(x), kFit[i]);
-  const float tail = fast_exp2(exponent);
+  const float tail = ptx::exp2(exponent);
   return x < 0 ? tail : 1.0f - tail;
 }
 
@@ -51,7 +56,7 @@ __device__ __forceinline__ void activation(const ActivationParams& p) {
     gates[c] = row.of[0] + start * sizeof(T);
     ups[c] = gates[c] + p.width * sizeof(T);
     out[c] = row.of[1] + start * sizeof(T);
-    compute_now(gates[c], ups[c], out[c], span[c].room);
+    hoist_above_pdl_wait(gates[c], ups[c], out[c], span[c].room);
   }
 
   wait_for_inputs();
@@ -70,10 +75,11 @@ __device__ __forceinline__ void activation(const ActivationParams& p) {
   }
 }
 
-JK_KERNEL(by_16, ActivationParams, kBlock, activation<kVector<T>, 1>)
-JK_KERNEL(by_8, ActivationParams, kBlock, if constexpr (kGated) activation<kVector<T> / 2, 1>)
-JK_KERNEL(by_8_twice, ActivationParams, kBlock, activation<kVector<T> / 2, 2>)
-JK_KERNEL(by_4_twice, ActivationParams, kBlock, activation<kVector<T> / 4, 2>)
-JK_KERNEL(unaligned, ActivationParams, kBlock, if constexpr (kHasUnaligned) activation<kVector<T>, 1, false>)
+JK_KERNEL(JK_NAME(by_16), ActivationParams, kBlock, activation<kVector<T>, 1>)
+JK_KERNEL(JK_NAME(by_8), ActivationParams, kBlock, if constexpr (kGated) activation<kVector<T> / 2, 1>)
+JK_KERNEL(JK_NAME(by_8_twice), ActivationParams, kBlock, activation<kVector<T> / 2, 2>)
+JK_KERNEL(JK_NAME(by_4_twice), ActivationParams, kBlock, activation<kVector<T> / 4, 2>)
+// Wider values always suit 4-byte accesses.
+JK_KERNEL(JK_NAME(unaligned), ActivationParams, kBlock, if constexpr (sizeof(T) < 4) activation<kVector<T>, 1, false>)
 
 }  // namespace jk

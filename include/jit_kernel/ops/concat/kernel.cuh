@@ -7,6 +7,9 @@
 
 namespace jk {
 
+constexpr int kBlock = ConcatParams::kBlock;
+constexpr int kPrefillUnits = ConcatParams::kPrefillUnits;
+
 template <int kBytes, int kUnits>
 __device__ __forceinline__ void concat(const ConcatParams& p) {
   const char* from[kUnits];
@@ -19,7 +22,7 @@ __device__ __forceinline__ void concat(const ConcatParams& p) {
     exists[u] = number < p.rows.count;
     to[u] = row.of[0] + column * kBytes;
     from[u] = (column < p.left_width ? row.of[1] : row.of[2] - p.left_width * kBytes) + column * kBytes;
-    compute_now(to[u], from[u]);
+    hoist_above_pdl_wait(to[u], from[u]);
   }
 
   wait_for_inputs();
@@ -30,10 +33,10 @@ __device__ __forceinline__ void concat(const ConcatParams& p) {
   for (int u = 0; u < kUnits; ++u) store_if<kBytes>(exists[u], to[u], words[u]);
 }
 
-JK_KERNEL(few_rows, ConcatParams, kBlock, concat<16, 1>)
-JK_KERNEL(by_16, ConcatParams, kBlock, concat<16, kManyUnits>)
-JK_KERNEL(by_4, ConcatParams, kBlock, concat<4, kManyUnits>)
-JK_KERNEL(by_2, ConcatParams, kBlock, concat<2, kManyUnits>)
-JK_KERNEL(by_1, ConcatParams, kBlock, concat<1, kManyUnits>)
+JK_KERNEL(JK_NAME(decode), ConcatParams, kBlock, concat<16, 1>)
+JK_KERNEL(JK_NAME(by_16), ConcatParams, kBlock, concat<16, kPrefillUnits>)
+JK_KERNEL(JK_NAME(by_4), ConcatParams, kBlock, concat<4, kPrefillUnits>)
+JK_KERNEL(JK_NAME(by_2), ConcatParams, kBlock, concat<2, kPrefillUnits>)
+JK_KERNEL(JK_NAME(by_1), ConcatParams, kBlock, concat<1, kPrefillUnits>)
 
 }  // namespace jk

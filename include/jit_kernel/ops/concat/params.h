@@ -4,11 +4,11 @@
 
 namespace jk {
 
-constexpr int kBlock = 128;
-constexpr int kManyUnits = 3;  // per thread, once the GPU is full
-
 // Sizes are in units: the widest access that all rows are aligned to.
 struct ConcatParams {
+  static constexpr int kBlock = 128;
+  static constexpr int kPrefillUnits = 3;  // per thread, once the GPU is full
+
   Divisor<u64> width;
   u64 left_width;
   RowMap<3> rows;  // output, left, right

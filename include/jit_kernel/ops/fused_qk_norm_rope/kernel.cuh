@@ -5,8 +5,15 @@
 
 namespace jk {
 
+// JIT_YARN changes only the frequencies, which the launcher computes.
+using T = JIT_DTYPE;
+constexpr int kHeadDim = JIT_HEAD_DIM;
+constexpr bool kInterleave = JIT_INTERLEAVE;
+constexpr HeadLayout kLayout(kHeadDim);
+using Params = FusedParams<kHeadDim>;
+
 template <int kHeads, bool kAligned>
-__device__ __forceinline__ void fused_qk_norm_rope(const FusedParams& p) {
+__device__ __forceinline__ void fused_qk_norm_rope(const Params& p) {
   using Thread = QkThread<T, kHeadDim, kInterleave, kHeads, kAligned>;
   constexpr int P = Thread::P;
   struct alignas(16) Share {
@@ -32,11 +39,11 @@ __device__ __forceinline__ void fused_qk_norm_rope(const FusedParams& p) {
   thread.finish(rotation, true, [](int, const PairValues<P>&) {});
 }
 
-JK_KERNEL(few_heads, FusedParams, kHeadBlock, fused_qk_norm_rope<1, true>)
-JK_KERNEL_IN_REGISTERS(Shape::kRegisters, two_heads, FusedParams, kTwoHeadBlock,
-                       if constexpr (kHasTwoHeads) fused_qk_norm_rope<2, true>)
-JK_KERNEL_IN_REGISTERS(Shape::kRegisters, many_heads, FusedParams, kHeadBlock,
-                       fused_qk_norm_rope<Shape::kManyHeads, true>)
-JK_KERNEL(unaligned, FusedParams, kHeadBlock, fused_qk_norm_rope<1, false>)
+JK_KERNEL(JK_NAME(decode), Params, kHeadBlock, fused_qk_norm_rope<1, true>)
+JK_KERNEL_IN_REGISTERS(kLayout.registers, JK_NAME(two_heads), Params, kTwoHeadBlock,
+                       if constexpr (has_two_head_entry(kHeadDim)) fused_qk_norm_rope<2, true>)
+JK_KERNEL_IN_REGISTERS(kLayout.registers, JK_NAME(prefill), Params, kHeadBlock,
+                       fused_qk_norm_rope<kLayout.prefill_heads, true>)
+JK_KERNEL(JK_NAME(unaligned), Params, kHeadBlock, fused_qk_norm_rope<1, false>)
 
 }  // namespace jk

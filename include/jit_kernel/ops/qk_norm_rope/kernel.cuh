@@ -6,7 +6,16 @@
 
 namespace jk {
 
-constexpr int P = Shape::kPairs;
+enum class KvCache { none, same, fp8 };
+
+using T = JIT_DTYPE;
+constexpr bool kStores = KvCache::JIT_KV_CACHE != KvCache::none;
+using Cache = Choose<KvCache::JIT_KV_CACHE == KvCache::fp8, e4m3, T>;
+constexpr int kHeadDim = JIT_HEAD_DIM;
+constexpr bool kInterleave = JIT_INTERLEAVE;
+constexpr HeadLayout kLayout(kHeadDim);
+constexpr int P = kLayout.pairs;
+constexpr int kLanes = kLayout.lanes;
 
 // Each pair takes its position from the axis that the map names, or from the only one if there is no
 // map. Lane n loads the position on axis n, so that the map and the positions are fetched together.
@@ -29,7 +38,7 @@ class AxisLookup {
     bool found[P];
 #pragma unroll
     for (int i = 0; i < P; ++i) {
-      const int row = __shfl_sync(~0u, own_row, axis_[i].value(), Shape::kLanes);
+      const int row = __shfl_sync(~0u, own_row, axis_[i].value(), kLanes);
       found[i] = run.turns(i) && u64(axis_[i].value()) < p.axes && row >= 0;
       const i64 offset = u32(row) * table.cos_stride + (run.first + i) * value_size<T>(table.f32);
       load_if<4>(found[i] && table.f32, table.cos + offset, cos[i]);
@@ -86,12 +95,13 @@ __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
   if constexpr (kStores) cache.store(thread.run);
 }
 
-constexpr int kRegisters = Shape::kRegisters + 8;
+constexpr int kRegisters = kLayout.registers + 8;
 
-JK_KERNEL(few_heads, QkRopeParams, kHeadBlock, qk_norm_rope<1, true, false>)
-JK_KERNEL_IN_REGISTERS(kRegisters, many_heads, QkRopeParams, kHeadBlock, qk_norm_rope<Shape::kManyHeads, true, false>)
-JK_KERNEL_IN_REGISTERS(kRegisters + (kStores ? 8 : 0), by_axis, QkRopeParams, kHeadBlock,
-                       qk_norm_rope<Shape::kManyHeads, true, true>)
-JK_KERNEL(unaligned, QkRopeParams, kHeadBlock, qk_norm_rope<1, false, true>)
+JK_KERNEL(JK_NAME(decode), QkRopeParams, kHeadBlock, qk_norm_rope<1, true, false>)
+JK_KERNEL_IN_REGISTERS(kRegisters, JK_NAME(prefill), QkRopeParams, kHeadBlock,
+                       qk_norm_rope<kLayout.prefill_heads, true, false>)
+JK_KERNEL_IN_REGISTERS(kRegisters + (kStores ? 8 : 0), JK_NAME(by_axis), QkRopeParams, kHeadBlock,
+                       qk_norm_rope<kLayout.prefill_heads, true, true>)
+JK_KERNEL(JK_NAME(unaligned), QkRopeParams, kHeadBlock, qk_norm_rope<1, false, true>)
 
 }  // namespace jk

@@ -1,89 +1,66 @@
 #include <jit_kernel/host/heads.h>
-#include <jit_kernel/host/python.h>
+#include <jit_kernel/runtime/launcher.h>
 
 #include "params.h"
 
 namespace jk {
 
-using Optional = const OptionalTensor&;
+class QkNormRope : public runtime::Launcher {
+ public:
+  using Launcher::Launcher;
 
-// `which` is 0 for K and 1 for V.
-void describe_cache(KvStore& store, int which, const Tensor& cache, int lead, const Tensor& scale, int heads) {
-  JK_REQUIRE(cache.is<Cache>());
-  store.cache[which] = as_heads(cache, lead, kHeadDim);
-  JK_REQUIRE(store.cache[which].heads == heads);
-  if (!scale) return;
-  JK_REQUIRE(kSame<Cache, e4m3> && scale.is<float>() && scale.ndim <= 1);
-  JK_REQUIRE(scale.numel() == 1 || scale.numel() == heads);
-  store.scale[which] = scale.data;
-  store.scale_stride[which] = scale.ndim ? scale.stride(0) : 0;
-}
+  void run(const Target& target, const Tensor& q, const Tensor& k, const Tensor& positions, const Tensor& table,
+           OptionalInt, bool, bool norm, double eps, const Tensor& q_weight, const Tensor& k_weight,
+           double weight_offset, const Tensor& axis_map, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
+           const Tensor& slots, const Tensor& k_scale, const Tensor& v_scale, Pdl pdl) {
+    const bool has_axes = bool(axis_map);
+    const int lead = positions.ndim - has_axes;
+    QkRopeParams params{
+        .qk = {.positions = as_indices(positions, has_axes),
+               .norm = as_head_norm(q_weight, k_weight, weight_offset, eps),
+               .rotary_pairs = int(table.size(1) / 2),
+               .part = {as_heads(q, lead, head_dim_), as_heads(k, lead, head_dim_), as_heads(v, lead, head_dim_)}},
+        .norm = norm,
+        .axes = has_axes ? u32(positions.size(0)) : 1,
+        .table = as_angle_table(table),
+        .axis_map = as_indices(axis_map),
+    };
+    if (k_cache) {
+      const int cache_lead = k_cache.ndim == 4 ? 2 : 1;
+      const Tokens pages(k_cache, cache_lead);
+      const auto scale_stride = [](const Tensor& scale) { return scale.ndim > 0 ? scale.stride(0) : 0; };
+      params.store = {
+          .slots = as_indices(slots),
+          .capacity = u64(pages.count()),
+          .page_size = make_divisor<u32>(pages.count() ? pages.per_batch : 1),
+          .cache = {as_heads(k_cache, cache_lead, head_dim_), as_heads(v_cache, cache_lead, head_dim_)},
+          .scale = {k_scale.data, v_scale.data},
+          .scale_stride = {scale_stride(k_scale), scale_stride(v_scale)},
+      };
+    }
 
-void qk_norm_rope(const Tensor& q, const Tensor& k, const Tensor& positions, const Tensor& table, OptionalInt head_dim,
-                  bool is_neox, bool norm, double eps, Optional q_weight, Optional k_weight, double weight_offset,
-                  Optional axis_map, Optional v, Optional k_cache, Optional v_cache, Optional slots, Optional k_scale,
-                  Optional v_scale, Pdl pdl) {
-  const bool has_axes = bool(axis_map);
-  const int lead = positions.ndim - has_axes;
-  JK_REQUIRE((lead == 1 || lead == 2) && is_neox != kInterleave && q.is<T>() && k.is<T>() && same_sizes(q, k, lead));
-  JK_REQUIRE(head_dim.given ? head_dim.value == kHeadDim : q.ndim == lead + 2);
-  JK_REQUIRE((norm || (!q_weight && !k_weight)) && is_finite(weight_offset));
-
-  QkRopeParams params{};
-  QkParams& p = params.qk;
-  p.part[0] = as_heads(q, lead, kHeadDim);
-  p.part[1] = as_heads(k, lead, kHeadDim);
-  p.positions = as_indices(positions, q, lead, has_axes);
-  p.norm = as_head_norm<T, kHeadDim>(q_weight, k_weight, eps);
-  params.norm = norm;
-  params.axes = 1;
-  p.norm.weight_offset = weight_offset;
-  params.table = as_angle_table<T>(table, kHeadDim);
-  p.rotary_pairs = table.size(1) / 2;
-  if (has_axes) {
-    JK_REQUIRE(axis_map.is_index() && axis_map.ndim == 1 && axis_map.size(0) == p.rotary_pairs);
-    JK_REQUIRE(positions.size(0) > 0 && positions.size(0) <= kMaxAxes);
-    params.axis_map = {.data = axis_map.data, .token_stride = axis_map.stride(0), .wide = axis_map.is<i64>()};
-    params.axes = positions.size(0);
+    bool aligned = table.is_aligned(layout_.pairs) && params.qk.rotary_pairs % layout_.pairs == 0;
+    for (const Tensor* tensor : {&q, &k, &v, &k_cache, &v_cache, &q_weight, &k_weight}) {
+      aligned &= tensor->is_aligned(layout_.pairs << interleave_);
+    }
+    const Tokens tokens(q, lead);
+    const bool is_decode = is_small_launch(decode_threads(params.qk, tokens, layout_));
+    launch_qk(!aligned    ? unaligned_
+              : has_axes  ? by_axis_
+              : is_decode ? decode_
+                          : prefill_,
+              target, params, tokens, layout_, pdl);
   }
 
-  if constexpr (!kStores) {
-    JK_REQUIRE(!v && !k_cache && !v_cache && !slots && !k_scale && !v_scale);
-  } else {
-    KvStore& store = params.store;
-    const int cache_lead = k_cache.ndim == 4 ? 2 : 1;
-    JK_REQUIRE(v.is<T>() && same_sizes(q, v, lead));
-    JK_REQUIRE((v_cache.ndim == 4) == (k_cache.ndim == 4) && same_sizes(k_cache, v_cache, cache_lead));
-    p.part[2] = as_heads(v, lead, kHeadDim);
-    describe_cache(store, 0, k_cache, cache_lead, k_scale, p.part[1].heads);
-    describe_cache(store, 1, v_cache, cache_lead, v_scale, p.part[2].heads);
-    store.slots = as_indices(slots, q, lead);
-    const Tokens pages(k_cache, cache_lead);
-    store.capacity = pages.count();
-    JK_REQUIRE(store.capacity <= INT32_MAX);
-    store.page_size = make_divisor<u32>(store.capacity ? pages.per_batch : 1);
-  }
+ private:
+  const int head_dim_ = macro("HEAD_DIM");
+  const bool interleave_ = macro("INTERLEAVE");
+  const HeadLayout layout_{head_dim_};
+  HeadEntry decode_{entry("decode"), 1, kHeadBlock}, prefill_{entry("prefill"), layout_.prefill_heads, kGroupedBlock};
+  HeadEntry by_axis_{entry("by_axis"), layout_.prefill_heads, kGroupedBlock},
+      unaligned_{entry("unaligned"), 1, kHeadBlock};
+};
 
-  // The first four are written.
-  const Tensor* const all[] = {&q,        &k,        &k_cache,  &v_cache, &v,       &positions, &table,
-                               &q_weight, &k_weight, &axis_map, &slots,   &k_scale, &v_scale};
-  for (int i = 0; i < 13; ++i) {
-    if (!*all[i]) continue;
-    JK_REQUIRE(same_device(q, *all[i]) && (i >= 4 || is_writable(*all[i])));
-    for (int written = 0; written < i && written < 4; ++written) JK_REQUIRE(!overlap(*all[written], *all[i]));
-  }
-
-  constexpr int kPairs = Shape::kPairs;
-  bool aligned = table.is_aligned(kPairs);
-  const Tensor* const in_pairs[] = {&q, &k, &v, &k_cache, &v_cache, &q_weight, &k_weight};
-  for (const Tensor* tensor : in_pairs) aligned &= tensor->is_aligned(kPairs << kInterleave);
-  launch_qk<kHeadDim>(params, q.device, Tokens(q, lead), aligned, pdl, [&](i64 threads) -> HeadForm& {
-    static HeadForm few{{"few_heads"}, 1, kHeadBlock}, many{{"many_heads"}, Shape::kManyHeads, kGroupedBlock};
-    static HeadForm by_axis{{"by_axis"}, Shape::kManyHeads, kGroupedBlock};
-    return has_axes ? by_axis : is_small_launch(threads) ? few : many;
-  });
-}
+JK_LAUNCHER(QkNormRope)
 
 }  // namespace jk
-
-JK_EXPORT(qk_norm_rope, jk::qk_norm_rope)

@@ -1,7 +1,6 @@
 // RMSNorm over rows, with an optional residual add before it and float8 quantisation after it.
 #include <jit_kernel/device/chunk.cuh>
 #include <jit_kernel/device/cluster.cuh>
-#include <jit_kernel/device/math.cuh>
 #include <jit_kernel/device/reduce.cuh>
 #include <jit_kernel/device/rows.cuh>
 
@@ -9,6 +8,15 @@
 
 namespace jk {
 
+enum class RowSize { small, medium, large };
+
+using T = JIT_DTYPE;
+constexpr bool kAdd = JIT_ADD;
+constexpr bool kQuant = JIT_QUANT;
+using Out = Choose<kQuant, e4m3, T>;
+constexpr RowSize kRowSize = RowSize::JIT_ROW_SIZE;
+constexpr int kChunks = JIT_CHUNKS;  // per thread at a time
+constexpr int kMaxThreads = JIT_MAX_THREADS;
 constexpr int N = kVector<T>;
 constexpr float kLargestE4m3 = 448.0f;
 constexpr float kSmallestScale = 1e-12f;
@@ -36,8 +44,8 @@ class Tile {
 
   template <class... More>
   __device__ __forceinline__ void prepare(More... more) const {
-    compute_now(at<T>(kInput, 0), at<T>(kAdd ? kResidual : kInput, kCount - 1), at<Out>(kOutput, 0),
-                span_[kCount - 1].room, more...);
+    hoist_above_pdl_wait(at<T>(kInput, 0), at<T>(kAdd ? kResidual : kInput, kCount - 1), at<Out>(kOutput, 0),
+                         span_[kCount - 1].room, more...);
   }
 
   // Loads the values, with the residual added, and adds their squares to `squares`.
@@ -75,7 +83,7 @@ class Tile {
 
   __device__ __forceinline__ float peak(float so_far) const {
 #pragma unroll
-    for (int n = 0; n < kCount * N; ++n) so_far = fmaxf(so_far, fabsf(value_[n / N][n % N]));
+    for (int n = 0; n < kCount * N; ++n) so_far = ptx::max_or_nan(so_far, fabsf(value_[n / N][n % N]));
     return so_far;
   }
 
@@ -109,24 +117,24 @@ class Tile {
   float value_[kCount][N];
 };
 
-template <class Op, bool kSpread>
-using Reduction = Choose<kSpread, ClusterReduction<Op, kMaxThreads / kWarp>, RowReduction<Op, kMaxThreads / kWarp>>;
+template <class Op, bool kCluster>
+using Reduction = Choose<kCluster, ClusterReduction<Op, kMaxThreads / kWarp>, RowReduction<Op, kMaxThreads / kWarp>>;
 
-// With kSpread, a row's warps are dealt out over a cluster.
-template <Access kAccess, bool kWeightF32 = false, bool kSpread = false>
+// With kCluster, a row's warps are dealt out over a cluster.
+template <Access kAccess, bool kWeightF32 = false, bool kCluster = false>
 __device__ __forceinline__ void rmsnorm(const NormParams& p) {
   // A row that is not held in registers is read twice, the second time from L2.
   constexpr bool kHeld = kRowSize != RowSize::large && kAccess != Access::scalars;
   constexpr int kCount = kAccess == Access::scalars ? 1 : kChunks;
-  const i64 number = kSpread ? blockIdx.y : i64(blockIdx.x) * blockDim.y + threadIdx.y;
-  const u32 thread = kSpread ? blockIdx.x * blockDim.x + threadIdx.x : threadIdx.x;
-  const u32 threads = kSpread ? p.threads : blockDim.x;
-  const bool exists = kSpread ? thread < threads : number < p.rows.count;
+  const i64 number = kCluster ? blockIdx.y : i64(blockIdx.x) * blockDim.y + threadIdx.y;
+  const u32 thread = kCluster ? blockIdx.x * blockDim.x + threadIdx.x : threadIdx.x;
+  const u32 threads = kCluster ? p.threads : blockDim.x;
+  const bool exists = kCluster ? thread < threads : number < p.rows.count;
   const Row<4> row = find_row(p.rows, number);
   const bool weight_f32 = kAccess == Access::vectors ? kWeightF32 : p.weight_f32;
-  const Reduction<Sum, kSpread> sum;
-  const Reduction<Max, kSpread> largest(kQuant);
-  if constexpr (kSpread) announce_to_cluster();
+  const Reduction<Sum, kCluster> sum;
+  const Reduction<Max, kCluster> largest(kQuant);
+  if constexpr (kCluster) ptx::cluster_arrive();
   Tile<kAccess, kCount> held(p, row, thread, threads, exists);
   held.prepare(sum.address(), p.eps);
   float squares = 0, peak = 0, factor;
@@ -149,16 +157,16 @@ __device__ __forceinline__ void rmsnorm(const NormParams& p) {
   } else {
     sweep(false);
   }
-  if constexpr (kSpread) wait_for_cluster();
-  factor = fast_rsqrt(fmaf(sum(squares), p.inverse_width, p.eps));
+  if constexpr (kCluster) ptx::cluster_wait();
+  factor = ptx::rsqrt(fmaf(sum(squares), p.inverse_width, p.eps));
   if constexpr (kHeld && kAccess != Access::vectors) held.weigh(weight_f32);
   if constexpr (kQuant) {
     if (!p.scale) {
-      scale = fmaxf(largest(kHeld ? held.peak(0) : peak) * factor * (1 / kLargestE4m3), kSmallestScale);
+      scale = ptx::max_or_nan(largest(kHeld ? held.peak(0) : peak) * factor * (1 / kLargestE4m3), kSmallestScale);
       const u32 bits = __float_as_uint(scale);
       store_if<4>(exists && thread == 0, row.of[kRowScale], &bits);
     }
-    factor *= fast_reciprocal(scale);
+    factor *= ptx::reciprocal(scale);
   }
   if constexpr (kHeld) {
     held.write(factor);
@@ -170,11 +178,12 @@ __device__ __forceinline__ void rmsnorm(const NormParams& p) {
 // At 64, an SM holds two of the largest blocks. The cap costs latency, as addresses get worked out twice.
 constexpr int kRegisters = kAdd ? 32 * kChunks : kRowSize == RowSize::small ? 20 * kChunks : 64;
 
-JK_KERNEL(few_rows, NormParams, kMaxThreads / 2,
-          if constexpr (kHasClusters && kMaxThreads > kMostUnspread) rmsnorm<Access::vectors, false, true>)
-JK_KERNEL_IN_REGISTERS(kRegisters, aligned, NormParams, kMaxThreads, rmsnorm<Access::vectors>)
-JK_KERNEL(f32_weight, NormParams, kMaxThreads, rmsnorm<Access::vectors, true>)
-JK_KERNEL(unaligned, NormParams, kMaxThreads, rmsnorm<Access::scalars>)
-JK_KERNEL(odd_width, NormParams, kMaxThreads, rmsnorm<Access::striped>)
+JK_KERNEL(JK_NAME(cluster), NormParams, kMaxThreads / 2,
+          if constexpr (has_clusters(JIT_KERNEL_ARCH) && kMaxThreads > kMaxThreadsWithoutCluster)
+              rmsnorm<Access::vectors, false, true>)
+JK_KERNEL_IN_REGISTERS(kRegisters, JK_NAME(aligned), NormParams, kMaxThreads, rmsnorm<Access::vectors>)
+JK_KERNEL(JK_NAME(f32_weight), NormParams, kMaxThreads, rmsnorm<Access::vectors, true>)
+JK_KERNEL(JK_NAME(unaligned), NormParams, kMaxThreads, rmsnorm<Access::scalars>)
+JK_KERNEL(JK_NAME(odd_width), NormParams, kMaxThreads, rmsnorm<Access::striped>)
 
 }  // namespace jk

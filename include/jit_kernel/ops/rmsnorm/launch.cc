@@ -1,107 +1,74 @@
-#include <jit_kernel/host/python.h>
 #include <jit_kernel/host/rows.h>
+#include <jit_kernel/runtime/launcher.h>
 
 #include "params.h"
 
 namespace jk {
 
-constexpr i64 kMaxWidth = 1 << 27;
-constexpr int kNarrowBlock = 128;
-constexpr int kFewRows = 128;
+class Norm : public runtime::Launcher {
+ public:
+  using Launcher::Launcher;
 
-// Narrow rows share a block, each within a warp. A wider row has a block to itself.
-LaunchShape shape_for(int chunks, i64 rows) {
-  const int needed = ceil_div(chunks, kChunks);
-  if (needed > kWarp) return {rows, needed < kMaxThreads ? int(ceil_div(needed, kWarp)) * kWarp : kMaxThreads};
-  int lanes = 1;
-  while (lanes < needed) lanes *= 2;
-  return {ceil_div(rows, kNarrowBlock / lanes), lanes, kNarrowBlock / lanes};
-}
-
-// Deals each block's warps out over a cluster.
-LaunchShape spread(LaunchShape shape) {
-  const int parts = shape.blocks <= kFewRows / 2 ? 4 : 2;
-  return {parts, int(ceil_div(shape.threads_x, parts * kWarp)) * kWarp, 1, shape.blocks, parts};
-}
-
-void run(const Tensor& input, const Tensor& residual, const Tensor& weight, double weight_offset, double eps,
-         const Tensor& out, const Tensor& scale, const Tensor& scale_out, Pdl pdl) {
-  static Entry few{"few_rows"}, aligned{"aligned"}, f32_weight{"f32_weight"};
-  static Entry unaligned{"unaligned"}, odd_width{"odd_width"};
-  constexpr int N = kVector<T>;
-  JK_REQUIRE(input.is<T>() && input.has_dense_rows() && input.size(-1) <= kMaxWidth);
-  const int width = input.size(-1);
-  const bool whole = width % N == 0;
-  const int chunks = whole ? width / N : striped_chunks<N>(width);
-  JK_REQUIRE(kRowSize == RowSize::large || chunks <= kChunks * kMaxThreads);
-  JK_REQUIRE(is_parameter<T>(weight, 1) && weight.size(0) == width && eps >= 0 && __builtin_isfinite(eps));
-  JK_REQUIRE(out.is<Out>() && has_rows(out, input, width));
-  JK_REQUIRE(same_device(input, residual, weight, out, scale, scale_out));
-  JK_REQUIRE(is_writable(out, weight, residual, scale, scale_out) && same_or_apart(out, input));
-  if constexpr (kAdd) {
-    JK_REQUIRE(residual.is<T>() && has_rows(residual, input, width));
-    JK_REQUIRE(is_writable(residual, input, weight, scale, scale_out));
+  void run(const Target& target, const Tensor& input, const Tensor& weight, double eps, Pdl pdl,
+           const Tensor& given_out, const Tensor& residual, const Tensor& scale, const Tensor& scale_out,
+           double weight_offset) {
+    // Rows of no width still get their scales.
+    if (input.numel() == 0 && (!scale_out || scale_out.numel() == 0)) return;
+    const Tensor& out = given_out ? given_out : input;
+    const int width = input.size(-1), vector = 16 / input.itemsize();
+    const bool whole = width % vector == 0;
+    NormParams p{
+        .weight = weight.data,
+        .scale = scale.data,
+        .width = width,
+        .chunks = int(whole ? width / vector : striped_chunks(width, vector)),
+        .inverse_width = width ? 1.0f / width : 0,
+        .eps = width ? float(eps) : 1,
+        .weight_offset = float(weight_offset),
+        .weight_f32 = !same_dtype(weight, input),
+    };
+    const bool vectors =
+        input.is_aligned(vector) && residual.is_aligned(vector) && weight.is_aligned(vector) && out.is_aligned(vector);
+    Entry& chosen = !whole ? odd_width_ : !vectors ? unaligned_ : p.weight_f32 ? f32_weight_ : aligned_;
+    for_rows({&input, &out, &residual, &scale_out}, p.rows, [&] {
+      const LaunchShape shape = shape_for(p.chunks, p.rows.count);
+      p.threads = shape.block.x;
+      const bool spreads = &chosen == &aligned_ && p.threads > kMaxThreadsWithoutCluster && p.rows.count <= kDecodeRows;
+      if (!(spreads && launch_clusters(target, shape, p, pdl))) launch(chosen, target, shape, p, pdl);
+    });
   }
-  if constexpr (kQuant) {
-    JK_REQUIRE(scale ? scale.is<float>() && scale.numel() == 1 && !scale_out
-                     : scale_out.is<float>() && has_rows(scale_out, input, 1) && is_writable(scale_out, input, weight));
+
+ private:
+  static constexpr int kNarrowBlock = 128;
+  static constexpr int kDecodeRows = 128;
+
+  // Narrow rows share a block, each within a warp. A wider row has a block to itself.
+  LaunchShape shape_for(int chunks, i64 rows) const {
+    const int needed = ceil_div(chunks, chunks_per_thread_);
+    if (needed > kWarp) return {rows, needed < max_threads_ ? ceil_div(needed, kWarp) * kWarp : max_threads_};
+    int lanes = 1;
+    while (lanes < needed) lanes *= 2;
+    return {ceil_div(rows, kNarrowBlock / lanes), {lanes, kNarrowBlock / lanes}};
   }
-  if (input.numel() == 0) return;
 
-  NormParams p{
-      .weight = weight.data,
-      .scale = scale.data,
-      .width = width,
-      .chunks = chunks,
-      .inverse_width = 1.0f / width,
-      .eps = float(eps),
-      .weight_offset = float(weight_offset),
-      .weight_f32 = !weight.is<T>(),
-  };
-  const bool vectors = input.is_aligned(N) && residual.is_aligned(N) && weight.is_aligned(N) && out.is_aligned(N);
-  for_rows({&input, &out, &residual, &scale_out}, p.rows, [&] {
-    const LaunchShape shape = shape_for(chunks, p.rows.count);
-    p.threads = shape.threads_x;
-    Entry& entry = !whole ? odd_width : !vectors ? unaligned : p.weight_f32 ? f32_weight : aligned;
-    if (kHasClusters && &entry == &aligned && p.threads > kMostUnspread && p.rows.count <= kFewRows) {
-      launch(few, input.device, spread(shape), p, pdl);
-    } else {
-      launch(entry, input.device, shape, p, pdl);
-    }
-  });
-}
+  // Deals each block's warps out over a cluster. False if the GPU, or the stream's share of it, cannot hold one.
+  bool launch_clusters(const Target& target, const LaunchShape& whole, NormParams& p, Pdl pdl) {
+    if (!has_clusters(arch())) return false;
+    const int parts = whole.grid.x <= kDecodeRows / 2 ? 4 : 2;
+    const LaunchShape shape{
+        .grid = {parts, whole.grid.x}, .block = ceil_div(whole.block.x, parts * kWarp) * kWarp, .cluster = parts};
+    void* arguments[] = {&p};
+    const driver::Status status = try_launch(cluster_, target, shape, arguments, pdl);
+    if (status == driver::kInvalidClusterSize) return false;
+    check_launch(status, cluster_, shape);
+    return true;
+  }
 
-template <int kWeightOffset>
-void rmsnorm(const Tensor& input, const Tensor& weight, double eps, const Tensor& out, Pdl pdl) {
-  run(input, {}, weight, kWeightOffset, eps, out, {}, {}, pdl);
-}
+  const int chunks_per_thread_ = macro("CHUNKS"), max_threads_ = macro("MAX_THREADS");
+  Entry cluster_ = entry("cluster"), aligned_ = entry("aligned"), f32_weight_ = entry("f32_weight");
+  Entry unaligned_ = entry("unaligned"), odd_width_ = entry("odd_width");
+};
 
-template <int kWeightOffset>
-void fused_add_rmsnorm(const Tensor& input, const Tensor& residual, const Tensor& weight, double eps, Pdl pdl) {
-  run(input, residual, weight, kWeightOffset, eps, input, {}, {}, pdl);
-}
-
-inline void rmsnorm_quant(const Tensor& input, const Tensor& weight, const OptionalTensor& scale, double eps,
-                          const Tensor& out, const OptionalTensor& scale_out, Pdl pdl) {
-  run(input, {}, weight, 0, eps, out, scale, scale_out, pdl);
-}
-
-inline void fused_add_rmsnorm_quant(const Tensor& input, const Tensor& residual, const Tensor& weight,
-                                    const OptionalTensor& scale, double eps, const Tensor& out,
-                                    const OptionalTensor& scale_out, Pdl pdl) {
-  run(input, residual, weight, 0, eps, out, scale, scale_out, pdl);
-}
+JK_LAUNCHER(Norm)
 
 }  // namespace jk
-
-#if JIT_ADD && JIT_QUANT
-JK_EXPORT(fused_add_rmsnorm_quant, jk::fused_add_rmsnorm_quant)
-#elif JIT_QUANT
-JK_EXPORT(rmsnorm_quant, jk::rmsnorm_quant)
-#elif JIT_ADD
-JK_EXPORT(fused_add_rmsnorm, jk::fused_add_rmsnorm<0>)
-JK_EXPORT(gemma_fused_add_rmsnorm, jk::fused_add_rmsnorm<1>)
-#else
-JK_EXPORT(rmsnorm, jk::rmsnorm<0>)
-JK_EXPORT(gemma_rmsnorm, jk::rmsnorm<1>)
-#endif

@@ -4,21 +4,11 @@
 
 namespace jk {
 
-enum class RowSize { small, medium, large };
+// In decode, one SM's link to L2 is the limit. A row of more than this many threads then goes to a cluster of SMs.
+constexpr int kMaxThreadsWithoutCluster = 128;
 
-using T = JIT_DTYPE;
-constexpr bool kAdd = JIT_ADD;
-constexpr bool kQuant = JIT_QUANT;
-using Out = Choose<kQuant, e4m3, T>;
-constexpr RowSize kRowSize = RowSize::JIT_ROW_SIZE;
-
-// Small and medium rows fit into a block's registers.
-constexpr int kChunks = kRowSize == RowSize::medium || (kQuant && !kAdd) ? 4 : 2;  // per thread at a time
-constexpr int kMaxThreads = kRowSize == RowSize::small ? 512 / kChunks : 512;
-
-// With few rows, one SM's link to L2 is the limit. A row of more than this many threads then goes to several SMs.
-constexpr int kMostUnspread = 128;
-constexpr bool kHasClusters = JIT_KERNEL_ARCH >= 90 && JIT_KERNEL_ARCH < 110;  // the data-centre chips
+// The data-centre chips.
+JK_HOST_DEVICE constexpr bool has_clusters(int arch) { return arch >= 90 && arch < 110; }
 
 enum NormTensor { kInput, kOutput, kResidual, kRowScale };
 

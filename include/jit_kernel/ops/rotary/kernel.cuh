@@ -6,6 +6,11 @@
 
 namespace jk {
 
+using T = JIT_DTYPE;
+constexpr bool kInterleave = JIT_INTERLEAVE;
+constexpr int kPairs = RotaryParams::kPairs;
+constexpr int kPrefillHeads = RotaryParams::kPrefillHeads;
+
 template <bool kAligned>
 using Loaded = Pairs<T, kPairs, kInterleave, kAligned, false>;
 
@@ -37,7 +42,7 @@ __device__ __forceinline__ void rotary(const RotaryParams& p) {
   const bool has_positions = !kFullTable && p.positions.data;
   const char* const position_address = group.address(p.positions);
   const TableColumns<T, kPairs, kAligned> columns(p.table, run);
-  compute_now(in.side[0], in.side[1], out.side[0], out.side[1], position_address, heads);
+  hoist_above_pdl_wait(in.side[0], in.side[1], out.side[0], out.side[1], position_address, heads);
 
   wait_for_inputs();
   Index position;
@@ -57,10 +62,10 @@ __device__ __forceinline__ void rotary(const RotaryParams& p) {
   }
 }
 
-JK_KERNEL(few_heads, RotaryParams, kHeadBlock, rotary<1, true, false>)
-JK_KERNEL(many_heads, RotaryParams, kHeadBlock, rotary<kManyHeads, true, false>)
-JK_KERNEL(unaligned, RotaryParams, kHeadBlock, rotary<1, false, false>)
-JK_KERNEL(full_table, RotaryParams, kHeadBlock, rotary<kManyHeads, true, true>)
-JK_KERNEL(full_table_unaligned, RotaryParams, kHeadBlock, rotary<1, false, true>)
+JK_KERNEL(JK_NAME(decode), RotaryParams, kHeadBlock, rotary<1, true, false>)
+JK_KERNEL(JK_NAME(prefill), RotaryParams, kHeadBlock, rotary<kPrefillHeads, true, false>)
+JK_KERNEL(JK_NAME(unaligned), RotaryParams, kHeadBlock, rotary<1, false, false>)
+JK_KERNEL(JK_NAME(full_table), RotaryParams, kHeadBlock, rotary<kPrefillHeads, true, true>)
+JK_KERNEL(JK_NAME(full_table_unaligned), RotaryParams, kHeadBlock, rotary<1, false, true>)
 
 }  // namespace jk

@@ -4,12 +4,10 @@
 
 namespace jk {
 
-using T = JIT_DTYPE;
-constexpr bool kInterleave = JIT_INTERLEAVE;
-constexpr int kPairs = 4;      // per thread
-constexpr int kManyHeads = 2;  // per group, once the GPU is full
-
 struct RotaryParams {
+  static constexpr int kPairs = 4;         // per thread
+  static constexpr int kPrefillHeads = 2;  // per group, once the GPU is full
+
   HeadGrid grid;
   IndexTensor positions;  // null data: the table's row is the token's number
   AngleTable table;

@@ -8,7 +8,7 @@ namespace jk {
 
 template <int kBytes>
 __device__ __forceinline__ void upload(const UploadParams<kBytes>& p) {
-  const int offset = (blockIdx.x * kBlock + threadIdx.x) * 4;
+  const int offset = (blockIdx.x * kUploadBlock + threadIdx.x) * 4;
   if (offset >= p.bytes) return;
   const u32 word = as_memory(p.payload)[offset / 4];
   char* const out = p.out + offset;
@@ -23,9 +23,9 @@ __device__ __forceinline__ void upload(const UploadParams<kBytes>& p) {
   }
 }
 
-JK_KERNEL(tiny, UploadParams<kTinyPayload>, kBlock, upload)
-JK_KERNEL(small, UploadParams<kSmallPayload>, kBlock, upload)
-JK_KERNEL(medium, UploadParams<kMediumPayload>, kBlock, upload)
-JK_KERNEL(large, UploadParams<kLargePayload>, kBlock, upload)
+JK_KERNEL(JK_NAME(tiny), UploadParams<kTinyPayload>, kUploadBlock, upload)
+JK_KERNEL(JK_NAME(small), UploadParams<kSmallPayload>, kUploadBlock, upload)
+JK_KERNEL(JK_NAME(medium), UploadParams<kMediumPayload>, kUploadBlock, upload)
+JK_KERNEL(JK_NAME(large), UploadParams<kLargePayload>, kUploadBlock, upload)
 
 }  // namespace jk

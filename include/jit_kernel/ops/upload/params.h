@@ -10,7 +10,7 @@ constexpr int kTinyPayload = 256;
 constexpr int kSmallPayload = 512;
 constexpr int kMediumPayload = 1024;
 constexpr int kLargePayload = 4032;
-constexpr int kBlock = 128;
+constexpr int kUploadBlock = 128;
 
 template <int kBytes>
 struct UploadParams {

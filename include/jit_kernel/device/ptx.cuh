@@ -1,0 +1,168 @@
+// All inline PTX, one instruction or fixed sequence per function. The tests' emulator has a CPU twin of this header.
+#pragma once
+
+#include <jit_kernel/types.h>
+
+#define JK_IF(operand, instruction) "{ .reg .pred p; setp.ne.b32 p, " operand ", 0; @p " instruction "; }"
+
+namespace jk::ptx {
+
+// The approximate instructions are within about two units in the last place.
+__device__ __forceinline__ float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// NaN if either is NaN, where fmaxf would return the other.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// a * b + c, or just c. Multiplying by zero instead would turn an infinite `a` into NaN.
+__device__ __forceinline__ float fma_if(bool wanted, float a, float b, float c) {
+  asm(JK_IF("%3", "fma.rn.f32 %0, %1, %2, %0") : "+f"(c) : "f"(a), "f"(b), "r"(int(wanted)));
+  return c;
+}
+
+__device__ __forceinline__ float from_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Two values, rounded to nearest even, side by side in the low bits of a word. e4m3 saturates, and needs sm_89.
+template <class T>
+__device__ __forceinline__ u32 round_pair(float low, float high) {
+  u32 word;
+  if constexpr (kSame<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else if constexpr (kSame<T, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    static_assert(kSame<T, e4m3>);
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    word = pair;
+  }
+  return word;
+}
+
+// A predicated global load of up to 16 bytes. Less than a word is extended with zeros.
+// Relaxed loads are cached like plain ones, but stay in order. ptxas moves plain ones down to their
+// first use to save registers, so that a thread waits for memory several times.
+template <int kBytes>
+__device__ __forceinline__ void load_if(bool wanted, const char* address, u32* words) {
+  const u64 at = __cvta_generic_to_global(address);
+  const int on = wanted;
+  if constexpr (kBytes == 16) {
+    asm volatile(JK_IF("%5", "ld.relaxed.cta.global.v4.b32 {%0, %1, %2, %3}, [%4]")
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(at), "r"(on)
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile(JK_IF("%3", "ld.relaxed.cta.global.v2.b32 {%0, %1}, [%2]")
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "l"(at), "r"(on)
+                 : "memory");
+  } else if constexpr (kBytes == 4) {
+    asm volatile(JK_IF("%2", "ld.relaxed.cta.global.b32 %0, [%1]") : "+r"(words[0]) : "l"(at), "r"(on) : "memory");
+  } else if constexpr (kBytes == 2) {
+    asm volatile(JK_IF("%2", "ld.relaxed.cta.global.u16 %0, [%1]") : "+r"(words[0]) : "l"(at), "r"(on) : "memory");
+  } else {
+    asm volatile(JK_IF("%2", "ld.relaxed.cta.global.u8 %0, [%1]") : "+r"(words[0]) : "l"(at), "r"(on) : "memory");
+  }
+}
+
+template <int kBytes>
+__device__ __forceinline__ void store_if(bool wanted, char* address, const u32* words) {
+  const u64 at = __cvta_generic_to_global(address);
+  const int on = wanted;
+  if constexpr (kBytes == 16) {
+    asm volatile(JK_IF("%1", "st.global.v4.b32 [%0], {%2, %3, %4, %5}")::"l"(at), "r"(on), "r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3])
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile(JK_IF("%1", "st.global.v2.b32 [%0], {%2, %3}")::"l"(at), "r"(on), "r"(words[0]), "r"(words[1])
+                 : "memory");
+  } else if constexpr (kBytes == 4) {
+    asm volatile(JK_IF("%1", "st.global.b32 [%0], %2")::"l"(at), "r"(on), "r"(words[0]) : "memory");
+  } else if constexpr (kBytes == 2) {
+    asm volatile(JK_IF("%1", "st.global.u16 [%0], %2")::"l"(at), "r"(on), "r"(words[0]) : "memory");
+  } else {
+    asm volatile(JK_IF("%1", "st.global.u8 [%0], %2")::"l"(at), "r"(on), "r"(words[0]) : "memory");
+  }
+}
+
+__device__ __forceinline__ void prefetch_l2(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// The same value, but the compiler no longer knows where it came from.
+template <class T>
+__device__ __forceinline__ const T* opaque(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+__device__ __forceinline__ int opaque(u32 value) {
+  int copy;
+  asm volatile("mov.b32 %0, %1;" : "=r"(copy) : "r"(value));
+  return copy;
+}
+
+__device__ __forceinline__ void exit_if_all_ones(u32 bits) {
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, -1; @p exit; }" ::"r"(bits));
+}
+
+// The rest needs sm_90. Addresses that are ints lie in shared memory.
+
+__device__ __forceinline__ void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;"); }
+__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// The place in another block of the cluster that corresponds to `address` in this one.
+__device__ __forceinline__ int address_in_block(int address, u32 block) {
+  int mapped;
+  asm volatile("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(block));
+  return mapped;
+}
+
+// For one arrival, and visible to the cluster.
+__device__ __forceinline__ void init_mbarrier(int barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(barrier) : "memory");
+}
+
+// Thread 0 arrives, and says how many bytes the barrier is to wait for.
+__device__ __forceinline__ void expect_bytes(int barrier, u32 bytes) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %0, 0; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], %2; }" ::"r"(
+          threadIdx.x),
+      "r"(barrier), "r"(bytes)
+      : "memory");
+}
+
+// Stores `word` in another block, unless `address` is -1, then waits on this block's own barrier.
+__device__ __forceinline__ void send_and_wait(int address, u32 word, int their_barrier, int own_barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, -1;"
+      "@p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+      "wait: mbarrier.try_wait.parity.shared::cta.b64 p, [%3], 0; @!p bra wait; }" ::"r"(address),
+      "r"(word), "r"(their_barrier), "r"(own_barrier)
+      : "memory");
+}
+
+}  // namespace jk::ptx
+
+#undef JK_IF

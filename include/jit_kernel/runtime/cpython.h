@@ -1,0 +1,129 @@
+// The parts of CPython's stable ABI that the runtime uses. Declared here, one build serves Python 3.10 and
+// later, and needs no Python headers.
+#pragma once
+
+#include <jit_kernel/host/error.h>
+#include <jit_kernel/types.h>
+
+struct PyObject;
+
+struct PyMethodDef {
+  const char* name;
+  PyObject* (*function)(PyObject* self, PyObject* const* args, long count);
+  int flags = 0x80;  // METH_FASTCALL
+  const char* doc = nullptr;
+};
+
+#pragma GCC visibility push(default)
+extern "C" {
+extern PyObject _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct;
+extern PyObject PyLong_Type, PyFloat_Type, PyTuple_Type, PyBytes_Type;
+extern PyObject *PyExc_RuntimeError, *PyExc_ValueError;
+
+PyObject* Py_NewRef(PyObject*);
+void Py_DecRef(PyObject*);
+PyObject* Py_BuildValue(const char*, ...);
+int PyType_IsSubtype(PyObject*, PyObject*);
+PyObject* PyObject_GetAttr(PyObject*, PyObject*);
+PyObject* PyObject_CallObject(PyObject*, PyObject*);
+long long PyLong_AsLongLong(PyObject*);
+long long PyLong_AsLongLongAndOverflow(PyObject*, int*);
+unsigned long long PyLong_AsUnsignedLongLong(PyObject*);
+void* PyLong_AsVoidPtr(PyObject*);
+PyObject* PyLong_FromVoidPtr(void*);
+double PyFloat_AsDouble(PyObject*);
+PyObject* PyBool_FromLong(long);
+PyObject* PyUnicode_InternFromString(const char*);
+char* PyBytes_AsString(PyObject*);
+long PyBytes_Size(PyObject*);
+PyObject* PyTuple_New(long);
+long PyTuple_Size(PyObject*);
+PyObject* PyTuple_GetItem(PyObject*, long);
+int PyTuple_SetItem(PyObject*, long, PyObject*);
+PyObject* PyDict_GetItem(PyObject*, PyObject*);
+PyObject* PyDict_GetItemString(PyObject*, const char*);
+PyObject* PyErr_Occurred();
+void PyErr_Clear();
+void PyErr_SetString(PyObject*, const char*);
+void* PyCapsule_GetPointer(PyObject*, const char*);
+PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+}
+#pragma GCC visibility pop
+
+namespace jk::runtime {
+
+inline PyObject* const Py_None = &_Py_NoneStruct;
+inline PyObject* const Py_True = &_Py_TrueStruct;
+inline PyObject* const Py_False = &_Py_FalseStruct;
+
+inline long type_offset;  // in an object's header, which is larger in free-threaded builds
+
+inline PyObject* Py_TYPE(PyObject* object) {
+  return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + type_offset);
+}
+
+// A Python exception is set already.
+struct PythonError {};
+
+// Reads a dict that Python passed as keyword-like settings.
+struct Settings {
+  PyObject* dict;
+
+  PyObject* object(const char* name) const {
+    PyObject* const value = PyDict_GetItemString(dict, name);
+    if (!value) fail("RuntimeError", "the host runtime was not given %s", name);
+    return value;
+  }
+  PyObject* kept(const char* name) const { return Py_NewRef(object(name)); }
+  i64 integer(const char* name) const { return PyLong_AsLongLong(object(name)); }
+  const char* text(const char* name) const { return PyBytes_AsString(object(name)); }
+
+  template <class Pointer>
+  Pointer address(const char* name) const {
+    return reinterpret_cast<Pointer>(PyLong_AsVoidPtr(object(name)));
+  }
+};
+
+// A launch blocks while the GPU's queue is full, and other Python threads must run meanwhile.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() { PyEval_RestoreThread(state_); }
+
+ private:
+  void* state_;
+};
+
+// `self.*kMethod` as a built-in Python function. `self` must live for good.
+template <auto kMethod, class Self>
+PyObject* as_function(Self* self) {
+  static PyMethodDef definition{
+      "jit_kernel_native", [](PyObject* address, PyObject* const* args, long count) -> PyObject* {
+        try {
+          return (static_cast<Self*>(PyLong_AsVoidPtr(address))->*kMethod)(args, count);
+        } catch (const Raised& error) {
+          PyErr_SetString(__builtin_strcmp(error.kind, "ValueError") ? PyExc_RuntimeError : PyExc_ValueError,
+                          error.message);
+        } catch (const PythonError&) {
+        }
+        return nullptr;
+      }};
+  PyObject* const address = PyLong_FromVoidPtr(self);
+  PyObject* const function = PyCFunction_NewEx(&definition, address, nullptr);
+  Py_DecRef(address);
+  return function;
+}
+
+inline PyObject* call_python(PyObject* function, PyObject* const* args, long count) {
+  PyObject* const tuple = PyTuple_New(count);
+  if (!tuple) return nullptr;
+  for (long i = 0; i < count; ++i) PyTuple_SetItem(tuple, i, Py_NewRef(args[i]));
+  PyObject* const result = PyObject_CallObject(function, tuple);
+  Py_DecRef(tuple);
+  return result;
+}
+
+}  // namespace jk::runtime

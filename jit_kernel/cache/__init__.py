@@ -1,1 +1,0 @@
-"""Checksummed libraries on disk, shared by processes. Knows nothing of compilers. See docs/cache.md."""

@@ -1,0 +1,1 @@
+"""Compiling, caching and loading: `load_jit`, `Kernel`, probes and the autotuner."""

@@ -1,0 +1,79 @@
+"""The axes along which a kernel is specialised, and the macros that they become."""
+
+import math
+import re
+from collections.abc import Iterable
+
+import torch
+
+AxisValue = bool | int | float | str | torch.dtype
+
+IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+_INTEGER_TYPES = {
+    torch.bool: "bool",
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "long long",
+    torch.uint8: "unsigned char",
+    torch.uint16: "unsigned short",
+    torch.uint32: "unsigned int",
+    torch.uint64: "unsigned long long",
+}
+# Storage types that need no header, for code that a C++ launcher shares.
+STORAGE_TYPES = {
+    torch.bfloat16: "jk::bf16",
+    torch.float16: "jk::f16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.float8_e4m3fn: "jk::e4m3",
+    **_INTEGER_TYPES,
+}
+# Types that ordinary CUDA code computes with. device/prelude.cuh declares them.
+CUDA_TYPES = {
+    **STORAGE_TYPES,
+    **{dtype: str(dtype).removeprefix("torch.") + "_t" for dtype in _INTEGER_TYPES if dtype != torch.bool},
+    torch.bfloat16: "__nv_bfloat16",
+    torch.float16: "__half",
+    torch.float8_e4m3fn: "__nv_fp8_e4m3",
+    torch.float8_e5m2: "__nv_fp8_e5m2",
+}
+_HEADERS = {"__nv_bfloat16": "BF16", "__half": "FP16", "__nv_fp8_e4m3": "FP8", "__nv_fp8_e5m2": "FP8"}
+
+Types = dict[torch.dtype, str]
+
+
+def spell(value: object) -> str:
+    """An axis value as the command line and the cache write it."""
+    return str(int(value)) if isinstance(value, bool) else str(value).removeprefix("torch.")
+
+
+def checked_axis(name: str, values: Iterable[AxisValue], types: Types) -> tuple[AxisValue, ...]:
+    if not IDENTIFIER.fullmatch(name) or name in ("device", "arch"):
+        raise ValueError(f"an axis name must be an identifier other than device and arch, got {name!r}")
+
+    def is_valid(value: object) -> bool:
+        if isinstance(value, float):
+            return math.isfinite(value)
+        return isinstance(value, (int, str)) or (isinstance(value, torch.dtype) and value in types)
+
+    choices = () if isinstance(values, str) else tuple(values)
+    if not choices or not all(map(is_valid, choices)):
+        dtypes = ", ".join(map(spell, types))
+        raise ValueError(
+            f"axis {name} must list ints, finite floats, bools, strings or dtypes ({dtypes}), got {values!r}"
+        )
+    return choices
+
+
+def macro_flags(values: dict[str, AxisValue], types: Types) -> tuple[str, ...]:
+    """`head_dim=128` becomes `-DJIT_HEAD_DIM=128`."""
+    texts = {name: types[value] if isinstance(value, torch.dtype) else spell(value) for name, value in values.items()}
+    headers = sorted(
+        {_HEADERS[texts[name]] for name, value in values.items() if value in types and texts[name] in _HEADERS}
+    )
+    return (
+        *(f"-DJIT_{name.upper()}={text}" for name, text in texts.items()),
+        *(f"-DJIT_KERNEL_USES_{h}" for h in headers),
+    )

@@ -1,0 +1,61 @@
+"""Reads what compilers print: errors, warnings, and each entry point's resources."""
+
+import re
+
+_ERROR = re.compile(r"\b(error|fatal)\b[ #\w-]*:|undefined reference|cannot find|multiple definition", re.I)
+_WARNING = re.compile(r"\bwarning\b[ #\w-]*:", re.I)
+_MISSING_HEADER = r"(?:open source file \"|fatal error: )"
+BAD_ENTRY = "The entry point must be one __global__ function, named like the kernel or by `entry=`."
+_REMEDIES = {
+    r"cc1plus": "This compiler has no C++ front end: install g++ (`apt install g++`) or set CXX.",
+    _MISSING_HEADER + r"(cub|cuda|thrust|nv)/": (
+        "That header is part of CCCL: `pip install nvidia-cuda-cccl` (nvidia-cuda-cccl-cu12 for CUDA 12), "
+        "or set CUDA_HOME to a toolkit."
+    ),
+    _MISSING_HEADER + r"(cuda_\w+|cooperative_groups|mma|vector_types|crt/\w+)\.h": (
+        "That header comes with CUDA: `pip install nvidia-cuda-runtime nvidia-cuda-crt` (nvidia-cuda-runtime-cu12 "
+        "and nvidia-cuda-nvcc-cu12 for CUDA 12), or set CUDA_HOME to a toolkit."
+    ),
+    r"signature\.cuh\(\d+\): error": BAD_ENTRY,
+}
+_RESOURCES = {
+    "registers": r"Used (\d+) registers",
+    "stack_bytes": r"(\d+) bytes stack frame",
+    "spill_store_bytes": r"(\d+) bytes spill stores",
+    "spill_load_bytes": r"(\d+) bytes spill loads",
+    "shared_bytes": r"(\d+) bytes smem",
+}
+
+Resources = dict[str, dict[str, int]]
+
+
+def without_commands(output: str) -> str:
+    """ninja echoes a failed command, whose words are not diagnostics."""
+    return re.sub(r"^(FAILED: .*)\n.*", r"\1", output, flags=re.MULTILINE)
+
+
+def _diagnostics(output: str, kind: re.Pattern[str]) -> list[str]:
+    """Each is a line of that kind, with the indented lines after it, which quote the source."""
+    blocks = re.findall(r"^\S.*(?:\n(?:[ \t].*|.*: note: .*))*", output, re.MULTILINE)
+    return [block for block in blocks if kind.search(block.partition("\n")[0])]
+
+
+def first_error(output: str) -> str:
+    """With a remedy, where one is known."""
+    errors = _diagnostics(output, _ERROR)
+    error = "\n".join(errors[0].splitlines()[:30]) if errors else " ".join(output.splitlines()[-4:])
+    remedies = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, error.partition("\n")[0]))
+    return "\n".join([error, *remedies])
+
+
+def warnings(output: str) -> list[str]:
+    return list(dict.fromkeys(_diagnostics(output, _WARNING)))
+
+
+def resources(output: str) -> Resources:
+    """From the report of `ptxas -v`."""
+    _, *parts = re.split(r"Compiling entry function '([^']+)'", output)
+    return {
+        name: {field: int(found[1]) if (found := re.search(sign, text)) else 0 for field, sign in _RESOURCES.items()}
+        for name, text in sorted(zip(parts[::2], parts[1::2], strict=True))
+    }

@@ -1,0 +1,133 @@
+"""A build folder, and the compilers' words for a spec.
+
+nvcc hands its arguments to a shell and splits them at commas, and ninja cannot spell every path.
+So an awkward folder appears only as a symlink with a plain name, and macros only in a header.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..ffi import tvm_ffi
+from .spec import Spec
+from .toolchain import Cuda, Toolchain
+
+SHELL_SPECIAL = re.compile(r"""[$`"'\\;&|<>()*?\s]""")
+
+_PLAIN = re.compile(r"[\w./+-]+", re.ASCII)
+_ALIAS = re.compile(r"(?<![\w/])(?:\./)?(in\d+)(?=/)")
+
+KeepSource = Callable[[str, bytes], Path]
+
+
+class Workspace:
+    def __init__(self, spec: Spec, tools: Toolchain, folder: Path, keep_source: KeepSource | None = None) -> None:
+        """`keep_source(name, text)` gives a source a file that outlives the build, for line tables to point at."""
+        self.spec, self.tools, self.folder = spec, tools, folder
+        self.kept_sources: set[str] = set()
+        self._keep_source = keep_source
+        self._aliases: dict[str, str] = {}
+
+    def with_real_paths(self, text: str) -> str:
+        """Undo the aliases in a path or in compiler output."""
+        folders = {alias: folder for folder, alias in self._aliases.items()}
+        return _ALIAS.sub(lambda match: folders.get(match[1], match[0]), text)
+
+    def write(self, name: str, text: str) -> str:
+        (self.folder / name).write_bytes(os.fsencode(text))
+        return name
+
+    def spell(self, folder: str | Path, plain: re.Pattern[str] = _PLAIN) -> str:
+        """The folder as it is if `plain` matches it, and else its alias."""
+        folder = os.fspath(folder)
+        if plain.fullmatch(folder):
+            return folder
+        if folder not in self._aliases:
+            self._aliases[folder] = f"in{len(self._aliases)}"
+            (self.folder / self._aliases[folder]).symlink_to(folder)
+        return self._aliases[folder]
+
+    def include(self, file: Path, plain: re.Pattern[str] = _PLAIN) -> str:
+        name = f"{self.spell(file.parent, plain)}/{file.name}"
+        return f"#include <{name}>\n" if '"' in name else f'#include "{name}"\n'
+
+    def includes(
+        self, files: Sequence[Path], sources: Sequence[str], suffix: str, plain: re.Pattern[str] = _PLAIN
+    ) -> list[str]:
+        """An #include line for each. A source becomes a file named after the module, which diagnostics then name."""
+        lines = [self.include(file, plain) for file in files]
+        stem = re.sub(r"\W+", "_", self.spec.markers[0], flags=re.ASCII)[:60]
+        for index, text in enumerate(sources):
+            name = f"{stem}.source{index or ''}.{suffix}"
+            if self._keep_source:
+                kept = self._keep_source(name, text.encode())
+                self.kept_sources.add(os.path.realpath(kept))
+                lines.append(self.include(kept, plain))
+            else:
+                (self.folder / name).write_bytes(text.encode())
+                lines.append(f'#include "{name}"\n')
+        return lines
+
+    def preamble(self, *, cuda: bool, plain: re.Pattern[str] = _PLAIN) -> str:
+        """The macros and forced includes among the flags, as source text."""
+        lines = []
+        options = self.spec.options(cuda=cuda)
+        for option, value in options:
+            if option in ("-D", "-U"):
+                name, equals, body = value.partition("=")
+                lines.append(f"#undef {name.partition('(')[0]}\n")
+                if option == "-D":
+                    lines.append(f"#define {name} {body if equals else 1}\n\n")
+        return "".join(lines + [self.include(Path(value), plain) for option, value in options if option == "-include"])
+
+    def folder_flags(self, *, cuda: bool) -> list[str]:
+        """The search path of g++ or nvcc: the user's folders, then tvm-ffi's and the toolkit's."""
+        words = ["-I."]
+        for option, value in self.spec.options(cuda=cuda):
+            if option == "-I" or (cuda and option in ("-isystem", "-iquote", "-idirafter")):
+                words.append(f"-I{self.spell(value)}")
+            elif option not in ("", "-D", "-U", "-include"):
+                words += [option, self.spell(value)]
+        toolkit = self.tools.nvcc.include_dirs if self.tools.nvcc else ()
+        folders = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path(), *toolkit)
+        return words + [
+            word for folder in dict.fromkeys(map(str, folders)) for word in ("-isystem", self.spell(folder))
+        ]
+
+    def other_flags(self, compiler: Cuda | None = None) -> list[str]:
+        """The flags that are neither macros nor paths, for a CUDA compiler or else for the C++ one."""
+        flags = [value for option, value in self.spec.options(cuda=bool(compiler)) if not option]
+        if not compiler:
+            return flags
+        # These only save time, so they are left out where they would fail or cost some.
+        helps = {
+            "--minimal": compiler.kind == "NVRTC" and compiler.version >= (12, 4),
+            "--split-compile=4": compiler.version >= (12, 8) and not self.spec.no_split_compile,
+        }
+        return [flag for flag in flags if helps.get(flag, True)]
+
+    def compile_words(self, unit: str, output: str, nvcc: Cuda | None = None) -> list[str]:
+        """The unit comes last: a flag that lacks its value then swallows it and fails, rather than one of ours."""
+        cuda = bool(nvcc)
+        macros = self.write(f"{unit}.macros.h", self.preamble(cuda=cuda))
+        ours = ["-include", macros, "-MMD", "-MF", f"{unit}.d", "-o", output]
+        return [*self.folder_flags(cuda=cuda), *ours, *self.other_flags(nvcc), unit]
+
+    def nvcc_command(self, nvcc: Cuda, unit: str, output: str, fixed: Sequence[str]) -> list[str]:
+        flags = self.other_flags(nvcc)
+        if unsafe := [flag for flag in flags if SHELL_SPECIAL.search(flag)]:
+            raise ValueError(
+                f"nvcc would hand the flag {unsafe[0]!r} to a shell; give one word per flag, and paths as -I, "
+                "macros as -D"
+            )
+        host, cxx = [], self.tools.cxx
+        if (
+            cxx
+            and len(cxx.command) == 1
+            and not any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in flags)
+        ):
+            compiler = Path(cxx.command[0])
+            host = ["-ccbin", os.path.join(".", self.spell(compiler.parent), compiler.name)]
+        target = f"-gencode=arch=compute_{self.spec.arch},code=sm_{self.spec.arch}"
+        return [str(nvcc.path), *fixed, target, *host, *self.compile_words(unit, output, nvcc)]

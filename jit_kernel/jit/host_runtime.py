@@ -1,0 +1,49 @@
+"""The host runtime: one C++ library that launches every cubin. A wheel brings it prebuilt, and a checkout builds it.
+
+The wheel's build imports this module without torch.
+"""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from .. import settings
+from ..once import cache_once
+from .build.spec import INCLUDE_DIR, Spec
+from .cache.entry import entry_name
+from .cache.store import Cache
+from .resolve import Resolved, resolve
+
+_SOURCES = INCLUDE_DIR / "jit_kernel"
+
+
+def spec() -> Spec:
+    launchers = sorted(_SOURCES.glob("ops/*/launch.cc"))
+    return Spec(("host_runtime",), cpp_files=(_SOURCES / "runtime" / "module.cc", *launchers), builtin=True)
+
+
+@cache_once
+def load() -> Any:
+    """Its functions: see include/jit_kernel/runtime/module.cc."""
+    from ..runtime import native
+
+    module = resolve(spec(), load=True).module
+    assert module
+    return native.bind(module.functions())
+
+
+def copy_into(cache: Cache, found: Resolved) -> None:
+    """So that the cache also serves an install that was made with no compiler."""
+    store, name = cache.store(1), entry_name(found.manifest.title, found.manifest.key)
+    if not (settings.no_compile() or store.entry(name).exists()):
+        store.create()
+        store.publish(name, found.manifest, found.binary, replace=False)
+
+
+def prebuild(folder: Path) -> None:
+    """Make `folder` a cache that holds the current runtime and nothing else."""
+    with settings.empty_cache():
+        found, cache = resolve(spec(), load=False), Cache(folder)
+        if found.built or len(cache.entries()) != 1:
+            shutil.rmtree(folder, ignore_errors=True)
+            copy_into(cache, found)

@@ -1,0 +1,153 @@
+"""`Kernel`: a user's device code, specialised along axes, from which launches, probes and the prewarm list derive."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from ..arch import parse_arch
+from ..once import cache_once
+from ..runtime import gpu
+from ..runtime.gpu import Device
+from . import arguments, resolve
+from .axes import CUDA_TYPES, STORAGE_TYPES, AxisValue
+from .build.spec import Spec
+from .compiled import CompiledKernel, errors_named, parameter_names, refuse_tracing
+from .loader import Flags, Paths, as_files, as_flags, as_folder, as_paths, as_sources
+from .template import KERNELS, Template, driver_refusal
+
+
+class Kernel(Template):
+    """Device code, compiled once for each variant. Declaring it makes it known to `prewarm`.
+
+    Launch it as `kernel[grid, block](*arguments, **variant)`. The arguments are checked against its C++ signature.
+
+    Args:
+        source, device_files: CUDA C++ with a `__global__` function named like the kernel, or as `entry` says.
+        axes: Finite choices. Axis `head_dim` becomes the macro `JIT_HEAD_DIM`; bools become 0 and 1, dtypes
+            become C++ types, and strings stay as they are.
+        valid: Takes a variant as keywords, and says whether it makes sense.
+        entry: A C++ expression, such as `"scale<JIT_DTYPE, 4>"`.
+        compiler: "nvrtc" or "nvcc", in place of JIT_KERNEL_COMPILER.
+        arch_specific: Target sm_90a and the like, whose instructions later GPUs lack.
+        cpp_files: A launcher of your own. `load` then gives the tvm-ffi module, and launching is up to that.
+        source_dir: For relative paths. These and the flags are as in `load_jit`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        source: str | None = None,
+        device_files: Paths = None,
+        cpp_files: Paths = None,
+        axes: Mapping[str, Iterable[AxisValue]] | None = None,
+        valid: Callable[..., bool] | None = None,
+        entry: str | None = None,
+        compiler: str | None = None,
+        arch_specific: bool = False,
+        source_dir: str | os.PathLike[str] | None = None,
+        extra_cflags: Flags = None,
+        extra_cuda_cflags: Flags = None,
+        extra_include_paths: Paths = None,
+    ) -> None:
+        folder = as_folder(source_dir)
+        launchers = as_files("cpp_files", cpp_files, folder)
+        if compiler not in (None, "auto", "nvrtc", "nvcc"):
+            raise ValueError(f"compiler must be nvrtc, nvcc or None, got {compiler!r}")
+        if launchers and entry is not None:
+            raise ValueError(
+                f"the kernel {name} has cpp_files, which name their own entry points, so it takes no entry"
+            )
+        if extra_cflags and not launchers:
+            raise ValueError(f"extra_cflags is for cpp_files; give the flags of {name} as extra_cuda_cflags")
+        base = Spec(
+            markers=(name,),
+            device_files=as_files("device_files", device_files, folder),
+            device_sources=as_sources("source", None if source is None else [source]),
+            cpp_files=launchers,
+            cflags=as_flags("extra_cflags", extra_cflags),
+            cuda_cflags=as_flags("extra_cuda_cflags", extra_cuda_cflags),
+            include_paths=as_paths("extra_include_paths", extra_include_paths, folder) + ((folder,) if folder else ()),
+            header_only=False,
+            entry=None if launchers else as_flags("entry", [name if entry is None else entry])[0],
+            compiler=compiler,
+        )
+        if not base.has_device_code:
+            raise ValueError(f"the kernel {name} needs source or device_files")
+        # A string kernel may be declared again with other code, as when a notebook cell is edited.
+        owner = "" if launchers else sys._getframe(1).f_globals.get("__name__", "")
+        self.__setstate__((owner, base, dict(axes or {}), valid, bool(arch_specific)))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._owner, self._base, self.axes, self._valid, self._arch_specific
+
+    def __setstate__(self, declaration: tuple[Any, ...]) -> None:
+        self._owner, base, axes, valid, arch_specific = declaration
+        types = CUDA_TYPES if base.is_cubin else STORAGE_TYPES
+        super().__init__(base, axes, types, valid=valid, arch_specific=arch_specific)
+        known = KERNELS.get((self.name, self._owner))
+        if known and not base.is_cubin and known._base.files != base.files:
+            raise ValueError(f"a kernel named {self.name} is declared already, with other files")
+        self._for_arch = cache_once(self._load_for_arch)
+        self._for_device = cache_once(self._load_for_device)
+        self._native: dict[tuple[Any, ...], tuple[Callable[..., bool], ...]] = {}  # by the keywords of a launch
+        KERNELS[self.name, self._owner] = self
+
+    def load(self, *, device: Device = None, arch: int | str | None = None, **variant: AxisValue) -> Any:
+        """Build one variant, and have it ready on `device` (by default the current one).
+
+        With `arch` instead, it is built for that architecture and no GPU is needed. The result is launched
+        as `loaded[grid, block](*arguments)`, or is the tvm-ffi module if the kernel has `cpp_files`.
+        """
+        values = self._values(variant)
+        if arch is None:
+            numbered = isinstance(device, torch.device) and device.index is not None
+            return self._for_device(device if numbered else gpu.device_index(device), values)
+        if device is not None:
+            raise ValueError(f"{self.name}: give device or arch, not both")
+        return self._for_arch(parse_arch(arch), values)
+
+    def __getitem__(self, shape: Any) -> Callable[..., None]:
+        if is_dynamo_compiling():  # a graph break; `register_custom_op` avoids it
+            return torch.compiler.disable(functools.partial(self._launch, shape))
+        return functools.partial(self._launch, shape)
+
+    def _launch(self, shape: Any, /, *args: Any, **variant: AxisValue) -> None:
+        try:
+            launchers = self._native[tuple(variant.items())]
+        except (KeyError, TypeError):
+            launchers = ()
+        for try_launch in launchers:
+            if try_launch(shape, *args):
+                return
+        if not self._base.is_cubin:
+            raise TypeError(f"{self.name} has a launcher of its own, so call its functions on `load(...)`")
+        refuse_tracing(self.name)
+        values = self._values(variant)
+        with errors_named(self.name):
+            device = gpu.device_index(arguments.device_of(parameter_names(self._base, len(args)), args))
+        compiled = self._for_device(device, values)
+        compiled._launch(shape, *args)
+        self._native[tuple(variant.items())] = tuple(dict.fromkeys([*launchers, *compiled._native]))
+
+    def _load_for_arch(self, arch: str, values: tuple[AxisValue, ...], or_compatible: bool = False) -> Any:
+        spec = self._spec(arch, self._variant(values))
+        found = resolve.load(spec, or_compatible=or_compatible)
+        return found.module or CompiledKernel(spec, found)
+
+    def _load_for_device(self, device: Device, values: tuple[AxisValue, ...]) -> Any:
+        index = gpu.device_index(device)
+        loaded = self._for_arch(gpu.device_arch(index), values, True)
+        if isinstance(loaded, CompiledKernel):
+            loaded._on_device(index)
+        elif loaded.implements_function("jit_kernel_prepare"):
+            try:
+                loaded.jit_kernel_prepare(index)
+            except RuntimeError as error:
+                raise driver_refusal(self.name, index, error) from None
+        return loaded

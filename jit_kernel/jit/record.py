@@ -1,0 +1,148 @@
+"""Record files: the modules that runs have loaded, a line of JSON each, for `prewarm --from` to build."""
+
+import fcntl
+import json
+import logging
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from .. import settings
+from ..arch import parse_arch
+from .build.spec import INCLUDE_DIR, PATH_OPTIONS, Option, Spec, parse_options
+
+log = logging.getLogger("jit_kernel")
+
+FORMAT = 1
+_HEADER = "jit_kernel_record"
+_PATHS = ("cpp_files", "cuda_files", "device_files", "include_paths")
+_FLAGS = ("cflags", "cuda_cflags", "ldflags")
+_WRAPPERS = ("cpp_wrappers", "cuda_wrappers")
+_SCALARS: dict[str, tuple[type, ...]] = {
+    "arch": (str,), "entry": (str,), "compiler": (str,), "header_only": (bool,), "builtin": (bool,),
+}  # fmt: skip
+
+_noted: set[tuple[Path, Spec]] = set()
+
+
+def _roots() -> dict[str, str]:
+    """Folders that move with the environment, innermost first."""
+    return {"$INCLUDE": str(INCLUDE_DIR), "$PACKAGES": sysconfig.get_path("purelib"), "$PREFIX": sys.prefix}
+
+
+def _portable(path: str) -> str:
+    inside = ((name, root) for name, root in _roots().items() if (path + "/").startswith(root + "/"))
+    return next((name + path.removeprefix(root) for name, root in inside), path)
+
+
+def _local(path: str) -> str:
+    name, slash, rest = path.partition("/")
+    return _roots().get(name, name) + slash + rest
+
+
+def _words(options: Iterable[Option], move: Callable[[str], str]) -> list[str]:
+    words = []
+    for option, value in options:
+        words += [option] * (option not in ("", "file")) + [move(value) if option in (*PATH_OPTIONS, "file") else value]
+    return words
+
+
+def _encode(spec: Spec) -> str:
+    if spec.builtin:  # by name alone, so that the record outlives an upgrade
+        return json.dumps({"builtin": True, "markers": spec.markers, "arch": spec.arch})
+    line = {
+        field.name: asdict(spec)[field.name] for field in fields(spec) if getattr(spec, field.name) != field.default
+    }
+    options = {"cflags": parse_options(spec.cflags), "cuda_cflags": parse_options(spec.cuda_cflags)}
+    line |= {name: [_portable(str(path)) for path in line[name]] for name in _PATHS if name in line}
+    line |= {name: _words(options.get(name) or spec.link_options(), _portable) for name in _FLAGS if name in line}
+    return json.dumps(line)
+
+
+def _texts(name: str, value: object) -> tuple[str, ...]:
+    if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+        raise ValueError(f"{name} must be a list of strings")
+    return tuple(value)
+
+
+def _decode(line: dict[str, Any]) -> Spec:
+    values: dict[str, Any] = {}
+    for name, value in line.items():
+        if name in _SCALARS:
+            if not isinstance(value, _SCALARS[name]):
+                raise ValueError(f"{name} cannot be {value!r}")
+            values[name] = parse_arch(str(value)) if name == "arch" else value
+        elif name in _WRAPPERS:
+            values[name] = tuple((export, code) for export, code in (_texts(name, pair) for pair in value))
+        elif name in (*_PATHS, *_FLAGS):
+            words = map(_local, _texts(name, value))
+            values[name] = tuple(map(Path, words) if name in _PATHS else words)
+        else:
+            values[name] = _texts(name, value)
+    spec = Spec(**values)
+    if not spec.markers or not (spec.arch if spec.builtin or spec.is_cubin or spec.has_cuda_code else True):
+        raise ValueError("it names no module or no architecture")
+    if spec.is_cubin and not (spec.builtin or spec.has_device_code):
+        raise ValueError("it has no sources")
+    return spec
+
+
+def _check_header(path: Path, line: str) -> None:
+    try:
+        version = json.loads(line)[_HEADER]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise ValueError(f"{path} is not a record file, which a run with JIT_KERNEL_RECORD=FILE writes") from None
+    if version != FORMAT:
+        raise ValueError(f"{path} is a record file of format {version!r}, and this release reads format {FORMAT}")
+
+
+def read(path: Path) -> list[Spec]:
+    """Each module once. A built-in kernel's spec has only its markers and architecture."""
+    lines = [
+        (number, line)
+        for number, line in enumerate(path.read_text("utf-8-sig", "replace").split("\n"), 1)
+        if line.strip()
+    ]
+    _check_header(path, lines[0][1] if lines else "")
+    specs = []
+    for number, line in lines:
+        try:
+            if _HEADER in (values := json.loads(line)):  # also where two files were joined
+                _check_header(path, line)
+            else:
+                specs.append(_decode(values))
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(
+                f"{path}, line {number}, is damaged ({error}); delete that line, or record again"
+            ) from None
+    return list(dict.fromkeys(specs))
+
+
+def _append(path: Path, line: str) -> None:
+    with open(path, "a+", encoding="utf-8", errors="replace") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:  # appending is atomic on a local disk anyway
+            log.info("recording without a lock: %s", error)
+        file.seek(0)
+        text = file.read().removeprefix("\ufeff")
+        if text.strip():
+            _check_header(path, text.lstrip().partition("\n")[0])
+        if line not in text.split("\n"):
+            start = "\n" * (not text.endswith("\n")) if text.strip() else json.dumps({_HEADER: FORMAT}) + "\n"
+            file.write(f"{start}{line}\n")
+
+
+def note(spec: Spec) -> None:
+    """Add `spec` to the file that JIT_KERNEL_RECORD names, if any. Failing to is only worth a warning."""
+    path = settings.record_file()
+    if not path or (path, spec) in _noted:
+        return
+    _noted.add((path, spec))
+    try:
+        _append(path, _encode(spec))
+    except (OSError, ValueError) as error:
+        log.warning("%s is not recorded (JIT_KERNEL_RECORD): %s", spec.title, error)

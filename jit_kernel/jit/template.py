@@ -1,0 +1,94 @@
+"""What built-in kernels and users' kernels share: a name, axes, and a spec for each variant."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..arch import OLDEST_ARCH, arch_number
+from ..errors import ToolchainError
+from . import host_runtime
+from .axes import IDENTIFIER, AxisValue, Types, checked_axis, macro_flags, spell
+from .build.spec import Spec
+
+Variant = dict[str, Any]
+
+# Every declared kernel, by name and by who declared it, so that a user's may be named like a built-in one.
+KERNELS: dict[tuple[str, str], "Template"] = {}
+
+
+class Template:
+    def __init__(
+        self,
+        base: Spec,
+        axes: Mapping[str, Iterable[AxisValue]],
+        types: Types,
+        *,
+        valid: Callable[..., bool] | None = None,
+        arch_specific: bool = False,
+    ) -> None:
+        [self.name] = base.markers
+        if not (isinstance(self.name, str) and IDENTIFIER.fullmatch(self.name)):
+            raise ValueError(f"a kernel's name must be an identifier, got {self.name!r}")
+        self.axes = {axis: checked_axis(axis, values, types) for axis, values in axes.items()}
+        self._base, self._types, self._valid, self._arch_specific = base, types, valid, arch_specific
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name!r})"
+
+    def variants(self) -> list[Variant]:
+        """Every valid combination of the axes."""
+        combinations = (dict(zip(self.axes, values, strict=True)) for values in itertools.product(*self.axes.values()))
+        return [variant for variant in combinations if not self._valid or self._valid(**variant)]
+
+    def _values(self, variant: Mapping[str, Any]) -> tuple[AxisValue, ...]:
+        """The variant's values as they were declared, in the order of the axes."""
+        if variant.keys() != self.axes.keys():
+            raise TypeError(f"{self.name} has the axes {list(self.axes)}, got {list(variant)}")
+        for axis, choices in self.axes.items():
+            if variant[axis] not in choices:
+                expected = ", ".join(map(spell, choices))
+                raise ValueError(f"{self.name}: {axis} must be one of {expected}, got {variant[axis]!r}")
+        if self._valid and not self._valid(**variant):
+            raise ValueError(f"{self.name}: its `valid` function rules out {dict(variant)}")
+        return tuple(choices[choices.index(variant[axis])] for axis, choices in self.axes.items())
+
+    def _variant(self, values: tuple[AxisValue, ...]) -> Variant:
+        return dict(zip(self.axes, values, strict=True))
+
+    def _macros(self, variant: Variant) -> dict[str, AxisValue]:
+        return variant
+
+    def _target(self, arch: str) -> str:
+        """What to compile for, so that the result serves a GPU of this architecture."""
+        number = arch_number(arch)
+        if number < OLDEST_ARCH:
+            raise ToolchainError(f"{self.name} needs sm_{OLDEST_ARCH} (Ampere) or later, got sm_{arch}")
+        if self._arch_specific and number >= 90:  # earlier ones have no such target
+            return arch if arch.endswith("f") else f"{number}a"
+        return str(number) if self._base.is_cubin else arch
+
+    def _spec(self, arch: str, variant: Mapping[str, Any]) -> Spec:
+        chosen = self._variant(self._values(variant))
+        flags = macro_flags(self._macros(chosen), self._types)
+        return replace(
+            self._base,
+            markers=(self.name, *(f"{axis}={spell(value)}" for axis, value in chosen.items())),
+            arch=self._target(arch),
+            cflags=() if self._base.is_cubin else flags + self._base.cflags,
+            cuda_cflags=flags + self._base.cuda_cflags,
+        )
+
+
+def driver_refusal(name: str, device: int, error: RuntimeError) -> ToolchainError:
+    message = f"the driver cannot load {name} on cuda:{device}: {error}"
+    return ToolchainError(message, transient="OUT_OF_MEMORY" in message)
+
+
+def load_cubin(name: str, cubin: bytes, device: int) -> int:
+    """Hand a cubin to the driver, and return the library's handle."""
+    runtime = host_runtime.load()
+    try:
+        return runtime.load_cubin(cubin, device)
+    except RuntimeError as error:
+        raise driver_refusal(name, device, error) from None

@@ -1,0 +1,209 @@
+"""Declares a built-in op, and sends each call to its kernel, its torch version or its custom op."""
+
+import ast
+import contextlib
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from .. import settings
+from ..jit import host_runtime
+from ..jit.template import Variant
+from ..runtime import gpu, native, torch_internals
+from ..runtime.custom_op import NAMESPACE, define_op
+from . import expect
+from .builtin_kernel import BuiltinKernel
+
+call_log = logging.getLogger("jit_kernel.calls")
+
+# Call `routes[is_dynamo_compiling()](*args)`. The eager route turns native after a first launch. Dynamo cannot
+# trace that, and choosing in here would cost a Python frame. Dynamo in torch 2.11 cannot index a list with a bool.
+Routes = dict[bool, Callable[..., None]]
+
+
+class Arguments:
+    """A call's arguments. A subclass is a dataclass, whose fields are its launcher's parameters, in order.
+
+    Ops that differ in a few arguments share a subclass, and leave the other fields at their defaults.
+    """
+
+    kernel: ClassVar[BuiltinKernel]
+    launcher: ClassVar[str]  # as JK_LAUNCHER names it
+    any_stride: ClassVar[tuple[str, ...]] = ()  # every other tensor needs stride 1 in its last dimension
+    may_be_same: ClassVar[tuple[tuple[str, str], ...]] = ()  # (written, read); no other overlap is allowed
+    on_cpu: ClassVar[tuple[str, ...]] = ()
+
+    def check(self) -> None:
+        """Raise for dtypes, shapes and values that the op does not take. It must not depend on anything else."""
+        raise NotImplementedError
+
+    def variant(self) -> Variant:
+        return {}
+
+    def compute(self) -> None:
+        """The op in plain torch."""
+        raise NotImplementedError
+
+
+class _Parameter(NamedTuple):
+    name: str
+    type: str
+    written: bool
+    optional: bool
+    default: Any
+
+
+def _parse(declared: str) -> _Parameter:
+    found = re.fullmatch(r"(\w+)(\(a\d+!\))?(\?)? (\w+)(?:=(.+))?", declared.strip())
+    assert found, declared
+    return _Parameter(found[4], found[1], bool(found[2]), bool(found[3]), ast.literal_eval(found[5] or "None"))
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        return f"Tensor({list(value.shape)}, strides={list(value.stride())}, {value.dtype}, {value.device})"
+    return repr(value)
+
+
+class Op:
+    """An op that returns nothing, and writes its results into arguments.
+
+    Args:
+        schema: Of its custom op. The types in it are checked, and its written tensors count as written.
+        copies_inputs: Copy an input whose last dimension has gaps, rather than refuse it.
+        aliases: Other public functions that call it.
+        fixed: Values of fields that are not in the schema.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        arguments: type[Arguments],
+        *,
+        copies_inputs: bool = False,
+        aliases: Sequence[str] = (),
+        **fixed: Any,
+    ) -> None:
+        self.name, _, declared = schema.removesuffix(")").partition("(")
+        self._parameters = [_parse(parameter) for parameter in declared.split(",")]
+        self.parameters = [parameter.name for parameter in self._parameters]
+        self.writes = [parameter.name for parameter in self._parameters if parameter.written]
+        self.kernel, self.module, self.copies_inputs = arguments.kernel, arguments.__module__, copies_inputs
+        self.aliases = aliases
+        self._arguments, self._fixed = arguments, fixed
+        self._lead = self.parameters.index(self.writes[0])
+        self._run: Callable[..., None] = self._run_in_python
+        self._accept: Callable[..., None] | None = None
+        registered = define_op(f"{NAMESPACE}::{self.name}", f"({declared}) -> ()", self._dispatched, self._fake)
+        self._registered, name = registered, self.name
+
+        def traced(*args: Any) -> None:
+            native.refuse_gradients(name, args)
+            registered(*args)
+
+        self.routes: Routes = {False: self._call_in_python, True: traced}
+        OPS[self.name] = self
+
+    def checked(self, args: Sequence[Any]) -> Any:
+        """The one statement of what the op accepts. Native code only recognises calls that have passed it."""
+        kind = self._arguments
+        written: dict[str, Tensor] = {}
+        read: dict[str, Tensor] = {}
+        try:
+            for parameter, value in zip(self._parameters, args, strict=True):
+                if value is not None or not parameter.optional:
+                    expect.of_type(parameter.name, value, parameter.type)
+                    if parameter.type == "Tensor" and parameter.name not in kind.on_cpu:
+                        (written if parameter.written else read)[parameter.name] = value
+            arguments = kind(**self._fixed, **dict(zip(self.parameters, args, strict=True)))
+            arguments.check()
+            for name, value in (written if self.copies_inputs else {**written, **read}).items():
+                if name not in kind.any_stride:
+                    expect.dense_rows(name, value)
+            expect.memory(written, read, kind.may_be_same)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self.name}: {error}") from None
+        return arguments
+
+    def run_reference(self, *args: Any) -> None:
+        arguments = self.checked([native.as_python(arg) for arg in args])
+        native.refuse_gradients(self.name, args)
+        arguments.compute()
+
+    def _call_in_python(self, *args: Any) -> None:
+        native.refuse_tangents(self.name, args)
+        if not torch_internals.needs_dispatcher(args):
+            return self._run_in_python(*args)
+        native.refuse_gradients(self.name, args)
+        self._registered(*map(native.as_python, args))
+
+    def _with_defaults(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The dispatcher leaves out trailing arguments that have their default values."""
+        return args + tuple(parameter.default for parameter in self._parameters[len(args) :])
+
+    def _dispatched(self, *args: Any) -> None:
+        self._run(*(args if len(args) == len(self.parameters) else self._with_defaults(args)))
+
+    def _fake(self, *args: Any) -> None:
+        args = self._with_defaults(args)
+        torch_internals.keep_view_offsets(args[self.parameters.index(name)] for name in self.writes)
+        with contextlib.suppress(torch_internals.undecidable_when_traced()):  # the real call is checked too
+            self.checked(args)
+
+    def _run_in_python(self, *args: Any) -> None:
+        if debug := settings.debug():
+            self._log(args)
+        values = [native.as_python(arg) for arg in args]
+        arguments = self.checked(values)
+        native.refuse_gradients(self.name, values)
+        if (device := gpu.index_of(values[self._lead])) is None:
+            return arguments.compute()
+        written = []
+        for index, (parameter, value) in enumerate(zip(self._parameters, values, strict=True)):
+            if isinstance(value, Tensor):
+                value = native.with_own_values(f"{self.name}: {parameter.name}", value, written=parameter.written)
+                keeps = parameter.written or parameter.name in arguments.any_stride or expect.has_dense_rows(value)
+                values[index] = value if keeps else value.contiguous()
+                written += [value] * parameter.written
+        launcher = self.kernel.launcher(arguments.launcher, len(vars(arguments)), device, arguments.variant())
+        (self._accept or self._bind())(launcher, not debug, *values)  # so that every call comes here, and is logged
+        increment_version(written)
+
+    def _bind(self) -> Callable[..., None]:
+        fields = dataclasses.fields(self._arguments)  # type: ignore[arg-type]
+        places = tuple(self.parameters.index(field.name) if field.name in self.parameters else -1 for field in fields)
+        fixed = (
+            self._fixed.get(f.name, f.default) if place < 0 else None for f, place in zip(fields, places, strict=True)
+        )
+        self.routes[False], self._run, accept = host_runtime.load().new_op(
+            {
+                "count": len(self.parameters),
+                "written": sum(1 << self.parameters.index(name) for name in self.writes),
+                "places": places,
+                "fixed": tuple(fixed),
+                "call": self._call_in_python,
+                "run": self._run_in_python,
+            }
+        )
+        self._accept = accept
+        return accept
+
+    def _log(self, args: Sequence[Any]) -> None:
+        call_log.setLevel(logging.DEBUG)
+        if not call_log.hasHandlers():
+            call_log.addHandler(logging.StreamHandler())
+        shown = (f"{name}={_describe(value)}" for name, value in zip(self.parameters, args, strict=True))
+        call_log.debug("%s(%s)", self.name, ", ".join(shown))
+
+
+OPS: dict[str, Op] = {}
+
+
+def declare(schema: str, arguments: type[Arguments], **options: Any) -> Routes:
+    return Op(schema, arguments, **options).routes

@@ -1,0 +1,1 @@
+"""Living inside torch: the native call path, custom ops and the GPU."""

@@ -1,0 +1,180 @@
+"""Every private torch API that the package uses. `make test-torch` tries them on another torch version."""
+
+import ctypes
+import logging
+import os
+import struct
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys
+from torch.autograd import forward_ad
+
+log = logging.getLogger("jit_kernel")
+
+F = TypeVar("F", bound=Callable)
+OpOverload = torch._ops.OpOverload
+
+
+def _keys(*names: str) -> int:
+    """The bits of those dispatch keys that this torch has."""
+    bits = 0
+    for name in names:
+        if name in DispatchKey.__members__:
+            bits |= DispatchKeySet(DispatchKey.__members__[name]).raw_repr()
+    return bits
+
+
+# Any other key means that the dispatcher has work to do before a kernel may run.
+_PLAIN_TENSOR_KEYS = _keys(
+    "CPU", "CUDA", "HIP", "MPS", "XPU", "PrivateUse1", "ADInplaceOrView", "AutogradCPU", "Named",
+    *(name for name in DispatchKey.__members__ if name.startswith("Autocast")),
+)  # fmt: skip
+_PLAIN_THREAD_KEYS = _keys(
+    "BackendSelect", "ADInplaceOrView", "PythonDispatcher", "PythonTLSSnapshot", "FuncTorchDynamicLayerBackMode"
+)
+_SIGN_KEYS = _keys("Negative", "Conjugate")
+_THREAD_KEYS_SYMBOL = b"_ZN3c104impl26raw_local_dispatch_key_setE"
+
+
+def is_traced() -> bool:
+    """Whether a tracer, a dispatch mode or a torch.func transform is on in this thread."""
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return bool(included.raw_repr() & ~excluded.raw_repr() & ~_PLAIN_THREAD_KEYS)
+
+
+def is_transformed() -> bool:
+    """Whether a torch.func transform is on."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """False for fake, meta, sparse and wrapper tensors, whose data pointer says nothing."""
+    return not _dispatch_keys(tensor).raw_repr() & ~(_PLAIN_TENSOR_KEYS | _SIGN_KEYS)
+
+
+def needs_dispatcher(values: Iterable[object]) -> bool:
+    """Whether something other than a kernel must see a call with these arguments."""
+    for value in values:
+        if isinstance(value, Tensor):
+            overrides = (
+                type(value) is not Tensor and value.__torch_function__ is not torch._C._disabled_torch_function_impl
+            )
+            if overrides or not has_own_memory(value):
+                return True
+    return is_traced()
+
+
+def has_tangent(values: Iterable[object]) -> bool:
+    """Whether one is a dual tensor of forward-mode AD."""
+    return forward_ad._current_level >= 0 and any(
+        isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values
+    )
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The result of a collective that may still run, or else the tensor itself."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    return tensor.trigger_wait() if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
+
+
+def _offset_of(words: list[tuple[int, int]], size: int) -> int:
+    """The one offset within `size` bytes at which each address holds its word."""
+    memories = [(struct.unpack(f"{size // 8}Q", ctypes.string_at(address, size)), word) for address, word in words]
+    [index] = (index for index in range(size // 8) if all(memory[index] == word for memory, word in memories))
+    return index * 8
+
+
+def native_internals() -> dict[str, Any] | None:
+    """What include/jit_kernel/runtime/torch.h needs, found in the running torch rather than assumed.
+
+    None if this torch is laid out otherwise. Python then checks every call, which is slower but as right.
+    """
+    with (
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch._C._DisableFuncTorch(),
+        torch._C.DisableTorchFunction(),
+    ):
+        with torch.inference_mode(False):
+            samples = [plain := torch.empty(1, device="cpu"), torch._neg_view(plain)]
+        with torch.inference_mode():
+            samples.append(torch.empty(1, device="cpu"))
+    try:
+        c10, cpu = (ctypes.CDLL(name, os.RTLD_NOLOAD) for name in ("libc10.so", "libtorch_cpu.so"))
+        getattr(c10, _THREAD_KEYS_SYMBOL.decode())
+        functions = {
+            "requires_grad": c10._ZNK3c1010TensorImpl13requires_gradEv,
+            "is_grad_enabled": cpu.aoti_torch_grad_mode_is_enabled,
+            "storage_size": cpu.aoti_torch_get_storage_size,
+            "storage_offset": cpu.aoti_torch_get_storage_offset,
+            "bump_version": cpu._ZN5torch8autograd4impl12bump_versionERKN2at6TensorE,
+        }
+        impl_offset = _offset_of([(id(sample), sample._cdata) for sample in samples], Tensor.__basicsize__ // 8 * 8)
+        keys_offset = _offset_of([(sample._cdata, _dispatch_keys(sample).raw_repr()) for sample in samples], 192)
+    except (OSError, AttributeError, ValueError) as error:
+        log.warning(
+            "calls will take longer, since torch %s is not laid out as we know it: %r", torch.__version__, error
+        )
+        return None
+    return {
+        **{name: ctypes.cast(function, ctypes.c_void_p).value for name, function in functions.items()},
+        "impl_offset": impl_offset,
+        "keys_offset": keys_offset,
+        "plain_tensor_keys": _PLAIN_TENSOR_KEYS,
+        "plain_thread_keys": _PLAIN_THREAD_KEYS,
+        "versioned_key": _keys("ADInplaceOrView"),
+        "c10": c10._handle,
+        "thread_keys_symbol": _THREAD_KEYS_SYMBOL,
+        "forward_ad": vars(forward_ad),
+        "level_name": "_current_level",
+        "no_torch_function": torch._C._disabled_torch_function_impl,
+    }
+
+
+def destroy(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def constant_when_traced(fn: F) -> F:
+    """Like `torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+def undecidable_when_traced() -> type[Exception]:
+    """What a comparison raises if a size depends on data."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode
+
+
+def keep_view_offsets(written: Iterable[object]) -> None:
+    """Call this while a custom op is traced, so that Inductor writes its views where they lie.
+
+    Inductor has no lowering for `sym_storage_offset`. Its fallback gives None, which `as_strided` reads as 0.
+    """
+    if not any(isinstance(view, Tensor) and isinstance(view.storage_offset(), torch.SymInt) for view in written):
+        return
+    # Its disk caches may hold graphs that were compiled without the lowering.
+    if not (tag := torch.compiler.config.cache_key_tag).endswith("+view-offsets"):
+        torch.compiler.config.cache_key_tag = f"{tag}+view-offsets"
+    # If Inductor is to compile this graph, it is imported by the time the op is traced again.
+    if lowering := sys.modules.get("torch._inductor.lowering"):
+        op = torch.ops.aten.sym_storage_offset.default
+        if op not in lowering.lowerings or op in lowering.fallbacks:
+            lowering.fallbacks.discard(op)
+            lowering.lowerings[op] = _lower_storage_offset
+
+
+def _lower_storage_offset(tensor: object) -> Any:
+    from torch._inductor.virtualized import V
+
+    offset = V.graph.current_node.meta["val"]
+    return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+
+def sleep_on_gpu(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

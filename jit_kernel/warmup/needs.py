@@ -1,0 +1,103 @@
+"""The kernel variants that a model's language part can call for."""
+
+import logging
+
+import torch
+
+from ..jit.axes import spell
+from ..jit.template import Template, Variant
+from ..models import families, layers
+from ..models.config import ModelConfig, head_dim
+from ..models.rope import RopeConfig
+from ..ops import activation, copy, fused_qk_norm_rope, norm, qk_norm_rope, rotary
+from ..ops.expect import FLOAT8, FLOATS, HALVES, either
+from ..ops.heads import HEAD_DIMS
+
+log = logging.getLogger("jit_kernel")
+
+Need = tuple[Template, Variant]
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "gelu_quick",
+}
+
+
+def stated_dtype(config: ModelConfig) -> torch.dtype:
+    name = spell(config.whole.get("dtype", "torch_dtype"))
+    for dtype in FLOATS:
+        if spell(dtype) == name:
+            return dtype
+    raise ValueError(f"the model config's dtype must be {either(FLOATS)}, got {name}; choose one with --dtype")
+
+
+def _ropes(config: ModelConfig) -> list[RopeConfig]:
+    """One for each kind of layer that has RoPE."""
+    ropes = []
+    for layer_type in layers.distinct_layer_types(config):
+        try:
+            ropes.append(RopeConfig.from_hf(config, layer_type=layer_type))
+        except layers.NoRope:
+            continue
+    return ropes
+
+
+def _rope_needs(config: ModelConfig, size: int, scalars: dict[str, float] | None, dtype: torch.dtype) -> list[Need]:
+    family = config.family
+    # An unknown family gets both pairings rather than a guess.
+    pairings = [True] if family in families.NEOX else [False] if family in families.INTERLEAVED else [True, False]
+    needs: list[Need] = [(rotary.KERNEL, rotary.variant(is_neox, dtype)) for is_neox in pairings]
+    for is_neox in pairings if size in HEAD_DIMS and dtype in HALVES and not config.get("kv_lora_rank") else ():
+        # The KV cache's dtype is the server's choice, not the model's.
+        needs += [
+            (qk_norm_rope.KERNEL, qk_norm_rope.variant(size, is_neox, dtype, cache)) for cache in (None, dtype, FLOAT8)
+        ]
+        if scalars and family not in families.NO_QK_NORM + families.OFFSET_NORM_WEIGHT:
+            needs.append(
+                (fused_qk_norm_rope.KERNEL, fused_qk_norm_rope.variant(size, is_neox, dtype, scalars["factor"] != 1))
+            )
+    return needs
+
+
+def _norm_widths(config: ModelConfig, head_dims: list[int]) -> list[int]:
+    """Of the norms inside attention."""
+    if config.get("kv_lora_rank"):
+        return [config.count(name) for name in ("kv_lora_rank", "q_lora_rank") if config.get(name)]
+    if config.family in families.NO_QK_NORM:
+        return []
+    across = config.family in families.NORM_ACROSS_HEADS or config.get("qk_norm_type") == "per_layer"
+    counts = [
+        config.count(name) for name in ("num_attention_heads", "num_key_value_heads") if across and config.get(name)
+    ]
+    return [size * count for size in head_dims for count in counts or [1]]
+
+
+def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
+    """Logs a warning for what it cannot derive."""
+    try:
+        ropes = [(rope.head_dim, rope.fused_arguments()) for rope in _ropes(config)]
+    except ValueError as error:
+        log.warning("this model's RoPE kernels may be incomplete: %s", error)
+        ropes = [(head_dim(config), {"factor": factor}) for factor in (1.0, 2.0)]
+    activation_name = config.text("hidden_activation", "hidden_act", default="silu")
+    if not (function := _ACTIVATIONS.get(activation_name)):
+        log.warning("no kernel is known for this model's activation, %r", activation_name)
+    quantization = str(config.whole.get("quantization_config")).lower()
+    quants = [False, True] if "fp8" in quantization or "float-quantized" in quantization else [False]
+    needs: list[Need] = [(copy.CONCAT, {})] if config.get("kv_lora_rank") else []
+    for dtype in dtypes:
+        for add in (False, True):
+            needs += [
+                (norm.KERNEL, norm.variant(config.count("hidden_size"), dtype, add=add, quant=quant))
+                for quant in quants
+            ]
+        needs += [
+            (norm.KERNEL, norm.variant(width, dtype)) for width in _norm_widths(config, [size for size, _ in ropes])
+        ]
+        needs += [(activation.KERNEL, {"function": function, "dtype": dtype})] * bool(function)
+        needs += [need for size, scalars in ropes for need in _rope_needs(config, size, scalars, dtype)]
+    return needs

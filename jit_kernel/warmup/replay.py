@@ -1,0 +1,41 @@
+"""Turns a record file into the specs to build."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..arch import arch_number
+from ..jit import record
+from ..jit.build.spec import Spec
+from ..jit.template import KERNELS
+from ..ops.builtin_kernel import OWNER
+from .selection import select
+
+
+def _builtin_specs(recorded: Spec, arch: str) -> list[Spec]:
+    name, *axes = recorded.markers
+    if (name, OWNER) not in KERNELS:
+        raise ValueError(f"there is no built-in kernel named {name!r}")
+    where = dict(axis.partition("=")[::2] for axis in axes)
+    return [kernel._spec(arch, variant) for kernel, variant in select([KERNELS[name, OWNER]], where)]
+
+
+def _retargeted(recorded: Spec, archs: Sequence[str]) -> Iterator[Spec]:
+    if not recorded.arch:
+        yield recorded
+        return
+    for arch in archs or [recorded.arch]:
+        if recorded.builtin:
+            yield from _builtin_specs(recorded, arch)
+        else:  # as the program will ask for it there: with "a" if it had that here
+            number = arch_number(arch)
+            yield replace(recorded, arch=f"{number}{recorded.arch.lstrip('0123456789') * (number >= 90)}")
+
+
+def recorded_specs(path: Path, archs: Sequence[str]) -> list[Spec]:
+    """For these architectures, or else for those that were recorded."""
+    recorded = record.read(path)
+    try:
+        return [spec for each in recorded for spec in _retargeted(each, archs)]
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

@@ -1,0 +1,117 @@
+"""What only the emulated driver can show: which entry points run, in which context, and with the GIL released."""
+
+import ctypes
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import jit_kernel as jk
+from jit_kernel.jit import host_runtime
+from jit_kernel.jit.resolve import resolve
+from jit_kernel.ops.op import OPS
+from jit_kernel.runtime import native, torch_internals
+
+from .. import emulator
+from ..core.support import wait_for
+from .harness import NAMES, Call, assert_ends_match, names_op
+from .maker import LAYOUTS
+
+every_op = pytest.mark.parametrize("name", NAMES)
+KERNELS = {op.kernel.name: op.kernel for op in OPS.values()}
+
+
+def suffix(entry, kernel):
+    """Of an entry point's name, what follows the op's."""
+    ops = {kernel._macros(variant)["op"] for variant in kernel.variants()}
+    return min((entry.removeprefix(f"jk_{op}_") for op in ops), key=len)
+
+
+@pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
+def test_every_entry_point_runs_and_is_right(kernel, emulated):
+    """Long batches too, as on an H100 and as on an H200, whose launchers choose differently."""
+    names = [name for name in NAMES if OPS[name].kernel is kernel]
+    entries = resolve(kernel._spec("90", kernel.variants()[0]), load=False).manifest.resources
+    missing = {suffix(entry, kernel) for entry in entries} - {"cluster"}
+
+    def run(step):
+        step()
+        missing.discard(suffix(emulated.kernel.decode(), kernel))
+
+    for seed in range(100):
+        name = names[seed % len(names)]
+        with pytest.MonkeyPatch.context() as patch:
+            emulator.activate(patch, (emulator.H100_KILOHERTZ, emulator.H200_KILOHERTZ)[seed // len(names) % 2])
+            for layout in LAYOUTS:
+                run(Call(name, seed, "cpu", layout).check)
+            call = Call(name, seed, "cpu")
+            if name != "copy_to_gpu_no_ce" and (seed < len(names) or missing & {"prefill", "two_heads", "by_16"}):
+                times = (2**23 if kernel.name == "fused_qk_norm_rope" else 2**21) // call.size() + 2
+                run(lambda call=call, times=times: call.function(**call.repeated(times)))
+                assert_ends_match(Call(name, seed, "cpu"), times)
+        if not missing and seed >= len(names):
+            return
+    pytest.fail(f"never launched: {missing}")
+
+
+@every_op
+def test_the_entry_point_says_which_op_it_is_and_pdl_is_as_asked(name, emulated):
+    for enable_pdl in (None, False, True):
+        Call(name, 0, "cpu").run(enable_pdl=enable_pdl)
+        assert names_op(emulated.kernel.decode(), name) and emulated.pdl == (enable_pdl is not False)
+
+
+@every_op
+def test_other_threads_run_while_a_launch_blocks(name, emulated):
+    call = Call(name, 0, "cpu").run()
+    emulated.hold = 1
+    with ThreadPoolExecutor(1) as pool:
+        launch = pool.submit(call.run)
+        wait_for(lambda: emulated.hold == 2)
+        emulated.hold = 0
+        launch.result()  # had it kept the GIL, the driver would have given up and failed the launch
+
+
+@every_op
+def test_a_context_stays_current_only_if_it_is_on_the_device(name, emulated):
+    primary, green, of_device_1 = 0x1000, 0x2000, 0x2001
+    for current, used in ((green, green), (of_device_1, primary)):
+        emulator.driver().cuCtxPushCurrent_v2(ctypes.c_void_p(current))
+        try:
+            Call(name, 0, "cpu").check()
+        finally:
+            emulator.driver().cuCtxPopCurrent_v2(ctypes.byref(after := ctypes.c_void_p()))
+        assert (emulated.context, after.value) == (used, current)
+
+
+def test_wide_rows_do_without_a_cluster_where_none_fits(emulated):
+    before = emulated.refused_clusters
+    Call("rmsnorm", 0, "cpu", case={"width": 8192}, dtype=torch.float32).check()
+    assert emulated.refused_clusters == before + 1
+
+
+def test_threads_share_an_op(emulated):
+    barrier = threading.Barrier(4)
+
+    def work(seed):
+        barrier.wait()
+        return [Call("rmsnorm", seed + step, "cpu").check() for step in range(6)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
+
+
+def test_a_torch_of_unknown_layout_is_slower_but_right(emulated, monkeypatch, caplog):
+    functions = resolve(host_runtime.spec(), load=True).module.functions()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch_internals, "_THREAD_KEYS_SYMBOL", b"gone")
+        native.bind(functions)
+    try:
+        x, weight = torch.randn(2, 64), torch.ones(64)
+        for calls in (1, 2):
+            jk.rmsnorm(x, weight, out=x)
+            assert x._version == calls
+        assert Call("qk_norm_rope", 0, "cpu").check() and not native.is_plain(x) and "take longer" in caplog.text
+    finally:
+        native.bind(functions)
