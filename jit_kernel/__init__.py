@@ -1,67 +1,76 @@
 """A JIT loader for CUDA kernels, and the kernels that LLM servers run between their matrix products."""
 
+import gc as _gc
+
 import torch as _torch  # noqa: F401  (before tvm-ffi, whose import depends on it)
 
-from .errors import CacheError, CompileError, JitKernelError, ToolchainError
-from .jit.arguments import Launch
-from .jit.autotune import autotune
-from .jit.cache.store import add_readonly_cache
-from .jit.kernel import Kernel
-from .jit.loader import load_jit
-from .jit.probes import probe, why_not
-from .models.rope import RopeConfig
-from .once import cache_once
-from .ops.activation import (
-    can_use_gelu_and_mul,
-    can_use_gelu_quick,
-    can_use_gelu_tanh_and_mul,
-    can_use_silu_and_mul,
-    gelu_and_mul,
-    gelu_quick,
-    gelu_tanh_and_mul,
-    silu_and_mul,
-)
-from .ops.copy import (
-    can_use_concat_mla_absorb_q,
-    can_use_concat_mla_k,
-    can_use_copy_to_gpu_no_ce,
-    concat_mla_absorb_q,
-    concat_mla_k,
-    copy_to_gpu_no_ce,
-)
-from .ops.fused_qk_norm_rope import can_use_fused_qk_norm_rope, fused_qk_norm_rope, fused_qk_norm_rope_out
-from .ops.norm import (
-    can_use_fused_add_rmsnorm,
-    can_use_fused_add_rmsnorm_quant,
-    can_use_gemma_fused_add_rmsnorm,
-    can_use_gemma_rmsnorm,
-    can_use_rms_norm,
-    can_use_rmsnorm,
-    can_use_rmsnorm_quant,
-    can_use_triton_one_pass_rms_norm,
-    fused_add_rmsnorm,
-    fused_add_rmsnorm_quant,
-    gemma_fused_add_rmsnorm,
-    gemma_rmsnorm,
-    rms_norm,
-    rmsnorm,
-    rmsnorm_quant,
-    triton_one_pass_rms_norm,
-)
-from .ops.qk_norm_rope import can_use_qk_norm_rope, qk_norm_rope
-from .ops.rotary import (
-    apply_rotary_emb,
-    apply_rotary_embedding,
-    can_use_apply_rotary_emb,
-    can_use_apply_rotary_embedding,
-    can_use_rotary_embedding,
-    rotary_embedding,
-)
-from .runtime.custom_op import register_custom_op
-from .runtime.gpu import is_arch_support_pdl
-from .warmup.prewarm import prewarm
+# Our new objects tend to set off a full collection over all of torch's, which doubles this import's time.
+_collecting = _gc.isenabled()
+_gc.disable()
+try:
+    from .errors import CacheError, CompileError, JitKernelError, ToolchainError
+    from .jit.arguments import Launch
+    from .jit.autotune import autotune
+    from .jit.cache.store import add_readonly_cache
+    from .jit.kernel import Kernel
+    from .jit.loader import load_jit
+    from .jit.probes import probe, why_not
+    from .models.rope import RopeConfig
+    from .once import cache_once
+    from .ops.activation import (
+        can_use_gelu_and_mul,
+        can_use_gelu_quick,
+        can_use_gelu_tanh_and_mul,
+        can_use_silu_and_mul,
+        gelu_and_mul,
+        gelu_quick,
+        gelu_tanh_and_mul,
+        silu_and_mul,
+    )
+    from .ops.copy import (
+        can_use_concat_mla_absorb_q,
+        can_use_concat_mla_k,
+        can_use_copy_to_gpu_no_ce,
+        concat_mla_absorb_q,
+        concat_mla_k,
+        copy_to_gpu_no_ce,
+    )
+    from .ops.fused_qk_norm_rope import can_use_fused_qk_norm_rope, fused_qk_norm_rope, fused_qk_norm_rope_out
+    from .ops.norm import (
+        can_use_fused_add_rmsnorm,
+        can_use_fused_add_rmsnorm_quant,
+        can_use_gemma_fused_add_rmsnorm,
+        can_use_gemma_rmsnorm,
+        can_use_rms_norm,
+        can_use_rmsnorm,
+        can_use_rmsnorm_quant,
+        can_use_triton_one_pass_rms_norm,
+        fused_add_rmsnorm,
+        fused_add_rmsnorm_quant,
+        gemma_fused_add_rmsnorm,
+        gemma_rmsnorm,
+        rms_norm,
+        rmsnorm,
+        rmsnorm_quant,
+        triton_one_pass_rms_norm,
+    )
+    from .ops.qk_norm_rope import can_use_qk_norm_rope, qk_norm_rope
+    from .ops.rotary import (
+        apply_rotary_emb,
+        apply_rotary_embedding,
+        can_use_apply_rotary_emb,
+        can_use_apply_rotary_embedding,
+        can_use_rotary_embedding,
+        rotary_embedding,
+    )
+    from .runtime.custom_op import register_custom_op
+    from .runtime.gpu import is_arch_support_pdl
+    from .warmup.prewarm import prewarm
 
-from . import reference  # isort: skip  (it derives from the ops above)
+    from . import reference  # isort: skip  (it derives from the ops above)
+finally:
+    if _collecting:
+        _gc.enable()
 
 __version__ = "0.1.0"
 

@@ -6,6 +6,8 @@ import sys
 import tempfile
 
 import jit_kernel as jk
+from jit_kernel.jit import host_runtime
+from jit_kernel.jit.cache.store import PREBUILT
 from jit_kernel.runtime import gpu
 from jit_kernel.warmup.jobs import default_jobs
 
@@ -16,6 +18,7 @@ def main() -> int:
         return 1
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JIT_KERNEL_CACHE_DIR"] = cache
+        host_runtime.prebuild(PREBUILT.root)
         print(f"built {len(jk.prewarm())} variants", flush=True)
         os.environ["JIT_KERNEL_READONLY_CACHE_DIRS"] = cache
         workers = str(min(default_jobs(), 12))

@@ -1,7 +1,6 @@
 """Runs compute-sanitizer's memcheck and racecheck over every kernel, on random cases of each of its ops."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import jit_kernel as jk
-from jit_kernel.jit.build.spec import INCLUDE_DIR
 from jit_kernel.jit.template import KERNELS
 from jit_kernel.ops.op import OPS
 from tests.suite.harness import Call
@@ -25,39 +23,34 @@ def launch_all(kernel: str) -> None:
             Call(name, seed, "cuda", "odd").run()
             # A dense tensor fills its allocation exactly, so any access past it is caught.
             call = Call(name, seed, "cuda").run()
-            if seed % 3 == 0 and kernel != "upload":  # enough tokens for the bandwidth forms
+            if seed % 3 == 0 and kernel != "upload":  # enough tokens for the prefill entry points
                 elements = 2**23 if kernel == "fused_qk_norm_rope" and seed % 2 else 2**20
                 call.function(**call.repeated(elements // call.size() + 1))
     torch.cuda.synchronize()
 
 
 def read_out_of_bounds() -> None:
-    x = torch.empty(1024, device="cuda")
-    out = torch.empty_like(x)
-    x.untyped_storage().resize_(4080)
-    jk.gelu_quick(x, out)
+    kernel = jk.Kernel("jk_planted", source='extern "C" __global__ void jk_planted(float* x) { x[0] = x[1024]; }')
+    kernel[1, 1](torch.empty(1024, device="cuda"))
     torch.cuda.synchronize()
 
 
-def _run(sanitizer: str, tool: str, kernel: str, work: str) -> tuple[int, str]:
-    source = (INCLUDE_DIR / "jit_kernel" / "ops" / kernel / "kernel.cuh").read_text()
-    entries = re.findall(r"JK_KERNEL(?:\(|_IN_REGISTERS\([^,]+,)\s*(\w+)", source)
-    only_ours = [word for entry in entries for word in ("--kernel-name", f"kne={entry}")]
+def _run(sanitizer: str, tool: str, work: str) -> tuple[int, str]:
     program = [sys.executable, "-c", f"from tools.sanitize import *; {work}"]
-    command = [sanitizer, "--tool", tool, "--error-exitcode=9", *only_ours, *program]
+    command = [sanitizer, "--tool", tool, "--error-exitcode=9", "--kernel-name", "kns=jk_", *program]
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     return result.returncode, result.stdout
 
 
 def _is_clean(sanitizer: str, tool: str, kernel: str) -> bool:
-    status, output = _run(sanitizer, tool, kernel, f"launch_all({kernel!r})")
+    status, output = _run(sanitizer, tool, f"launch_all({kernel!r})")
     print(f"{tool} {kernel}: {output[:4000] if status else output.splitlines()[-1].strip('= ')}", flush=True)
     return status == 0
 
 
 def _sees_a_planted_fault(sanitizer: str) -> bool:
-    seen = "Invalid __global__ read" in _run(sanitizer, "memcheck", "activation", "read_out_of_bounds()")[1]
+    seen = "Invalid __global__ read" in _run(sanitizer, "memcheck", "read_out_of_bounds()")[1]
     print(f"a planted out-of-bounds read was {'caught' if seen else 'MISSED'}", flush=True)
     return seen
 
@@ -69,7 +62,7 @@ def main() -> int:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         jobs = [pool.submit(_sees_a_planted_fault, sanitizer)]
         jobs += [
-            pool.submit(_is_clean, sanitizer, tool, name) for name in KERNELS for tool in ("memcheck", "racecheck")
+            pool.submit(_is_clean, sanitizer, tool, name) for name, _ in KERNELS for tool in ("memcheck", "racecheck")
         ]
     return 0 if all(job.result() for job in jobs) else 1
 

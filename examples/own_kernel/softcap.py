@@ -1,18 +1,22 @@
-"""A kernel of your own: `cap * tanh(x / cap)`. docs/own-kernels.md walks through it."""
-
-from pathlib import Path
+"""A kernel from one string: `cap * tanh(x / cap)`. docs/own-kernels.md walks through it."""
 
 import torch
 
 import jit_kernel as jk
 
-HERE = Path(__file__).absolute().parent
-
 SOFTCAP = jk.Kernel(
     "softcap",
-    device_files=[HERE / "kernel.cuh"],
-    cpp_files=[HERE / "launch.cc"],
     axes={"dtype": [torch.bfloat16, torch.float32], "unroll": [4, 8]},
+    source=r"""
+extern "C" __global__ void softcap(const JIT_DTYPE* x, JIT_DTYPE* out, int64_t n, float cap) {
+  const int64_t first = int64_t(blockIdx.x) * blockDim.x * JIT_UNROLL + threadIdx.x;
+#pragma unroll
+  for (int step = 0; step < JIT_UNROLL; ++step) {
+    const int64_t i = first + step * blockDim.x;
+    if (i < n) out[i] = JIT_DTYPE(cap * tanhf(float(x[i]) / cap));
+  }
+}
+""",
 )
 
 
@@ -21,10 +25,11 @@ def can_use_softcap(dtype: torch.dtype, unroll: int = 8) -> None:
     SOFTCAP.load(dtype=dtype, unroll=unroll)
 
 
-@jk.register_custom_op(op_name="example::softcap", out_shape="x")
+@jk.register_custom_op(op_name="example::softcap", fake_impl=lambda x, *_: x.new_empty(x.shape))
 def softcap(x: torch.Tensor, cap: float, unroll: int = 8) -> torch.Tensor:
-    out = torch.empty_like(x)
-    SOFTCAP.load(device=x.device, dtype=x.dtype, unroll=unroll).softcap(x, out, cap)
+    out = x.new_empty(x.shape)
+    blocks = -(-x.numel() // (256 * unroll))
+    SOFTCAP[blocks, 256](x.contiguous(), out, x.numel(), cap, dtype=x.dtype, unroll=unroll)
     return out
 
 

@@ -26,6 +26,7 @@ HERE = Path(__file__).parent
 ARCH = "91"  # no real GPU's, so its cache entries stay apart; launchers take it for a Hopper
 H100_KILOHERTZ, H200_KILOHERTZ = 2_619_000, 3_750_000
 
+_EM_CUDA, _entry_symbol = 190, Cubin.entry_symbol
 _FLAGS = ["-std=c++20", "-fPIC", "-shared", "-w"]
 # As sm_80, which has no PDL and converts to float8 in software.
 _DEVICE_FLAGS = ["-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-D__CUDA_ARCH__=800"]
@@ -113,7 +114,7 @@ def activate(patch, memory_kilohertz=H100_KILOHERTZ):
     state.memory_kilohertz = memory_kilohertz
     patch.setattr(resolve, "build", _build)
     patch.setattr(resolve, "find_toolchain", _find_toolchain)
-    patch.setattr(Cubin, "entry_symbol", lambda self: b"entry")
+    patch.setattr(Cubin, "entry_symbol", lambda self: _entry_symbol(self) if self._data[18] == _EM_CUDA else b"entry")
     patch.setattr(gpu, "DLPACK_DEVICE_TYPE", 1)
     patch.setattr(gpu, "index_of", lambda tensor: 0 if tensor.is_cpu else None)
     patch.setattr(gpu, "device_index", lambda device=None: 0)

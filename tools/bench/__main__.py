@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 import traceback
 from importlib import metadata
@@ -18,24 +19,35 @@ from typing import Any
 import torch
 
 import jit_kernel as jk
+from jit_kernel.arch import driver_version
+from jit_kernel.jit import host_runtime
 from jit_kernel.jit.build import toolchain
+from jit_kernel.jit.cache.store import PREBUILT
 from jit_kernel.runtime import gpu
 
-from . import accuracy, first_call, loading, peers, report, speed
+from . import accuracy, baseline, first_call, heavy_headers, loading, own_kernel, peers, report, speed
 from .cases import CASES
 
 # The loader comes first, so that its compiles have an idle machine.
-SECTIONS = ("loading", "speed", "accuracy", "first-call", "models")
+SECTIONS = ("loading", "headers", "own-kernel", "speed", "accuracy", "first-call", "models")
 
 
 def _machine() -> dict[str, str]:
     machine = {"Date": str(datetime.date.today()), "cores": str(len(os.sched_getaffinity(0)))}
     if gpu.available():
-        machine |= {"GPU": torch.cuda.get_device_name(), "driver for CUDA": "{}.{}".format(*gpu.driver_version())}
+        machine |= {"GPU": torch.cuda.get_device_name(), "driver for CUDA": "{}.{}".format(*driver_version())}
     device_compiler = toolchain.find_cuda("90", *toolchain.device_compiler_kinds())
     machine |= {device_compiler.kind: "{}.{}".format(*device_compiler.version), "C++": toolchain.find_cxx().identity}
     machine |= {"Python": sys.version.split()[0], "jit-kernel": jk.__version__, "torch": torch.__version__}
-    for package in ("apache-tvm-ffi", "triton", "sglang", "flashinfer-python", "transformers"):
+    for package in (
+        "apache-tvm-ffi",
+        "triton",
+        "cupy-cuda13x",
+        "cuda-core",
+        "sglang",
+        "flashinfer-python",
+        "transformers",
+    ):
         with contextlib.suppress(metadata.PackageNotFoundError):
             machine[package] = metadata.version(package)
     return machine
@@ -44,9 +56,12 @@ def _machine() -> dict[str, str]:
 def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]) -> bool:
     """Returns whether every section ran to its end."""
     complete = True
+    host_runtime.prebuild(PREBUILT.root)  # as a wheel has it
     implementations = peers.implementations(args.peers)
     steps = {
         "loading": lambda: loading.run().items(),
+        "headers": lambda: heavy_headers.run().items(),
+        "own-kernel": lambda: own_kernel.run().items(),
         "first-call": lambda: first_call.run(names, implementations).items(),
         "speed": lambda: speed.run(names, implementations),
         "accuracy": lambda: accuracy.run(implementations).items(),
@@ -72,6 +87,7 @@ def main() -> int:
     parser.add_argument("ops", nargs="*", help="only cases whose name contains one of these")
     parser.add_argument("--sections", nargs="+", choices=possible, help="default: all; with ops named, speed")
     parser.add_argument("--peers", nargs="*", choices=peers.installed(), default=peers.installed(), help="default: all")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="another checkout, to compare with")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder to write (default: results)")
     parser.add_argument("--render", type=Path, metavar="JSON", help="measure nothing; write up these results")
     args = parser.parse_args()
@@ -79,12 +95,16 @@ def main() -> int:
     names = [name for name in CASES if not args.ops or any(part in name for part in args.ops)]
     if not names:
         parser.error(f"no case matches; the cases are: {', '.join(CASES)}")
-    if not (args.render or gpu.available() or args.sections == ["loading"]):
-        parser.error("no NVIDIA GPU is visible; only `--sections loading` runs without one")
+    if not (args.render or gpu.available() or set(args.sections) <= {"loading", "headers"}):
+        parser.error("no NVIDIA GPU is visible; only `--sections loading headers` run without one")
 
     args.out.mkdir(parents=True, exist_ok=True)
     results = json.loads(args.render.read_text()) if args.render else {"machine": _machine()}
-    complete = bool(args.render) or _measure(args, names, results)
+    with tempfile.TemporaryDirectory() as folder:
+        if args.baseline:
+            baseline.install(args.baseline, Path(folder))
+            results["machine"]["baseline"] = args.baseline.name
+        complete = bool(args.render) or _measure(args, names, results)
     (args.out / "results.md").write_text(text := report.markdown(results))
     print(text)
     if importlib.util.find_spec("matplotlib"):

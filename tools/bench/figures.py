@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
+from . import baseline
 from .cases import GRID
 from .peers import OURS
 
@@ -41,7 +42,7 @@ def copy_limit(speed: dict[str, Any]) -> float:
 def figures(speed: dict[str, Any]) -> list[Figures]:
     found = []
     for name, record in speed.items():
-        peers = {peer: times for peer, times in record["gpu_us"].items() if peer not in (OURS, "copy")}
+        peers = {peer: times for peer, times in record["gpu_us"].items() if peer not in (OURS, baseline.NAME, "copy")}
         rate = bytes_per_second(record, OURS)
         found.append(Figures(name, record["gpu_us"].get(OURS, {}), peers, rate and rate / copy_limit(speed)))
     return found

@@ -11,7 +11,7 @@ import torch
 
 from jit_kernel.ops.op import OPS
 
-from . import peers
+from . import baseline, peers
 from .cases import CASES
 
 _AT_A_TIME = 4
@@ -53,7 +53,8 @@ def run(names: list[str], implementations: list[str]) -> dict[str, Any]:
         rivals = _RIVALS.get(OPS[CASES[name].op].kernel.name, ["FlashInfer", "SGLang"])
         jobs += [(rival, name) for rival in rivals if rival in implementations]
     jobs.sort()  # the longest builds first
-    jobs += [(peers.OURS, name) for name in names if name in by_op.values()]
+    ours = [name for name in implementations if name in (peers.OURS, baseline.NAME)]
+    jobs += [(version, name) for name in names if name in by_op.values() for version in ours]
     records: dict[str, Any] = {}
     with ThreadPoolExecutor(max(1, min(_AT_A_TIME, len(os.sched_getaffinity(0)) // 4))) as pool:
         for (implementation, name), times in zip(jobs, pool.map(lambda job: _cold_and_warm(*job), jobs), strict=True):

@@ -12,8 +12,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from jit_kernel.jit.cache.store import Store
+from jit_kernel.jit.cache.store import Cache
 from jit_kernel.warmup.jobs import default_jobs
+
+from . import baseline
 
 _PREWARM = [sys.executable, "-m", "jit_kernel", "prewarm", "--arch", "90", "--json"]
 _IMPORT_AND_LOAD = """
@@ -24,10 +26,10 @@ middle = time.perf_counter()
 import jit_kernel
 end = time.perf_counter()
 loads = []
-for kernel in jit_kernel.kernel.KERNELS.values():
+for kernel in jit_kernel.jit.template.KERNELS.values():
     for variant in kernel.variants()[:8]:
         before = time.perf_counter()
-        kernel.load(arch=90, **variant)
+        jit_kernel.jit.resolve.load(kernel._spec("90", variant))
         loads.append(time.perf_counter() - before)
 print(statistics.median(loads) * 1e3, (end - middle) / (middle - start))
 """
@@ -44,7 +46,7 @@ def _import_and_load(cache: str) -> list[float]:
 
 
 def _peak_job_megabytes() -> float:
-    """A job is ninja and its compilers, which share a session and work in the cache."""
+    """A job is a shell and its compiler, which share a session and work in the cache."""
     peak = 0
     with tempfile.TemporaryDirectory() as cache:
         largest = ["qk_norm_rope", "--head-dim", "512", "--dtype", "float16"]
@@ -53,7 +55,7 @@ def _peak_job_megabytes() -> float:
                 pages: Counter[int] = Counter()
                 for process in Path("/proc").glob("[0-9]*"):
                     with contextlib.suppress(OSError):
-                        # Until it executes ninja, a new child shows its parent's memory.
+                        # Until it executes the shell, a new child shows its parent's memory.
                         started = b"prewarm" not in (process / "cmdline").read_bytes()
                         if started and os.readlink(process / "cwd").startswith(cache):
                             pages[os.getsid(int(process.name))] += int((process / "statm").read_text().split()[1])
@@ -62,17 +64,28 @@ def _peak_job_megabytes() -> float:
     return peak * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
+def _prewarm(package: str, cache: str) -> tuple[int, float]:
+    start = time.perf_counter()
+    printed = subprocess.check_output(
+        [package if word == "jit_kernel" else word for word in _PREWARM], env=_with_cache(cache)
+    )
+    return len(json.loads(printed)["variants"]), time.perf_counter() - start
+
+
 def run() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
-        start = time.perf_counter()
-        variants = len(json.loads(subprocess.check_output(_PREWARM, env=_with_cache(cache)))["variants"])
-        seconds = time.perf_counter() - start
+        variants, seconds = _prewarm("jit_kernel", cache)
         load_ms, import_share = _import_and_load(cache)
-        for entry in Store(Path(cache)).entries():
+        for entry in Cache(Path(cache)).entries():
             for copy in range(9):
                 shutil.copytree(entry, entry.with_name(f"copy{copy}_{entry.name}"))
         crowded_load_ms, _ = _import_and_load(cache)
+    before = {}
+    if baseline.is_installed():
+        with tempfile.TemporaryDirectory() as cache:
+            before["baseline_variants"], before["baseline_prewarm_s"] = _prewarm(baseline.PACKAGE, cache)
     return {
+        **before,
         "variants": variants,
         "jobs": default_jobs(),
         "prewarm_s": seconds,

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import baseline
 from .cases import EPS, FLOAT8, Arguments, Case, table
 
 Call = Callable[[], Any]
@@ -189,11 +190,13 @@ def installed() -> list[str]:
 
 
 def implementations(peers: list[str]) -> list[str]:
-    return [OURS, *(name for peer in peers for name in _ADAPTERS[peer])]
+    return [OURS, *[baseline.NAME] * baseline.is_installed(), *(name for peer in peers for name in _ADAPTERS[peer])]
 
 
 def bind(implementation: str, case: Case, arguments: Arguments) -> Call | None:
     if implementation == OURS:
         return case.bind(arguments)
+    if implementation == baseline.NAME:
+        return case.bind(arguments, baseline.package()) if hasattr(baseline.package(), case.op) else None
     adapter = next(group[implementation] for group in _ADAPTERS.values() if implementation in group)
     return adapter(case.op, SimpleNamespace(**arguments))

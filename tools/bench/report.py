@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from . import baseline
 from .cases import GRID
 from .figures import bytes_per_second, copy_limit, figures
 from .peers import OURS
@@ -23,10 +24,12 @@ def _summary(speed: dict[str, Any]) -> Iterator[list[str]]:
     for case in figures(speed):
         host = dict(speed[case.name]["host_us"])
         ours = host.pop(OURS, None)
+        host.pop(baseline.NAME, None)
         speedups = [_number(case.speedups.get(str(tokens))) for tokens in GRID]
         mean = _number(case.mean_speedup()) if case.speedups else ""
         share = f"{case.limit_share:.1%}" if case.limit_share else ""
-        yield [case.name, *speedups, mean, share, _number(ours), _number(min(host.values(), default=None))]
+        new_shape = _number(speed[case.name].get("new_shape_us"))
+        yield [case.name, *speedups, mean, share, _number(ours), _number(min(host.values(), default=None)), new_shape]
 
 
 def _times(speed: dict[str, Any]) -> Iterator[list[str]]:
@@ -44,7 +47,7 @@ def _speed(speed: dict[str, Any]) -> Iterator[str]:
         "The fastest peer's GPU time over ours, by token count: above 1 we are faster. The limit is the run's best "
         f"copy rate, {copy_limit(speed) / 1e12:.2f} TB/s; our share of it is at {tokens[-1]} tokens."
     )
-    header = ["Case", *tokens, "Geometric mean", "Of the limit", "Host µs", "Best peer's host µs"]
+    header = ["Case", *tokens, "Geometric mean", "Of the limit", "Host µs", "Best peer's host µs", "New shape µs"]
     yield _table("Summary", note, header, _summary(speed))
     for name, record in speed.items():
         if record["aligned_twin"] in speed:
@@ -67,7 +70,9 @@ def _first_calls(records: dict[str, Any]) -> str:
     for name, record in records.items():
         ours = record["times"].get(OURS, {"cold_s": float("nan"), "warm_s": float("nan")})
         related = (other["times"] for other in records.values() if other["kernel"] == record["kernel"])
-        rivals = {peer: times for found in related for peer, times in found.items() if peer != OURS}
+        rivals = {
+            peer: times for found in related for peer, times in found.items() if peer not in (OURS, baseline.NAME)
+        }
         row = [name, _number(ours["cold_s"]), _number(ours["warm_s"] * 1e3), "", "", "", ""]
         if rivals:
             peer, best = min(rivals.items(), key=lambda item: item[1]["cold_s"])
@@ -110,9 +115,49 @@ def _models(records: dict[str, Any]) -> str:
     return _table("Models", note, ["Model", "Step", "Stock", "Patched", "Speed-up"], rows)
 
 
+def _own_kernel(found: dict[str, Any]) -> str:
+    rows = [
+        [name, f"{times['cold_s']:.3f}", _number(times["warm_s"] * 1e3), _number(times["host_us"])]
+        for name, times in found.items()
+        if name != "autotune_us"
+    ]
+    note = f"`jk.autotune` adds {found['autotune_us']:.2f} µs to a call whose key it knows."
+    return _table("A kernel from a string", note, ["Implementation", "Cold s", "Warm ms", "Host µs"], rows)
+
+
+def _headers(found: dict[str, Any]) -> str:
+    rows = [[name, _number(times["first_ms"]), _number(times["further_ms"])] for name, times in found.items()]
+    note = "Milliseconds for a warm `load_jit` that has the library on its own include path, and so in its key."
+    return _table("Heavy headers", note, ["Library", "First in a process", "Each further variant"], rows)
+
+
+def _baseline(results: dict[str, Any]) -> str:
+    rows, note = [], f"Ours against {results['machine']['baseline']}, in the same processes."
+    for name, record in results.get("speed", {}).items():
+        if before := record["gpu_us"].get(baseline.NAME):
+            ratios = (record["gpu_us"][OURS][key] / before[key] if key in before else None for key in map(str, GRID))
+            first = results.get("first-call", {}).get(name, {}).get("times", {})
+            cold = first[OURS]["cold_s"] / first[baseline.NAME]["cold_s"] if baseline.NAME in first else None
+            host = record["host_us"][OURS] - record["host_us"][baseline.NAME]
+            rows.append([name, *(f"{ratio:.3f}" if ratio else "" for ratio in ratios), f"{host:+.2f}", _number(cold)])
+    if "baseline_prewarm_s" in (found := results.get("loading", {})):
+        ours, before = (found[f"{who}prewarm_s"] / found[f"{who}variants"] for who in ("", "baseline_"))
+        note += f" Prewarm takes {ours / before:.2f} of its {before:.3f} s a variant."
+    header = ["Case", *(f"GPU time, {count:,}" for count in GRID), "Host µs", "Cold first call"]
+    return _table("Against the baseline", f"{note} Times are ratios, and host time a difference.", header, rows)
+
+
 def markdown(results: dict[str, Any]) -> str:
     machine = ", ".join(f"{name} {value}" for name, value in results["machine"].items())
     parts = ["# Benchmark results\n", f"Written by `python -m tools.bench`. {machine}.\n"]
     parts += _speed(results["speed"]) if "speed" in results else []
-    sections = {"first-call": _first_calls, "accuracy": _accuracy, "loading": _loading, "models": _models}
+    parts += [_baseline(results)] if "baseline" in results["machine"] else []
+    sections = {
+        "first-call": _first_calls,
+        "own-kernel": _own_kernel,
+        "accuracy": _accuracy,
+        "loading": _loading,
+        "headers": _headers,
+        "models": _models,
+    }
     return "\n".join(parts + [write(results[name]) for name, write in sections.items() if name in results])

@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import os
 import re
+import statistics
 import sys
 import time
 from collections import deque
@@ -62,6 +63,16 @@ def prepare(name: str, implementation: str) -> None:
     torch.cuda.empty_cache()
 
 
+def _new_shape_microseconds(case: Case) -> float:
+    """Our host time for a call whose token count this process has not seen, which Python checks."""
+    times = []
+    for call in [case.bind(case.make(tokens)) for tokens in range(2, 33)]:
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times)
+
+
 def _measure_point(case: Case, tokens: int, implementations: list[str], record: dict[str, Any]) -> None:
     arguments = seeded(case, tokens)
     case.bind(arguments, jk.reference)()
@@ -72,6 +83,7 @@ def _measure_point(case: Case, tokens: int, implementations: list[str], record: 
     calls = {name: [peers.bind(name, case, each) for each in sets] for name, why in objections.items() if why is None}
     if tokens == 1:
         record["host_us"] = timing.host_microseconds({name: each[0] for name, each in calls.items()})
+        record["new_shape_us"] = _new_shape_microseconds(case)
     copies = torch.randint(256, (len(sets), 2, moved // 2), dtype=torch.uint8, device="cuda")
     calls["copy"] = [functools.partial(target.copy_, source) for source, target in copies]
     times = timing.gpu_microseconds({name: timing.capture(each) for name, each in calls.items()})

@@ -1,0 +1,52 @@
+"""Plants a fault in each kernel in turn, in a copy of the checkout, and shows that the emulated tests catch it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from jit_kernel.ops.op import OPS
+
+ROOT = Path(__file__).parents[1]
+# By kernel: some of its text, and a wrong version of that. The last two show only on long batches.
+FAULTS = [
+    ("activation", "0.044715f", "0.04715f"),
+    ("concat", "column < p.left_width", "column <= p.left_width"),
+    ("fused_qk_norm_rope", "6.283185307179586f", "6.28f"),
+    ("qk_norm_rope", "thread.group.part == 2", "thread.group.part == 3"),
+    ("rmsnorm", "p.inverse_width, p.eps", "p.inverse_width, 0.0f"),
+    ("rotary", "rotation.cos.side[0][i], rotation.sin.side[0][i]", "rotation.cos.side[0][i], rotation.sin.side[1][i]"),
+    ("upload", "word >> 8 * i", "word >> 4 * i"),
+    ("fused_qk_norm_rope", "fused_qk_norm_rope<2, true>", "fused_qk_norm_rope<1, true>"),
+    ("rotary", "rotary<kPrefillHeads, true, false>", "rotary<1, true, false>"),
+]
+
+
+def main() -> int:
+    if unplanted := {op.kernel.name for op in OPS.values()} - {kernel for kernel, _, _ in FAULTS}:
+        sys.exit(f"add a fault for {unplanted}")
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        for part in ("jit_kernel", "include", "tests"):
+            shutil.copytree(ROOT / part, Path(folder, part))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        for kernel, right, wrong in FAULTS:
+            file = Path(folder, "include", "jit_kernel", "ops", kernel, "kernel.cuh")
+            text = file.read_text()
+            assert right in text, (kernel, right)
+            file.write_text(text.replace(right, wrong))
+            names = " or ".join([kernel, *(name for name, op in OPS.items() if op.kernel.name == kernel)])
+            tests = ["tests/suite/test_emulated.py", "tests/suite/test_every_op.py", "-k", f"emulated and ({names})"]
+            command = [sys.executable, "-m", "pytest", "-xq", "-rf", "--tb=no", *tests]
+            result = subprocess.run(command, cwd=folder, env=os.environ, capture_output=True, text=True)
+            failed = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
+            print(f"{kernel}, {wrong!r}: {failed[0] if failed else 'MISSED'}", flush=True)
+            missed += not failed
+            file.write_text(text)
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
