@@ -41,24 +41,46 @@ def parameter_names(spec: Spec, count: int) -> list[str]:
     return arguments.parameter_names(spec.entry or "", [*spec.device_sources, *files], count)
 
 
-class CompiledKernel:
+class Launchable:
+    """What is launched as `kernel[shape](*args, **variant)`. Launches that are like an earlier one stay native."""
+
+    def __init__(self) -> None:
+        self._launch: Callable[..., None] = self._launch_in_python
+        self._add: Callable[..., None] | None = None
+        self._added: set[tuple[Any, ...]] = set()
+
+    def __getitem__(self, shape: Any) -> Callable[..., None]:
+        if is_dynamo_compiling():  # a graph break; `register_custom_op` avoids it
+            return torch.compiler.disable(functools.partial(self._launch_in_python, shape))
+        return functools.partial(self._launch, shape)
+
+    def _launch_in_python(self, shape: Any, /, *args: Any) -> Any:
+        raise NotImplementedError
+
+    def _remember(self, handle: int, variant: dict[str, Any]) -> None:
+        """Native code compares keywords in their order, and values only with those of their own type."""
+        names, values = tuple(variant), tuple(variant.values())
+        if (known := (handle, names, values, *map(type, values))) not in self._added:
+            if not self._add:
+                self._launch, self._add = host_runtime.load().new_user_variants(self._launch_in_python)
+            self._add(handle, names, values)
+            self._added.add(known)
+
+
+class CompiledKernel(Launchable):
     """What `Kernel.load` gives for a kernel with no `cpp_files`. Launch it as `compiled[grid, block](...)`."""
 
     def __init__(self, spec: Spec, found: Resolved) -> None:
+        super().__init__()
         self._spec, self._name, self._binary, self._arch = spec, spec.markers[0], found.binary, str(found.manifest.arch)
         self._parameters = Cubin(found.binary).parameters()
         self._on_device = cache_once(self._load_on)
-        self._native: list[Callable[..., bool]] = []  # one for each device in use
 
     def __repr__(self) -> str:
         return f"CompiledKernel({self._spec.title!r})"
 
-    def __getitem__(self, shape: Any) -> Callable[..., None]:
-        if is_dynamo_compiling():
-            return torch.compiler.disable(functools.partial(self._launch, shape))
-        return functools.partial(self._launch, shape)
-
-    def _load_on(self, device: int) -> Callable[..., None]:
+    def _load_on(self, device: int) -> tuple[int, Callable[..., None]]:
+        """The native kernel's handle, and its function that launches a checked call."""
         settings = {
             "library": load_cubin(self._name, self._binary, device),
             "symbol": Cubin(self._binary).entry_symbol(),
@@ -68,14 +90,10 @@ class CompiledKernel:
             "launch_type": arguments.Launch,
             "parameters": tuple(parameter._asdict() for parameter in self._parameters),
         }
-        try_launch, accept = host_runtime.load().new_user_kernel(settings)
-        self._native.append(try_launch)
-        return accept
+        return host_runtime.load().new_user_kernel(settings)
 
-    def _launch(self, shape: Any, /, *args: Any) -> None:
-        for try_launch in self._native:
-            if try_launch(shape, *args):
-                return
+    def _check_and_launch(self, shape: Any, args: tuple[Any, ...]) -> int:
+        """Returns the native kernel's handle."""
         refuse_tracing(self._name)
         native.refuse_gradients(self._name, args)
         native.refuse_tangents(self._name, args)
@@ -84,5 +102,10 @@ class CompiledKernel:
             shape = arguments.checked_shape(shape, self._arch)
             values = arguments.checked_arguments(names, self._parameters, args)
             device = gpu.device_index(arguments.device_of(names, values))
-        self._on_device(device)(shape, *values)
+        handle, accept = self._on_device(device)
+        accept(shape, *values)
         increment_version(arguments.written(self._parameters, values))
+        return handle
+
+    def _launch_in_python(self, shape: Any, /, *args: Any) -> None:
+        self._remember(self._check_and_launch(shape, args), {})

@@ -1,13 +1,12 @@
 """`Kernel`: a user's device code, specialised along axes, from which launches, probes and the prewarm list derive."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from ..arch import parse_arch
 from ..once import cache_once
@@ -16,12 +15,12 @@ from ..runtime.gpu import Device
 from . import arguments, resolve
 from .axes import CUDA_TYPES, STORAGE_TYPES, AxisValue
 from .build.spec import Spec
-from .compiled import CompiledKernel, errors_named, parameter_names, refuse_tracing
+from .compiled import CompiledKernel, Launchable, errors_named, parameter_names, refuse_tracing
 from .loader import Flags, Paths, as_files, as_flags, as_folder, as_paths, as_sources
 from .template import KERNELS, Template, driver_refusal
 
 
-class Kernel(Template):
+class Kernel(Template, Launchable):
     """Device code, compiled once for each variant. Declaring it makes it known to `prewarm`.
 
     Launch it as `kernel[grid, block](*arguments, **variant)`. The arguments are checked against its C++ signature.
@@ -89,13 +88,13 @@ class Kernel(Template):
     def __setstate__(self, declaration: tuple[Any, ...]) -> None:
         self._owner, base, axes, valid, arch_specific = declaration
         types = CUDA_TYPES if base.is_cubin else STORAGE_TYPES
-        super().__init__(base, axes, types, valid=valid, arch_specific=arch_specific)
+        Launchable.__init__(self)
+        Template.__init__(self, base, axes, types, valid=valid, arch_specific=arch_specific)
         known = KERNELS.get((self.name, self._owner))
         if known and not base.is_cubin and known._base.files != base.files:
             raise ValueError(f"a kernel named {self.name} is declared already, with other files")
         self._for_arch = cache_once(self._load_for_arch)
         self._for_device = cache_once(self._load_for_device)
-        self._native: dict[tuple[Any, ...], tuple[Callable[..., bool], ...]] = {}  # by the keywords of a launch
         KERNELS[self.name, self._owner] = self
 
     def load(self, *, device: Device = None, arch: int | str | None = None, **variant: AxisValue) -> Any:
@@ -112,31 +111,17 @@ class Kernel(Template):
             raise ValueError(f"{self.name}: give device or arch, not both")
         return self._for_arch(parse_arch(arch), values)
 
-    def __getitem__(self, shape: Any) -> Callable[..., None]:
-        if is_dynamo_compiling():  # a graph break; `register_custom_op` avoids it
-            return torch.compiler.disable(functools.partial(self._launch, shape))
-        return functools.partial(self._launch, shape)
-
-    def _launch(self, shape: Any, /, *args: Any, **variant: AxisValue) -> None:
-        try:
-            launchers = self._native[tuple(variant.items())]
-        except (KeyError, TypeError):
-            launchers = ()
-        for try_launch in launchers:
-            if try_launch(shape, *args):
-                return
+    def _launch_in_python(self, shape: Any, /, *args: Any, **variant: AxisValue) -> None:
         if not self._base.is_cubin:
             raise TypeError(f"{self.name} has a launcher of its own, so call its functions on `load(...)`")
         refuse_tracing(self.name)
         values = self._values(variant)
         with errors_named(self.name):
             device = gpu.device_index(arguments.device_of(parameter_names(self._base, len(args)), args))
-        compiled = self._for_device(device, values)
-        compiled._launch(shape, *args)
-        self._native[tuple(variant.items())] = tuple(dict.fromkeys([*launchers, *compiled._native]))
+        self._remember(self._for_device(device, values)._check_and_launch(shape, args), variant)
 
     def _load_for_arch(self, arch: str, values: tuple[AxisValue, ...], or_compatible: bool = False) -> Any:
-        spec = self._spec(arch, self._variant(values))
+        spec = replace(self._spec(arch, self._variant(values)), in_process=self._base.is_cubin)
         found = resolve.load(spec, or_compatible=or_compatible)
         return found.module or CompiledKernel(spec, found)
 

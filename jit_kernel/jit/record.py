@@ -6,7 +6,7 @@ import logging
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,7 @@ def _words(options: Iterable[Option], move: Callable[[str], str]) -> list[str]:
 def _encode(spec: Spec) -> str:
     if spec.builtin:  # by name alone, so that the record outlives an upgrade
         return json.dumps({"builtin": True, "markers": spec.markers, "arch": spec.arch})
+    spec = replace(spec, in_process=False)
     line = {
         field.name: asdict(spec)[field.name] for field in fields(spec) if getattr(spec, field.name) != field.default
     }

@@ -19,6 +19,7 @@ from ..runtime import gpu, native, torch_internals
 from ..runtime.custom_op import NAMESPACE, define_op
 from . import expect
 from .builtin_kernel import BuiltinKernel
+from .token_dims import TOKEN_RANGE, token_dims
 
 call_log = logging.getLogger("jit_kernel.calls")
 
@@ -172,8 +173,15 @@ class Op:
                 values[index] = value if keeps else value.contiguous()
                 written += [value] * parameter.written
         launcher = self.kernel.launcher(arguments.launcher, len(vars(arguments)), device, arguments.variant())
-        (self._accept or self._bind())(launcher, not debug, *values)  # so that every call comes here, and is logged
+        # While debugging nothing is remembered, so that every call comes here and is logged.
+        dims = None if debug else token_dims(values, [each.written for each in self._parameters], self._variant_of)
+        (self._accept or self._bind())(launcher, dims, *values)
         increment_version(written)
+
+    def _variant_of(self, args: Sequence[Any]) -> Variant:
+        arguments = self._arguments(**self._fixed, **dict(zip(self.parameters, args, strict=True)))
+        arguments.check()
+        return arguments.variant()
 
     def _bind(self) -> Callable[..., None]:
         fields = dataclasses.fields(self._arguments)  # type: ignore[arg-type]
@@ -185,6 +193,8 @@ class Op:
             {
                 "count": len(self.parameters),
                 "written": sum(1 << self.parameters.index(name) for name in self.writes),
+                "fewest_tokens": TOKEN_RANGE[0],
+                "most_tokens": TOKEN_RANGE[1],
                 "places": places,
                 "fixed": tuple(fixed),
                 "call": self._call_in_python,

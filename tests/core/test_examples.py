@@ -23,7 +23,7 @@ def test_example(name, real_device, capsys, caplog, request):
 
 
 def test_softcap_is_prewarmed_and_compiles_whole(kernel_device):
-    example = runpy.run_path(str(FOLDER / "softcap.py"))
+    example = runpy.run_path(str(FOLDER / "softcap.py"), run_name="__main__")
     assert len(jk.prewarm("softcap", arch=90)) == 4
     x = 50 * torch.randn(1001, 7, device=kernel_device).T
     compiled = torch.compile(lambda x: example["softcap"](x, 30.0) + 1, fullgraph=True, backend="aot_eager")

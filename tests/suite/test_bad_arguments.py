@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 import jit_kernel as jk
 from jit_kernel.ops.op import OPS
 
-from .harness import NAMES, Call, description, positional
+from .harness import NAMES, Call, check, description, positional
 
 every_op = pytest.mark.parametrize("name", NAMES)
 NAN = float("nan")
@@ -115,6 +115,60 @@ def test_a_known_call_whose_tensors_have_come_to_overlap(name, kernel_device):
             start = (written.storage_offset() + 1) * written.itemsize // other.itemsize
             with pytest.raises(ValueError, match="must not overlap"):
                 call.function(**call.arguments | {other_key: other.as_strided(other.shape, other.stride(), start)})
+
+
+@pytest.mark.parametrize("name", ["rmsnorm", "fused_add_rmsnorm_quant", "silu_and_mul", "qk_norm_rope"])
+def test_a_new_token_count_skips_python_but_is_still_checked(name, kernel_device, monkeypatch):
+    def call(tokens):
+        if name != "qk_norm_rope":
+            calls = (Call(name, seed, kernel_device, tokens=tokens) for seed in range(20))
+            return next(call for call in calls if call.token_dim("input") == 0).arguments
+        q, k, v = torch.randn(tokens, 12, 64, device=kernel_device).half().split([8, 2, 2], 1)  # interleaved in memory
+        positions = torch.arange(tokens, device=kernel_device)
+        return dict(
+            q=q,
+            k=k,
+            v=v,
+            positions=positions,
+            cos_sin_cache=table,
+            k_cache=caches[0],
+            v_cache=caches[1],
+            slots=positions,
+        )
+
+    table, caches = torch.randn(64, 64, device=kernel_device), torch.zeros(2, 64, 2, 64, device=kernel_device).half()
+    for tokens in (64, 5):  # the first only happens to equal other sizes
+        check(name, **call(tokens))
+    for key, value in call(11).items():
+        if torch.is_tensor(value) and value.shape != call(13)[key].shape:
+            with pytest.raises(ValueError, match="must have shape"):
+                getattr(jk, name)(**call(13) | {key: value})
+    monkeypatch.delattr("jit_kernel.runtime.native.refuse_gradients")
+    for tokens in (2, 37):
+        check(name, **call(tokens))
+
+
+@settings(max_examples=150)
+@given(
+    step=st.sampled_from([8, 16, 24]),
+    other_step=st.sampled_from([16, 24, 48]),
+    offset=st.integers(0, 12),
+    inner=st.sampled_from([8, 40]),
+)
+def test_more_tokens_hide_no_overlap(kernel_device, step, other_step, offset, inner):
+    memory, weight = torch.zeros(4096, device=kernel_device), torch.ones(8, device=kernel_device)
+    for tokens in (2, 3, 7, 20):
+        x, out = (
+            memory.as_strided((tokens, 2, 8), (other_step, 8, 1), 8 * offset),
+            memory.as_strided((tokens, 2, 8), (step, inner, 1)),
+        )
+        try:
+            OPS["rmsnorm"].checked([x, weight, 1e-6, out, None])
+        except ValueError:
+            with pytest.raises(ValueError, match="overlap"):
+                jk.rmsnorm(x, weight, out=out)
+        else:
+            jk.rmsnorm(x, weight, out=out)
 
 
 @every_op

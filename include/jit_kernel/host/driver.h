@@ -76,6 +76,14 @@ inline Call<int*, int, Handle, int> get_kernel_attribute{"cuKernelGetAttribute"}
 inline Call<int, int, Handle, int> set_kernel_attribute{"cuKernelSetAttribute"};
 inline Call<const Config*, Handle, void**, void**> launch_kernel{"cuLaunchKernelEx"};
 
+// Whether the stream has only some of the GPU's SMs. Drivers before CUDA 12.4 have no such streams.
+inline bool is_in_green_context(Handle stream) {
+  static const auto get =
+      reinterpret_cast<Status (*)(Handle, Handle*)>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuStreamGetGreenCtx"));
+  Handle context = nullptr;
+  return get && !get(stream, &context) && context;
+}
+
 // Makes a context of the device current for a scope. A fresh thread has none, and others may have another device's.
 // One that is on the device already, such as a green context, stays.
 class DeviceScope {

@@ -9,8 +9,8 @@ struct PyObject;
 
 struct PyMethodDef {
   const char* name;
-  PyObject* (*function)(PyObject* self, PyObject* const* args, long count);
-  int flags = 0x80;  // METH_FASTCALL
+  PyObject* (*function)(PyObject* self, PyObject* const* args, long count, PyObject* keywords);
+  int flags = 0x82;  // METH_FASTCALL | METH_KEYWORDS
   const char* doc = nullptr;
 };
 
@@ -25,7 +25,8 @@ void Py_DecRef(PyObject*);
 PyObject* Py_BuildValue(const char*, ...);
 int PyType_IsSubtype(PyObject*, PyObject*);
 PyObject* PyObject_GetAttr(PyObject*, PyObject*);
-PyObject* PyObject_CallObject(PyObject*, PyObject*);
+PyObject* PyObject_Call(PyObject*, PyObject*, PyObject*);
+int PyObject_RichCompareBool(PyObject*, PyObject*, int);
 long long PyLong_AsLongLong(PyObject*);
 long long PyLong_AsLongLongAndOverflow(PyObject*, int*);
 unsigned long long PyLong_AsUnsignedLongLong(PyObject*);
@@ -40,6 +41,8 @@ PyObject* PyTuple_New(long);
 long PyTuple_Size(PyObject*);
 PyObject* PyTuple_GetItem(PyObject*, long);
 int PyTuple_SetItem(PyObject*, long, PyObject*);
+PyObject* PyDict_New();
+int PyDict_SetItem(PyObject*, PyObject*, PyObject*);
 PyObject* PyDict_GetItem(PyObject*, PyObject*);
 PyObject* PyDict_GetItemString(PyObject*, const char*);
 PyObject* PyErr_Occurred();
@@ -97,32 +100,42 @@ class WithoutGil {
   void* state_;
 };
 
-// `self.*kMethod` as a built-in Python function. `self` must live for good.
+// `self.*kMethod` as a built-in Python function. `self` must live for good. A method that wants the call's
+// keywords takes a third parameter: the tuple of their names, or null. Their values follow the arguments.
 template <auto kMethod, class Self>
 PyObject* as_function(Self* self) {
-  static PyMethodDef definition{
-      "jit_kernel_native", [](PyObject* address, PyObject* const* args, long count) -> PyObject* {
-        try {
-          return (static_cast<Self*>(PyLong_AsVoidPtr(address))->*kMethod)(args, count);
-        } catch (const Raised& error) {
-          PyErr_SetString(__builtin_strcmp(error.kind, "ValueError") ? PyExc_RuntimeError : PyExc_ValueError,
-                          error.message);
-        } catch (const PythonError&) {
-        }
-        return nullptr;
-      }};
+  const auto call = [](PyObject* address, PyObject* const* args, long count, PyObject* keywords) -> PyObject* {
+    Self* const self = static_cast<Self*>(PyLong_AsVoidPtr(address));
+    try {
+      if constexpr (requires { (self->*kMethod)(args, count); }) {
+        return (self->*kMethod)(args, count);
+      } else {
+        return (self->*kMethod)(args, count, keywords);
+      }
+    } catch (const Raised& error) {
+      PyErr_SetString(__builtin_strcmp(error.kind, "ValueError") ? PyExc_RuntimeError : PyExc_ValueError,
+                      error.message);
+    } catch (const PythonError&) {
+    }
+    return nullptr;
+  };
+  static PyMethodDef definition{"jit_kernel_native", call};
   PyObject* const address = PyLong_FromVoidPtr(self);
   PyObject* const function = PyCFunction_NewEx(&definition, address, nullptr);
   Py_DecRef(address);
   return function;
 }
 
-inline PyObject* call_python(PyObject* function, PyObject* const* args, long count) {
-  PyObject* const tuple = PyTuple_New(count);
-  if (!tuple) return nullptr;
-  for (long i = 0; i < count; ++i) PyTuple_SetItem(tuple, i, Py_NewRef(args[i]));
-  PyObject* const result = PyObject_CallObject(function, tuple);
-  Py_DecRef(tuple);
+inline PyObject* call_python(PyObject* function, PyObject* const* args, long count, PyObject* keywords = nullptr) {
+  PyObject *const tuple = PyTuple_New(count), *const dict = PyDict_New();
+  PyObject* result = nullptr;
+  if (tuple && dict) {
+    for (long i = 0; i < count; ++i) PyTuple_SetItem(tuple, i, Py_NewRef(args[i]));
+    for (long i = 0; keywords && i < PyTuple_Size(keywords); ++i)
+      PyDict_SetItem(dict, PyTuple_GetItem(keywords, i), args[count + i]);
+    result = PyObject_Call(function, tuple, dict);
+  }
+  Py_DecRef(tuple), Py_DecRef(dict);
   return result;
 }
 

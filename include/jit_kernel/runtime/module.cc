@@ -44,7 +44,12 @@ struct Module {
 
   PyObject* new_user_kernel(PyObject* const* args, long) {
     UserKernel* const kernel = new UserKernel(Settings{args[0]});
-    return Py_BuildValue("NN", as_function<&UserKernel::try_launch>(kernel), as_function<&UserKernel::accept>(kernel));
+    return Py_BuildValue("NN", PyLong_FromVoidPtr(kernel), as_function<&UserKernel::accept>(kernel));
+  }
+
+  PyObject* new_user_variants(PyObject* const* args, long) {
+    UserVariants* const variants = new UserVariants(args[0]);
+    return Py_BuildValue("NN", as_function<&UserVariants::launch>(variants), as_function<&UserVariants::add>(variants));
   }
 
   // is_plain(*args): whether they are all plain tensors or simple scalars, and nothing traces this thread.
@@ -62,8 +67,9 @@ struct Module {
 PyObject* functions() {
   static Module module;
 #define JK_FUNCTION(name) #name, as_function<&Module::name>(&module)
-  return Py_BuildValue("{sNsNsNsNsNsN}", JK_FUNCTION(configure), JK_FUNCTION(load_cubin), JK_FUNCTION(new_launcher),
-                       JK_FUNCTION(new_op), JK_FUNCTION(new_user_kernel), JK_FUNCTION(is_plain));
+  return Py_BuildValue("{sNsNsNsNsNsNsN}", JK_FUNCTION(configure), JK_FUNCTION(load_cubin), JK_FUNCTION(new_launcher),
+                       JK_FUNCTION(new_op), JK_FUNCTION(new_user_kernel), JK_FUNCTION(new_user_variants),
+                       JK_FUNCTION(is_plain));
 #undef JK_FUNCTION
 }
 

@@ -2,61 +2,9 @@
 // fact that they can depend on, and a later call with the same facts goes straight to the same launcher.
 #pragma once
 
-#include <jit_kernel/runtime/launcher.h>
-#include <jit_kernel/runtime/torch.h>
-
-#include <algorithm>
-#include <bit>
-#include <mutex>
-#include <unordered_map>
-#include <vector>
+#include <jit_kernel/runtime/known_calls.h>
 
 namespace jk::runtime {
-
-constexpr int kMaxArguments = 32;
-
-// Values of scalars; dtypes, devices, shapes and strides of tensors; and how far apart two tensors start if one
-// is written and their address ranges meet.
-class Facts {
- public:
-  Facts(const Value* values, long count, u64 written) {
-    const char* ends[kMaxArguments];
-    u64 occupied = 0;
-    for (long i = 0; i < count; ++i) {
-      const Tensor& tensor = values[i].tensor;
-      add(values[i].kind | u64(tensor.ndim) << 8 | u64(std::bit_cast<u32>(tensor.dtype)) << 32);
-      add(tensor ? std::bit_cast<u64>(tensor.device) : values[i].integer);
-      for (int d = 0; d < tensor.ndim; ++d) add(tensor.shape[d]), add(tensor.strides[d]);
-      ends[i] = tensor ? tensor.data + byte_span(tensor) : nullptr;
-      occupied |= u64(ends[i] != tensor.data) << i;
-    }
-    for (u64 outputs = written & occupied; outputs; outputs &= outputs - 1) {
-      const int i = std::countr_zero(outputs);
-      for (u64 others = occupied ^ u64(1) << i; others; others &= others - 1) {
-        const int j = std::countr_zero(others);
-        const char *a = values[i].tensor.data, *b = values[j].tensor.data;
-        if (a < ends[j] && b < ends[i]) add(i << 8 | j), add(b - a);
-      }
-    }
-  }
-
-  bool fits() const { return size_ <= kMaxWords; }
-  u64 hash() const { return hash_; }
-  const u64* begin() const { return words_; }
-  const u64* end() const { return words_ + size_; }
-
- private:
-  static constexpr int kMaxWords = 512;
-
-  void add(u64 word) {
-    words_[size_++ % kMaxWords] = word;
-    hash_ = std::rotl(hash_, 7) + word;
-  }
-
-  u64 words_[kMaxWords];
-  unsigned size_ = 0;
-  u64 hash_ = 0;
-};
 
 // A call's arguments, borrowed from Python.
 struct Call {
@@ -111,7 +59,8 @@ class Op {
       : count_(settings.integer("count")),
         written_(settings.integer("written")),
         call_in_python_(settings.kept("call")),
-        run_in_python_(settings.kept("run")) {
+        run_in_python_(settings.kept("run")),
+        known_(settings.integer("fewest_tokens"), settings.integer("most_tokens")) {
     PyObject *const places = settings.object("places"), *const fixed = settings.object("fixed");
     JK_REQUIRE(count_ <= kMaxArguments && PyTuple_Size(places) <= kMaxArguments);
     for (long i = 0; i < PyTuple_Size(places); ++i) {
@@ -131,44 +80,31 @@ class Op {
     return launch_known(args, count, true) ? Py_NewRef(Py_None) : call_python(run_in_python_, args, count);
   }
 
-  // accept(launcher, remember, *args): launches a call that Python has checked.
+  // accept(launcher, token_dims, *args): launches a call that Python has checked, and remembers it unless token_dims is
+  // None.
   PyObject* accept(PyObject* const* args, long count) {
     Launcher* const launcher = static_cast<Launcher*>(PyLong_AsVoidPtr(args[0]));
     Call call;
     const auto read_tensor = [](PyObject* object, Tensor& view) { return torch->read(object, view), true; };
     JK_REQUIRE(count == count_ + 2 && call.read(args + 2, count_, read_tensor));
-    const Facts facts(call.values, count_, written_);
-    if (args[1] == Py_True && facts.fits() && !find(facts)) {
-      const std::lock_guard lock(mutex_);
-      if (known_.size() >= kMaxKnown) known_.clear();
-      known_.emplace(facts.hash(), Known{{facts.begin(), facts.end()}, launcher});
+    if (args[1] != Py_None) {
+      std::vector<int> token_places;
+      for (long i = 0; i < PyTuple_Size(args[1]); ++i) {
+        const int dim = PyLong_AsLongLong(PyTuple_GetItem(args[1], i));
+        if (dim >= 0) token_places.push_back(Facts::place_of_size(call.values, i, dim));
+      }
+      known_.add(Facts(call.values, count_, written_), launcher, std::move(token_places));
     }
     launch(*launcher, call);
     return Py_NewRef(Py_None);
   }
 
  private:
-  static constexpr size_t kMaxKnown = 1 << 15;  // a server's token counts fit, in some 10 MB
-
-  struct Known {
-    std::vector<u64> facts;
-    Launcher* launcher;
-  };
-
   // A launcher's parameter: the argument at `place`, or `fixed` if that is negative.
   struct Field {
     i64 place;
     Value fixed;
   };
-
-  Launcher* find(const Facts& facts) {
-    const std::lock_guard lock(mutex_);  // for Python without a GIL
-    for (auto [at, end] = known_.equal_range(facts.hash()); at != end; ++at) {
-      const Known& known = at->second;
-      if (std::equal(facts.begin(), facts.end(), known.facts.begin(), known.facts.end())) return known.launcher;
-    }
-    return nullptr;
-  }
 
   bool launch_known(PyObject* const* args, long count, bool below_dispatcher) {
     Call call;
@@ -176,8 +112,7 @@ class Op {
       return torch->read_plain(object, view, below_dispatcher);
     };
     if (count != count_ || !torch->is_forward_ad_off() || !call.read(args, count, read_tensor)) return false;
-    const Facts facts(call.values, count, written_);
-    Launcher* const launcher = facts.fits() ? find(facts) : nullptr;
+    Launcher* const launcher = known_.find(Facts(call.values, count, written_));
     if (!launcher) return false;
     launch(*launcher, call);
     for (u64 outputs = written_; outputs; outputs &= outputs - 1) {
@@ -201,8 +136,7 @@ class Op {
   const u64 written_;  // a bit for each argument
   PyObject *const call_in_python_, *const run_in_python_;
   std::vector<Field> fields_;
-  std::mutex mutex_;
-  std::unordered_multimap<u64, Known> known_;
+  KnownCalls known_;
 };
 
 }  // namespace jk::runtime

@@ -5,6 +5,7 @@
 #include <jit_kernel/host/entry.h>
 #include <jit_kernel/runtime/torch.h>
 
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <vector>
@@ -27,10 +28,8 @@ class UserKernel {
     }
   }
 
-  // try_launch(shape, *args) says whether it launched.
-  PyObject* try_launch(PyObject* const* args, long count) {
-    return PyBool_FromLong(torch->is_plain_thread() && torch->is_forward_ad_off() && launch(args, count, false));
-  }
+  // `args` are the launch's shape, then the kernel's arguments. Says whether it launched.
+  bool try_launch(PyObject* const* args, long count) { return launch(args, count, false); }
 
   // The same for a call that Python has checked.
   PyObject* accept(PyObject* const* args, long count) {
@@ -150,6 +149,56 @@ class UserKernel {
   const DLDevice device_;
   PyObject* const launch_type_;
   std::vector<Parameter> parameters_;
+};
+
+// `kernel[shape](*args, **variant)`: finds the variant by its keywords, and on which device it takes the arguments.
+class UserVariants {
+ public:
+  explicit UserVariants(PyObject* launch_in_python) : launch_in_python_(Py_NewRef(launch_in_python)) {}
+
+  PyObject* launch(PyObject* const* args, long count, PyObject* keywords) {
+    const bool is_plain = torch->is_plain_thread() && torch->is_forward_ad_off();
+    for (const Known* known = is_plain ? first_.load() : nullptr; known; known = known->next) {
+      if (known->is(keywords, args + count) && known->kernel->try_launch(args, count)) return Py_NewRef(Py_None);
+    }
+    return call_python(launch_in_python_, args, count, keywords);
+  }
+
+  // add(kernel, names, values)
+  PyObject* add(PyObject* const* args, long) {
+    Known* const known =
+        new Known{static_cast<UserKernel*>(PyLong_AsVoidPtr(args[0])), Py_NewRef(args[1]), Py_NewRef(args[2]), first_};
+    while (!first_.compare_exchange_weak(known->next, known)) {
+    }
+    return Py_NewRef(Py_None);
+  }
+
+ private:
+  struct Known {
+    UserKernel* kernel;
+    PyObject *names, *values;
+    const Known* next;
+
+    bool is(PyObject* keywords, PyObject* const* given) const {
+      const long count = keywords ? PyTuple_Size(keywords) : 0;
+      bool same = count == PyTuple_Size(names);
+      for (long i = 0; same && i < count; ++i) {
+        same = equal(given[i], PyTuple_GetItem(values, i)) &&
+               equal(PyTuple_GetItem(keywords, i), PyTuple_GetItem(names, i));
+      }
+      return same;
+    }
+  };
+
+  static bool equal(PyObject* a, PyObject* b) {
+    constexpr int Py_EQ = 2;
+    const int answer = a == b ? 1 : Py_TYPE(a) == Py_TYPE(b) ? PyObject_RichCompareBool(a, b, Py_EQ) : 0;
+    if (answer < 0) throw PythonError{};
+    return answer;
+  }
+
+  PyObject* const launch_in_python_;
+  std::atomic<const Known*> first_ = nullptr;
 };
 
 }  // namespace jk::runtime

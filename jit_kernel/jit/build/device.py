@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from . import nvrtc_main
+from . import nvrtc_main, nvrtc_thread
 from .spec import DEVICE_FLAGS, INCLUDE_DIR, SIGNATURE
 from .toolchain import Cuda, nvrtc_header_dirs
 from .workspace import Workspace
@@ -46,18 +46,18 @@ def _nvrtc_arguments(space: Workspace, nvrtc: Cuda, base: str) -> list[str]:
 
 
 def device_command(space: Workspace, compiler: Cuda) -> list[str] | None:
-    """None if NVRTC has no interpreter to run in, and so must run in this process: see `compile_here`."""
+    """None if NVRTC is to run in this process, or has no interpreter to run in: see `compile_here`."""
     spec = space.spec
     if compiler.kind == "nvcc":
         lines = space.includes(spec.device_files, spec.device_sources, "cu") + [space.include(SIGNATURE)] * bool(
             spec.entry
         )
         return space.nvcc_command(compiler, space.write("device.cu", "".join(lines)), CUBIN, ["-cubin", *_FLAGS])
-    if not (python := _interpreter()):
+    if (spec.in_process and nvrtc_thread.is_usable()) or not (python := _interpreter()):
         return None
     return [python, "-I", "-S", "-B", str(Path(nvrtc_main.__file__).absolute()), *_nvrtc_arguments(space, compiler, "")]
 
 
-def compile_here(space: Workspace, nvrtc: Cuda) -> tuple[int, str]:
-    status, log = nvrtc_main.compile_file(*_nvrtc_arguments(space, nvrtc, str(space.folder)))
-    return status, log.decode(errors="replace")
+def compile_here(space: Workspace, nvrtc: Cuda, timeout: float) -> tuple[int, str]:
+    status, log = nvrtc_thread.run(_nvrtc_arguments(space, nvrtc, str(space.folder)), timeout)
+    return status, log.replace(f"{space.folder}/./", "").replace(f"{space.folder}/", "")

@@ -79,7 +79,7 @@ def _headers(space: Workspace) -> set[str]:
 def _compile(space: Workspace, limit: float) -> tuple[int, str]:
     tools, command, status, output = space.tools, None, 0, ""
     if tools.device and not (command := device_command(space, tools.device)):
-        status, output = compile_here(space, tools.device)
+        status, output = compile_here(space, tools.device, limit)
     if space.spec.is_cubin or status:
         return process.run(command, limit, cwd=space.folder) if command else (status, output)
     assert tools.ninja

@@ -68,6 +68,7 @@ class Spec:
     lineinfo: bool = False
     # The rest is no part of the key.
     no_split_compile: bool = False  # other builds fill the cores
+    in_process: bool = False  # someone waits for a small compile
     builtin: bool = False
 
     @property
