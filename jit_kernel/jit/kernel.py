@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..arch import parse_arch
 from ..once import cache_once
 from ..runtime import gpu
 from ..runtime.gpu import Device
-from . import arguments, resolve
+from . import arguments, host_runtime, resolve
 from .axes import CUDA_TYPES, STORAGE_TYPES, AxisValue
 from .build.spec import Spec
 from .compiled import CompiledKernel, Launchable, errors_named, parameter_names, refuse_tracing
@@ -127,7 +128,10 @@ class Kernel(Template, Launchable):
 
     def _load_for_device(self, device: Device, values: tuple[AxisValue, ...]) -> Any:
         index = gpu.device_index(device)
-        loaded = self._for_arch(gpu.device_arch(index), values, True)
+        with ThreadPoolExecutor(1) as pool:
+            if self._base.is_cubin:  # meanwhile; if it fails, it fails again below
+                pool.submit(host_runtime.load)
+            loaded = self._for_arch(gpu.device_arch(index), values, True)
         if isinstance(loaded, CompiledKernel):
             loaded._on_device(index)
         elif loaded.implements_function("jit_kernel_prepare"):

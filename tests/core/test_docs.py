@@ -22,7 +22,8 @@ def test_examples_run(name, real_device):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links(name):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", PAGES[name].read_text()):
+    prose = re.sub(r"```.*?```|`.*?`", "", PAGES[name].read_text(), flags=re.DOTALL)
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
         assert (PAGES[name].parent / target).exists(), target
 
 

@@ -63,6 +63,7 @@ def volume(monkeypatch):
 
 def as_user(uid, umask, function, *args):
     """Only the file system sees the new user: the interpreter and its packages may be where root alone can go."""
+    import csv  # noqa: F401
     import ctypes
 
     import filelock  # noqa: F401

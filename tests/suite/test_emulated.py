@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +21,7 @@ from .maker import LAYOUTS
 
 every_op = pytest.mark.parametrize("name", NAMES)
 KERNELS = {op.kernel.name: op.kernel for op in OPS.values()}
+LONG_BATCH_ENTRIES = {"prefill", "two_heads", "by_16"}
 
 
 def suffix(entry, kernel):
@@ -33,11 +35,13 @@ def test_every_entry_point_runs_and_is_right(kernel, emulated):
     """Long batches too, as on an H100 and as on an H200, whose launchers choose differently."""
     names = [name for name in NAMES if OPS[name].kernel is kernel]
     entries = resolve(kernel._spec("90", kernel.variants()[0]), load=False).manifest.resources
-    missing = {suffix(entry, kernel) for entry in entries} - {"cluster"}
+    # One random case may be too simple, such as a single head for an entry point that takes two at a time.
+    missing = Counter(3 * list({suffix(entry, kernel) for entry in entries} - {"cluster"}))
 
     def run(step):
+        nonlocal missing
         step()
-        missing.discard(suffix(emulated.kernel.decode(), kernel))
+        missing -= Counter([suffix(emulated.kernel.decode(), kernel)])
 
     for seed in range(100):
         name = names[seed % len(names)]
@@ -46,7 +50,7 @@ def test_every_entry_point_runs_and_is_right(kernel, emulated):
             for layout in LAYOUTS:
                 run(Call(name, seed, "cpu", layout).check)
             call = Call(name, seed, "cpu")
-            if name != "copy_to_gpu_no_ce" and (seed < len(names) or missing & {"prefill", "two_heads", "by_16"}):
+            if name != "copy_to_gpu_no_ce" and (seed < len(names) or missing.keys() & LONG_BATCH_ENTRIES):
                 times = (2**23 if kernel.name == "fused_qk_norm_rope" else 2**21) // call.size() + 2
                 run(lambda call=call, times=times: call.function(**call.repeated(times)))
                 assert_ends_match(Call(name, seed, "cpu"), times)
