@@ -55,6 +55,7 @@ try:
         triton_one_pass_rms_norm,
     )
     from .ops.qk_norm_rope import can_use_qk_norm_rope, qk_norm_rope
+    from .ops.quantize import can_use_quantize_fp8, can_use_silu_and_mul_quant, quantize_fp8, silu_and_mul_quant
     from .ops.rotary import (
         apply_rotary_emb,
         apply_rotary_embedding,
@@ -101,11 +102,13 @@ __all__ = [
     "can_use_gemma_fused_add_rmsnorm",
     "can_use_gemma_rmsnorm",
     "can_use_qk_norm_rope",
+    "can_use_quantize_fp8",
     "can_use_rms_norm",
     "can_use_rmsnorm",
     "can_use_rmsnorm_quant",
     "can_use_rotary_embedding",
     "can_use_silu_and_mul",
+    "can_use_silu_and_mul_quant",
     "can_use_triton_one_pass_rms_norm",
     "concat_mla_absorb_q",
     "concat_mla_k",
@@ -124,6 +127,7 @@ __all__ = [
     "prewarm",
     "probe",
     "qk_norm_rope",
+    "quantize_fp8",
     "reference",
     "register_custom_op",
     "rms_norm",
@@ -131,6 +135,7 @@ __all__ = [
     "rmsnorm_quant",
     "rotary_embedding",
     "silu_and_mul",
+    "silu_and_mul_quant",
     "triton_one_pass_rms_norm",
     "why_not",
 ]  # fmt: skip

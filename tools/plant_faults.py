@@ -12,10 +12,11 @@ from jit_kernel.ops.op import OPS
 ROOT = Path(__file__).parents[1]
 # By kernel: some of its text, and a wrong version of that. The last two show only on long batches.
 FAULTS = [
-    ("activation", "0.044715f", "0.04715f"),
+    ("activation", "values[i] *= up[c][i]", "values[i] *= up[c][0]"),
     ("concat", "column < p.left_width", "column <= p.left_width"),
     ("fused_qk_norm_rope", "6.283185307179586f", "6.28f"),
     ("qk_norm_rope", "thread.group.part == 2", "thread.group.part == 3"),
+    ("quantize", "reduce_lanes(peak, lanes,", "reduce_lanes(peak, lanes / 2,"),
     ("rmsnorm", "p.inverse_width, p.eps", "p.inverse_width, 0.0f"),
     ("rotary", "rotation.cos.side[0][i], rotation.sin.side[0][i]", "rotation.cos.side[0][i], rotation.sin.side[1][i]"),
     ("upload", "word >> 8 * i", "word >> 4 * i"),

@@ -45,8 +45,8 @@ class Activation(Arguments):
         expect.dtype("input", self.input, *expect.FLOATS)
         expect.rows("input", self.input)
         *rows, width = self.input.shape
-        if self.gated and width % 2:
-            raise ValueError(f"input must have an even last dimension, gates then values, got {[*rows, width]}")
+        if self.gated:
+            expect.gates_then_values("input", self.input)
         expect.dtype("out", self.out, self.input.dtype)
         expect.shape("out", self.out, [*rows, width // 2 if self.gated else width], "input", self.input)
 

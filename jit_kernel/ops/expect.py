@@ -52,6 +52,11 @@ def rows(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} must have at least one dimension, got a scalar")
 
 
+def gates_then_values(name: str, value: Tensor) -> None:
+    if value.shape[-1] % 2:
+        raise ValueError(f"{name} must have an even last dimension, gates then values, got {list(value.shape)}")
+
+
 def shape(name: str, value: Tensor, expected: Sequence[int], other_name: str, other: Tensor) -> None:
     if list(value.shape) != list(expected):
         raise ValueError(

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..jit.probes import probe
 from ..jit.template import Variant
-from . import expect, outputs, steps
+from . import expect, float8, outputs, steps
 from .builtin_kernel import BOTH, BuiltinKernel
 from .op import Arguments, declare
 
@@ -84,27 +84,12 @@ class QuantNorm(Norm):
 
     def check(self) -> None:
         super().check()
-        if self.scale is None:
-            expect.of_type("scale_out", self.scale_out, "Tensor")
-            assert self.scale_out is not None
-            expect.dtype("scale_out", self.scale_out, torch.float32)
-            expect.shape("scale_out", self.scale_out, [*self.input.shape[:-1], 1], "input", self.input)
-            return
-        expect.dtype("scale", self.scale, torch.float32)
-        if self.scale.numel() != 1:
-            raise ValueError(
-                f"scale must hold one value, or be None for one per row, got shape {list(self.scale.shape)}"
-            )
-        if self.scale_out is not None:
-            raise ValueError("scale_out receives computed scales, so it cannot be given with a static scale")
+        assert self.out is not None
+        float8.check_scales(self.out, self.scale, self.scale_out, None, torch.float32)
 
     def compute(self) -> None:
         assert self.out is not None
-        y = self._normalized()
-        if self.scale_out is not None:
-            peak = y.abs().amax(-1, keepdim=True) if y.shape[-1] else torch.zeros_like(self.scale_out)
-            self.scale_out.copy_((peak / steps.LARGEST_FLOAT8).clamp(min=1e-12))
-        self.out.copy_(steps.to_float8(y, self.scale_out if self.scale is None else self.scale.reshape(())))
+        float8.quantize(self._normalized(), self.out, self.scale, self.scale_out, None)
 
 
 _PLAIN = "(Tensor input, Tensor weight, float eps, Tensor(a3!) out, bool? enable_pdl)"

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 
-def like(x: Tensor) -> Any:
-    return torch.empty_like(x, memory_format=torch.contiguous_format) if isinstance(x, Tensor) else None
+def like(x: Tensor, dtype: torch.dtype | None = None) -> Any:
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format) if isinstance(x, Tensor) else None
 
 
 def _has_rows(x: object) -> bool:
     return isinstance(x, Tensor) and x.dim() > 0
 
 
-def halved(x: Tensor) -> Any:
-    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2)) if _has_rows(x) else None
+def halved(x: Tensor, dtype: torch.dtype | None = None) -> Any:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=dtype) if _has_rows(x) else None
 
 
 def joined(a: Tensor, b: Tensor) -> Any:

@@ -9,7 +9,7 @@ from ..jit.template import Template, Variant
 from ..models import families, layers
 from ..models.config import ModelConfig, head_dim
 from ..models.rope import RopeConfig
-from ..ops import activation, copy, fused_qk_norm_rope, norm, qk_norm_rope, rotary
+from ..ops import activation, copy, fused_qk_norm_rope, norm, qk_norm_rope, quantize, rotary
 from ..ops.expect import FLOAT8, FLOATS, HALVES, either
 from ..ops.heads import HEAD_DIMS
 
@@ -99,5 +99,7 @@ def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
             (norm.KERNEL, norm.variant(width, dtype)) for width in _norm_widths(config, [size for size, _ in ropes])
         ]
         needs += [(activation.KERNEL, {"function": function, "dtype": dtype})] * bool(function)
+        if True in quants:
+            needs += [(quantize.KERNEL, {"gated": gated, "dtype": dtype}) for gated in {False, function == "silu"}]
         needs += [need for size, scalars in ropes for need in _rope_needs(config, size, scalars, dtype)]
     return needs

@@ -325,6 +325,10 @@ def test_what_models_need():
         ("rmsnorm", False),
         ("rmsnorm", True),
     }
+    assert needs(QWEN3 | {"quantization_config": {"quant_method": "fp8"}}, "gated") - needs(QWEN3, "gated") == {
+        ("quantize", False),
+        ("quantize", True),
+    }
     mla = CONFIGS["yarn mscale"] | {"kv_lora_rank": 512, "dtype": "bfloat16"}
     assert {kernel.name for kernel, _ in select([], {}, mla)} == {"activation", "concat", "rmsnorm", "rotary"}
     with pytest.raises(ValueError, match="choose one with --dtype"):

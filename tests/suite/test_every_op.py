@@ -92,7 +92,8 @@ def test_new_outputs_are_contiguous(name, device, tokens):
         result = call.function(**{key: value for key, value in call.arguments.items() if not key.endswith("out")})
         out, *scale = result if isinstance(result, tuple) else [result]
         assert out.is_contiguous() and out.dtype == given_out.written["out"].dtype
-        exact = expected(name, Call(name, seed, device, tokens=tokens).arguments)
+        arguments = Call(name, seed, device, tokens=tokens).arguments
+        exact = expected(name, arguments | ({"scale_out": scale[0]} if "scale_out" in arguments else {}))
         assert_accurate(out, exact["out"])
         if "scale_out" in exact:
             assert_accurate(scale[0], exact["scale_out"])

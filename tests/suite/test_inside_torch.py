@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import jit_kernel as jk
+from jit_kernel.ops.op import OPS
 
 from .harness import NAMES, Call, assert_accurate, describe, expected
 from .maker import bits, identical
@@ -209,6 +210,8 @@ def test_a_written_tensor_with_gaps_in_its_rows_is_refused(name, device):
     calls = (Call(name, seed, device, tokens=3) for seed in range(20))
     call = next(call for call in calls if all(value.shape[-1] > 1 for value in call.written.values()))
     for key, value in call.written.items():
+        if key in OPS[name]._arguments.any_stride:
+            continue
         gaps = torch.stack([bits(value)] * 2, dim=-1)[..., 0].view(value.dtype)
         refused(call, {key: gaps}, ValueError, f"{key} must (have stride 1|be contiguous)")
         assert identical(gaps, value)

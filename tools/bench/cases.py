@@ -106,6 +106,18 @@ def _norm(op: str, width: int, twin: int | None = None, per_token_scale: bool = 
     return Case(name, op, make, moved, aligned_twin=f"{op} {twin}" if twin else None)
 
 
+def _quantize(op: str, width: int, group_size: int | None = 128) -> Case:
+    halves, groups = 1 if op == "quantize_fp8" else 2, width // (group_size or width)
+
+    def make(tokens: int) -> Arguments:
+        scales = randn(groups, (tokens + 3) // 4 * 4, dtype=torch.float32).T[:tokens]  # as DeepGEMM reads them
+        out = randn(tokens, width, dtype=FLOAT8)
+        return dict(input=randn(tokens, halves * width), out=out, scale_out=scales, group_size=group_size)
+
+    name = f"{op} {width} {f'in groups of {group_size}' if group_size else 'per token'}"
+    return Case(name, op, make, (2 * halves + 1) * width + 4 * groups)
+
+
 def _narrow_norm(label: str, rows: Callable[[int], Tensor]) -> Case:
     def make(tokens: int) -> Arguments:
         x = rows(tokens)
@@ -182,6 +194,11 @@ _ALL = [
     _activation("gelu_and_mul", 14336),
     _activation("gelu_tanh_and_mul", 14336),
     _activation("gelu_quick", 4096),
+    _quantize("quantize_fp8", 7168),
+    _quantize("quantize_fp8", 7168, None),
+    _quantize("silu_and_mul_quant", 2048),
+    _quantize("silu_and_mul_quant", 14336),
+    _quantize("silu_and_mul_quant", 14336, None),
     Case("rotary_embedding 32/8x128", "rotary_embedding", _rotary, 4 * 41 * 128),
     _by_token("apply_rotary_embedding", 64),
     _by_token("apply_rotary_emb", 128),

@@ -50,9 +50,12 @@ def sglang(op: str, a: Any) -> Call | None:
         return partial(_sglang("layernorm.norm").rmsnorm, a.input, a.weight, a.out, EPS)
     if op == "fused_add_rmsnorm":
         return partial(_sglang("layernorm.norm").fused_add_rmsnorm, a.input, a.residual, a.weight, EPS)
-    if op.endswith("quant") and a.scale is not None:
+    if op.endswith("norm_quant") and a.scale is not None:
         inputs = (a.input, a.residual) if "add" in op else (a.input,)
         return partial(getattr(_sglang("layernorm.norm"), op), *inputs, a.weight, a.scale, a.out, EPS)
+    if getattr(a, "group_size", None):
+        quantize = _sglang("quantization.per_token_group_quant").per_token_group_quant
+        return partial(quantize, a.input, a.out, a.scale_out, a.group_size, fuse_silu_and_mul=op != "quantize_fp8")
     if op.endswith("_and_mul"):
         return partial(getattr(_sglang("activation.activation"), op), a.input, a.out)
     if op == "rotary_embedding":
@@ -94,7 +97,7 @@ def flashinfer(op: str, a: Any) -> Call | None:
         return partial(find("norm"), x, a.weight, EPS, out)
     if op.endswith("fused_add_rmsnorm"):
         return partial(find("norm"), a.input, a.residual, a.weight, EPS)
-    if op.endswith("quant") and a.scale is not None:
+    if op.endswith("norm_quant") and a.scale is not None:
         return partial(
             find("norm"), a.out, *((a.input, a.residual) if "add" in op else (a.input,)), a.weight, a.scale, EPS
         )
@@ -120,6 +123,10 @@ def _quantize(y: Tensor, scale: Tensor | None, scale_out: Tensor | None) -> Tens
     if scale is None:
         scale = scale_out.copy_(y.abs().amax(-1, keepdim=True) / 448)
     return (y / scale).clamp(-448, 448).to(FLOAT8)
+
+
+def _quantize_groups(y: Tensor, scale_out: Tensor) -> Tensor:
+    return _quantize(y.unflatten(-1, (scale_out.shape[-1], -1)), None, scale_out[..., None]).flatten(-2)
 
 
 def _gate(x: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
@@ -157,6 +164,8 @@ _IN_TORCH: dict[str, Callable[..., Any]] = {
     "rotary_embedding": _rotate_in_place,
     "apply_rotary_embedding": _rotate_adjacent,
     "apply_rotary_emb": _rotate_halves,
+    "quantize_fp8": lambda input, scale_out: _quantize_groups(input, scale_out),
+    "silu_and_mul_quant": lambda input, scale_out: _quantize_groups(_gate(input, F.silu), scale_out),
     "concat_mla_k": lambda k_nope, k_rope: torch.cat([k_nope, k_rope.expand(-1, k_nope.shape[1], -1)], dim=-1),
     "concat_mla_absorb_q": lambda a, b: torch.cat([a, b], dim=-1),
     "copy_to_gpu_no_ce": lambda input, output: output.copy_(input, non_blocking=True),

@@ -1,6 +1,7 @@
 // RMSNorm over rows, with an optional residual add before it and float8 quantisation after it.
 #include <jit_kernel/device/chunk.cuh>
 #include <jit_kernel/device/cluster.cuh>
+#include <jit_kernel/device/float8_scale.cuh>
 #include <jit_kernel/device/reduce.cuh>
 #include <jit_kernel/device/rows.cuh>
 
@@ -18,8 +19,6 @@ constexpr RowSize kRowSize = RowSize::JIT_ROW_SIZE;
 constexpr int kChunks = JIT_CHUNKS;  // per thread at a time
 constexpr int kMaxThreads = JIT_MAX_THREADS;
 constexpr int N = kVector<T>;
-constexpr float kLargestE4m3 = 448.0f;
-constexpr float kSmallestScale = 1e-12f;
 
 // Which values make a chunk depends on the width alone, so a row is always summed in the same order.
 enum class Access {

@@ -1,0 +1,151 @@
+"""Float8 quantisation: random cases and float64 oracles for the common suite, the layouts, and a real GEMM."""
+
+import math
+
+import pytest
+import torch
+
+import jit_kernel as jk
+
+from ..suite import draw
+from ..suite.draw import FLOAT8, FLOATS, randn
+from ..suite.harness import Call, assert_accurate, describe, expected
+from ..suite.maker import identical
+
+OPS = {"quantize_fp8": 1, "silu_and_mul_quant": 2}  # how many input values make an output value
+
+
+def quantize_fp8_case(m, halves=1, width=None):
+    dtype, leading = m.dtype(*FLOATS), draw.leading(m)
+    group_size = None if width else m.pick(None, None, 32, 64, 128)
+    width = width or (group_size * m.pick(1, 2, 3, 4, 5, 14) if group_size else m.pick(1, 8, 24, 257, 1000, 2048))
+    case = {
+        "input": m.normal((*leading, halves * width), dtype, std=2),
+        "scale": None,
+        "out": m.normal((*leading, width), FLOAT8),
+        "group_size": group_size,
+    }
+    if not group_size and m.pick(True, False):
+        return case | {"scale": m.normal(m.pick((), (1,)), torch.float32, mean=m.pick(0.5, 0.003), std=0.0003)}
+    groups, packed = width // (group_size or width), m.pick(True, False)
+    shape = (*leading, math.ceil(groups / 4) if packed else groups)
+    return case | {"scale_out": m.raw(shape, torch.int32 if packed else torch.float32, any_stride=True)}
+
+
+def silu_and_mul_quant_case(m, width=None):
+    return quantize_fp8_case(m, 2, width)
+
+
+def quantize_fp8_oracle(input, scale=None, scale_out=None, group_size=None, **_):
+    x = input.double()
+    if scale is not None:
+        return {"out": (x / scale.item()).clamp(-448, 448)}
+    size = group_size or x.shape[-1]
+    scales = stored = (x.abs().unfold(-1, size, size).max(-1).values / 448).clamp(min=1e-12)
+    if scale_out.dtype == torch.int32:
+        exponents = scales.log2().ceil()
+        scales, codes = 2**exponents, torch.zeros((*scale_out.shape[:-1], 4 * scale_out.shape[-1]), dtype=torch.uint8)
+        codes[..., : scales.shape[-1]] = (exponents + 127).to(torch.uint8)
+        stored = codes.view(torch.int32)
+    return {"out": x / scales.repeat_interleave(size, -1), "scale_out": stored}
+
+
+def silu_and_mul_quant_oracle(input, **arguments):
+    gate, up = input.double().chunk(2, dim=-1)
+    return quantize_fp8_oracle(gate / (1 + (-gate).exp()) * up, **arguments)
+
+
+BAD = [
+    ("group_size", lambda a: 48),
+    ("out", lambda a: a["input"].clone()),
+    ("scale", lambda a: a["input"].new_ones(2).float()),
+    ("scale_out", lambda a: a["input"].new_ones(2, 99).float()),
+]
+describe("quantize_fp8", quantize_fp8_case, quantize_fp8_oracle, bad=BAD)
+describe("silu_and_mul_quant", silu_and_mul_quant_case, silu_and_mul_quant_oracle, bad=BAD)
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("width", [8200, 16387])
+def test_wide_rows(device, name, width):
+    for seed in range(4):
+        Call(name, seed, device, "sliced", {"width": width}, tokens=2).check()
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
+@pytest.mark.parametrize("layout", ["row", "column", "ue8m0"])
+def test_scale_layouts(device, name, leading, layout):
+    x, rows = randn(*leading, OPS[name] * 640, device=device), math.prod(leading)
+    out, scales = getattr(jk, name)(x, group_size=128, scale_layout=layout)
+    if layout == "row":
+        assert scales.shape == (*leading, 5) and scales.is_contiguous()
+    else:
+        assert scales.shape == (rows, 2 if layout == "ue8m0" else 5) and scales.stride() == (1, math.ceil(rows / 4) * 4)
+    assert scales.dtype == (torch.int32 if layout == "ue8m0" else torch.float32)
+    exact = expected(name, {"input": x, "scale_out": scales.reshape(*leading, -1), "group_size": 128})
+    assert_accurate(out, exact["out"])
+    assert_accurate(scales.reshape(*leading, -1), exact["scale_out"])
+    again = torch.zeros_like(scales)
+    assert getattr(jk, name)(x, scale_out=again, group_size=128)[1] is again and identical(again, scales)
+
+
+@pytest.mark.parametrize("layout", ["column", "ue8m0"])
+def test_column_layouts_compile_for_any_token_count(device, layout):
+    def quantize(x):
+        return jk.silu_and_mul_quant(x, group_size=64, scale_layout=layout)
+
+    compiled = torch.compile(quantize, fullgraph=True, dynamic=True)
+    for tokens in (3, 8):
+        x = randn(2, tokens, 640, device=device)
+        for got, wanted in zip(compiled(x), quantize(x), strict=True):
+            assert identical(got, wanted) and got.stride() == wanted.stride()
+
+
+def test_a_scale_that_is_a_power_of_two_is_not_rounded_up(device):
+    peaks = torch.tensor([448.0, 448.00003, 447.99997, 0.0, 7.0], device=device)
+    scales = jk.quantize_fp8(peaks.repeat_interleave(32), group_size=32, scale_layout="ue8m0")[1]
+    assert list(scales.cpu().flatten().numpy().tobytes()) == [127, 128, 127, 88, 121, 0, 0, 0]
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
+def test_a_value_that_is_not_finite_shows_in_its_group_alone(device, poison):
+    x = randn(1, 96, device=device)
+    x[0, 40] = poison
+    out, scales = jk.quantize_fp8(x, group_size=32)
+    assert scales.isnan().tolist() == out.float().view(1, 3, 32).isnan().all(-1).tolist() == [[False, True, False]]
+    out, packed = jk.quantize_fp8(x, group_size=32, scale_layout="ue8m0")
+    assert packed.item() >> 8 & 255 == 255 and out[0, 32:64].float().isnan().all()
+    assert jk.quantize_fp8(x)[1].isnan().all()
+
+
+def test_rows_of_no_width_get_a_valid_scale(device):
+    scales = jk.quantize_fp8(randn(3, 0, device=device))[1]
+    assert torch.equal(scales, torch.full((3, 1), 1e-12, device=device))
+
+
+@pytest.mark.parametrize(
+    ("static", "options", "words"),
+    [
+        (False, {"scale_layout": "col"}, "scale_layout must be"),
+        (False, {"group_size": 128}, "must divide"),
+        (False, {"group_size": 0}, "group_size must be"),
+        (True, {"group_size": 32}, "group_size is for computed"),
+        (True, {"scale_layout": "ue8m0"}, "scale_layout is for computed"),
+    ],
+)
+def test_options_that_do_not_fit(device, static, options, words):
+    with pytest.raises(ValueError, match=f"quantize_fp8: .*{words}"):
+        jk.quantize_fp8(randn(2, 64, device=device), torch.ones(1, device=device) if static else None, **options)
+
+
+@pytest.mark.gpu
+def test_column_scales_feed_a_block_scaled_gemm():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("torch has this GEMM only on Hopper")
+    x, weight = randn(64, 512, device="cuda"), randn(256, 512, device="cuda")
+    x *= 2.0 ** torch.randint(-4, 5, (64, 4), device="cuda").repeat_interleave(128, 1)
+    (a, a_scales), (b, b_scales) = (jk.quantize_fp8(t, group_size=128, scale_layout="column") for t in (x, weight))
+    got = torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16)
+    exact = x.double() @ weight.double().T
+    assert (got - exact).norm() < 0.05 * exact.norm()  # each operand's rounding is about 2.6%
