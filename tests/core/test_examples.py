@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
+from jit_kernel.jit.build import toolchain
 from jit_kernel.runtime import gpu
 
 from ..conftest import ROOT
@@ -14,9 +15,11 @@ FOLDER = ROOT / "examples" / "own_kernel"
 
 
 @pytest.mark.parametrize("name", ["softcap", "softmax", "cluster_sum"])
-def test_example(name, real_device, capsys, caplog, request):
-    if name == "softmax":
-        request.getfixturevalue("nvcc")  # whose toolkit has cub
+def test_example(name, real_device, capsys, caplog):
+    compiler = toolchain.find_cuda("90", *toolchain.device_compiler_kinds())
+    folders = toolchain.nvrtc_header_dirs(compiler) if compiler.kind == "NVRTC" else None
+    if name != "softcap" and folders is not None and not any((folder / "cub").is_dir() for folder in folders):
+        pytest.skip("needs CCCL")
     runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
     runs = gpu.available() and (name != "cluster_sum" or gpu.device_arch() == "90")
     assert (capsys.readouterr().out == "ran the kernel\n") == runs and "warning" not in caplog.text

@@ -1,6 +1,7 @@
 """RopeConfig against transformers' own rotary modules, for every model type: right or refused, never wrong."""
 
 import copy
+import functools
 import importlib
 import inspect
 import json
@@ -10,6 +11,7 @@ from collections import Counter
 
 import pytest
 import torch
+from packaging.version import Version
 
 from jit_kernel import RopeConfig
 
@@ -32,6 +34,17 @@ THEY_DROP = {
 }
 
 
+class SineTable(torch.nn.Module):
+    """Older releases give GPT-J and CodeGen a function that makes a table, and no rotary module."""
+
+    def __init__(self, make, config):
+        super().__init__()
+        self.table = make(config.n_positions, config.rotary_dim)
+
+    def forward(self, _, positions):
+        return self.table[positions]
+
+
 def rotary_classes(config):
     try:
         module = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
@@ -40,6 +53,8 @@ def rotary_classes(config):
     classes = [
         value for name, value in vars(module).items() if inspect.isclass(value) and re.search("Rotary|Rope|RoPE", name)
     ]
+    if not classes and hasattr(config, "rotary_dim") and hasattr(module, "create_sinusoidal_positions"):
+        return [functools.partial(SineTable, module.create_sinusoidal_positions)]
     own = [value for value in classes if type(config).__name__ in str(inspect.signature(value.__init__))]
     return own or [value for value in classes if not re.search("Vision|Attention|Config", value.__name__)]
 
@@ -136,7 +151,9 @@ def test_no_model_type_is_read_wrongly():
             wrong += [(model_type, label)] * ("wrong" in found)
     assert not wrong, " ".join(map(str, wrong)) + str(counts)
     # Refusing everything, or comparing nothing, would not do.
-    assert counts["defaults", "right"] >= 280 and counts["yarn", "right"] >= 130, counts
+    has_fewer_types = Version(transformers.__version__) < Version("5.27")  # as on Python 3.10
+    defaults, yarn = (250, 125) if has_fewer_types else (280, 130)
+    assert counts["defaults", "right"] >= defaults and counts["yarn", "right"] >= yarn, counts
     assert counts["defaults", "not comparable"] <= 12, counts
 
 
