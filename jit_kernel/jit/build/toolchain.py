@@ -23,6 +23,7 @@ from .spec import Spec
 
 SYSTEM_TOOLKIT = Path("/usr/local/cuda")
 _OLDEST_CUDA = (12, 0)  # the first with C++20
+_OLDEST_NVRTC = (12, 1)  # the first with st.async, which the norms use
 # The first CUDA version with each architecture, and the first without it.
 _CUDA_FOR_ARCH = {
     **dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72), (_OLDEST_CUDA, (13, 0))),
@@ -63,6 +64,7 @@ class Cuda:
         number = archs.arch_number(arch)
         needed, dropped = _CUDA_FOR_ARCH.get(number, (_OLDEST_CUDA, None))
         needed = max(needed, (12, 9)) if arch.endswith("f") else needed
+        needed = max(needed, _OLDEST_NVRTC) if self.kind == "NVRTC" else needed
         if self.version < needed:
             return f"{self.identity} is too old for sm_{arch}, which needs CUDA {needed[0]}.{needed[1]} or later"
         if (dropped and self.version >= dropped) or (number not in _CUDA_FOR_ARCH and number not in self._targets()):
