@@ -52,11 +52,12 @@ def test_host_and_device_headers_stay_apart():
         "device": ("jit_kernel/device/",),
         "host": ("jit_kernel/host/", "tvm/ffi/extra/c_env_api.h", "dlpack/", "dlfcn.h"),
     }
+    of_both_sides = ("jit_kernel/types.h", "jit_kernel/heads.h", "jit_kernel/float8_scales.h")
     for side, prefixes in allowed.items():
         for file in (INCLUDE_DIR / "jit_kernel" / side).iterdir():
             for line in file.read_text().splitlines():
                 if line.startswith("#include") and file.name != "prelude.cuh":
-                    assert line[len("#include <") :].startswith((*prefixes, "jit_kernel/types.h", "jit_kernel/heads.h"))
+                    assert line[len("#include <") :].startswith((*prefixes, *of_both_sides))
 
 
 def test_all_ptx_is_in_the_one_header_that_the_emulator_replaces():
