@@ -36,23 +36,28 @@ try:
         copy_to_gpu_no_ce,
     )
     from .ops.fused_qk_norm_rope import can_use_fused_qk_norm_rope, fused_qk_norm_rope, fused_qk_norm_rope_out
+    from .ops.gated_norm import can_use_gated_rmsnorm, gated_rmsnorm
+    from .ops.layernorm import can_use_fused_add_layernorm, can_use_layernorm, fused_add_layernorm, layernorm
+    from .ops.mla import can_use_mla_norm_rope_store, mla_norm_rope_store
     from .ops.norm import (
         can_use_fused_add_rmsnorm,
-        can_use_fused_add_rmsnorm_quant,
         can_use_gemma_fused_add_rmsnorm,
         can_use_gemma_rmsnorm,
         can_use_rms_norm,
         can_use_rmsnorm,
-        can_use_rmsnorm_quant,
         can_use_triton_one_pass_rms_norm,
         fused_add_rmsnorm,
-        fused_add_rmsnorm_quant,
         gemma_fused_add_rmsnorm,
         gemma_rmsnorm,
         rms_norm,
         rmsnorm,
-        rmsnorm_quant,
         triton_one_pass_rms_norm,
+    )
+    from .ops.norm_quant import (
+        can_use_fused_add_rmsnorm_quant,
+        can_use_rmsnorm_quant,
+        fused_add_rmsnorm_quant,
+        rmsnorm_quant,
     )
     from .ops.qk_norm_rope import can_use_qk_norm_rope, qk_norm_rope
     from .ops.quantize import can_use_quantize_fp8, can_use_silu_and_mul_quant, quantize_fp8, silu_and_mul_quant
@@ -93,14 +98,18 @@ __all__ = [
     "can_use_concat_mla_absorb_q",
     "can_use_concat_mla_k",
     "can_use_copy_to_gpu_no_ce",
+    "can_use_fused_add_layernorm",
     "can_use_fused_add_rmsnorm",
     "can_use_fused_add_rmsnorm_quant",
     "can_use_fused_qk_norm_rope",
+    "can_use_gated_rmsnorm",
     "can_use_gelu_and_mul",
     "can_use_gelu_quick",
     "can_use_gelu_tanh_and_mul",
     "can_use_gemma_fused_add_rmsnorm",
     "can_use_gemma_rmsnorm",
+    "can_use_layernorm",
+    "can_use_mla_norm_rope_store",
     "can_use_qk_norm_rope",
     "can_use_quantize_fp8",
     "can_use_rms_norm",
@@ -113,17 +122,21 @@ __all__ = [
     "concat_mla_absorb_q",
     "concat_mla_k",
     "copy_to_gpu_no_ce",
+    "fused_add_layernorm",
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_quant",
     "fused_qk_norm_rope",
     "fused_qk_norm_rope_out",
+    "gated_rmsnorm",
     "gelu_and_mul",
     "gelu_quick",
     "gelu_tanh_and_mul",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "is_arch_support_pdl",
+    "layernorm",
     "load_jit",
+    "mla_norm_rope_store",
     "prewarm",
     "probe",
     "qk_norm_rope",

@@ -10,17 +10,21 @@ from pathlib import Path
 from jit_kernel.ops.op import OPS
 
 ROOT = Path(__file__).parents[1]
-# By kernel: some of its text, and a wrong version of that. The last two show only on long batches.
+# By kernel: some of its text, and a wrong version of that. The last three show only on long batches.
 FAULTS = [
     ("activation", "values[i] *= up[c][i]", "values[i] *= up[c][0]"),
     ("concat", "column < p.left_width", "column <= p.left_width"),
     ("fused_qk_norm_rope", "6.283185307179586f", "6.28f"),
+    ("mla", "p.inverse_rank, p.eps", "p.inverse_rank, 0.0f"),
+    ("qk_norm_rope", "p.inverse_width[thread.group.part]", "p.inverse_width[0]"),
     ("qk_norm_rope", "thread.group.part == 2", "thread.group.part == 3"),
     ("quantize", "reduce_lanes(peak, lanes,", "reduce_lanes(peak, lanes / 2,"),
-    ("rmsnorm", "p.inverse_width, p.eps", "p.inverse_width, 0.0f"),
+    ("rmsnorm", "sum(total), p.inverse_width, p.eps", "sum(total), p.inverse_width, 0.0f"),
+    ("rmsnorm", "-error * error), 0) + p.eps", "-error * error), 0)"),
     ("rotary", "rotation.cos.side[0][i], rotation.sin.side[0][i]", "rotation.cos.side[0][i], rotation.sin.side[1][i]"),
     ("upload", "word >> 8 * i", "word >> 4 * i"),
     ("fused_qk_norm_rope", "fused_qk_norm_rope<2, true>", "fused_qk_norm_rope<1, true>"),
+    ("mla", "mla<MlaParams::kPrefillHeads, true>", "mla<1, true>"),
     ("rotary", "rotary<kPrefillHeads, true, false>", "rotary<1, true, false>"),
 ]
 

@@ -1,4 +1,7 @@
-"""Activations. The gated ones take `[..., 2d]` to `[..., d]`: `act(input[..., :d]) * input[..., d:]`."""
+"""Activations. The gated ones take `[..., 2d]` to `[..., d]`: `act(input[..., :d]) * input[..., d:]`.
+
+Given `up`, of the input's shape, they are `act(input) * up` instead.
+"""
 
 import math
 from dataclasses import dataclass
@@ -36,8 +39,9 @@ class Activation(Arguments):
     input: Tensor
     out: Tensor
     enable_pdl: bool | None
+    up: Tensor | None = None
 
-    kernel, launcher, may_be_same = KERNEL, "Activation", (("out", "input"),)
+    kernel, launcher, may_be_same = KERNEL, "Activation", (("out", "input"), ("out", "up"))
     function: ClassVar[str]
     gated: ClassVar[bool]
 
@@ -45,10 +49,13 @@ class Activation(Arguments):
         expect.dtype("input", self.input, *expect.FLOATS)
         expect.rows("input", self.input)
         *rows, width = self.input.shape
-        if self.gated:
+        if self.up is not None:
+            expect.like("up", self.up, "input", self.input)
+        elif self.gated:
             expect.gates_then_values("input", self.input)
+            width //= 2
         expect.dtype("out", self.out, self.input.dtype)
-        expect.shape("out", self.out, [*rows, width // 2 if self.gated else width], "input", self.input)
+        expect.shape("out", self.out, [*rows, width], "input", self.input)
 
     def variant(self) -> Variant:
         return {"function": self.function, "dtype": self.input.dtype}
@@ -57,36 +64,47 @@ class Activation(Arguments):
         width = self.out.shape[-1]
         x = self.input[..., :width].float()
         y = x * FUNCTIONS[self.function](x)
-        self.out.copy_(y * self.input[..., width:].float() if self.gated else y)
+        up = self.input[..., width:] if self.up is None else self.up
+        self.out.copy_(y * up.float() if self.gated else y)
 
 
 def _declare(function: str) -> Routes:
     macros = _macros(function, torch.float32)
     arguments = type(function, (Activation,), {"__module__": __name__, "function": function, "gated": macros["gated"]})
-    return declare(f"{macros['op']}(Tensor input, Tensor(a1!) out, bool? enable_pdl)", arguments, copies_inputs=True)
+    schema = "Tensor input, Tensor(a1!) out, bool? enable_pdl" + ", Tensor? up=None" * macros["gated"]
+    return declare(f"{macros['op']}({schema})", arguments, copies_inputs=True)
 
 
 _silu, _gelu, _gelu_tanh, _gelu_quick = map(_declare, FUNCTIONS)
 
 
-def silu_and_mul(input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None) -> Tensor:
-    """`silu(input[..., :d]) * input[..., d:]`."""
-    out = outputs.halved(input) if out is None else out
-    _silu[is_dynamo_compiling()](input, out, enable_pdl)
+def silu_and_mul(
+    input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None, up: Tensor | None = None
+) -> Tensor:
+    """`silu(input[..., :d]) * input[..., d:]`, or `silu(input) * up`."""
+    if out is None:
+        out = outputs.halved(input) if up is None else outputs.like(input)
+    _silu[is_dynamo_compiling()](input, out, enable_pdl, up)
     return out
 
 
-def gelu_and_mul(input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None) -> Tensor:
-    """`gelu(input[..., :d]) * input[..., d:]`, with the erf form of GELU."""
-    out = outputs.halved(input) if out is None else out
-    _gelu[is_dynamo_compiling()](input, out, enable_pdl)
+def gelu_and_mul(
+    input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None, up: Tensor | None = None
+) -> Tensor:
+    """`gelu(input[..., :d]) * input[..., d:]`, or `gelu(input) * up`, with the erf form of GELU."""
+    if out is None:
+        out = outputs.halved(input) if up is None else outputs.like(input)
+    _gelu[is_dynamo_compiling()](input, out, enable_pdl, up)
     return out
 
 
-def gelu_tanh_and_mul(input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None) -> Tensor:
-    """`gelu(input[..., :d]) * input[..., d:]`, with the tanh form of GELU."""
-    out = outputs.halved(input) if out is None else out
-    _gelu_tanh[is_dynamo_compiling()](input, out, enable_pdl)
+def gelu_tanh_and_mul(
+    input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None, up: Tensor | None = None
+) -> Tensor:
+    """`gelu(input[..., :d]) * input[..., d:]`, or `gelu(input) * up`, with the tanh form of GELU."""
+    if out is None:
+        out = outputs.halved(input) if up is None else outputs.like(input)
+    _gelu_tanh[is_dynamo_compiling()](input, out, enable_pdl, up)
     return out
 
 

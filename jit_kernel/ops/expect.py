@@ -71,6 +71,17 @@ def like(name: str, value: Tensor, other_name: str, other: Tensor, *dtypes: torc
     shape(name, value, other.shape, other_name, other)
 
 
+def broadcasts(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    """To the shape of `other`, by any dimension but the last."""
+    sizes = zip(reversed(value.shape), reversed(other.shape), strict=False)
+    fits = 0 < value.dim() <= other.dim() and value.shape[-1] == other.shape[-1]
+    if not (fits and all(size == wanted or size == 1 for size, wanted in sizes)):
+        raise ValueError(
+            f"{name} must have shape [..., {other.shape[-1]}] and broadcast to {other_name} {list(other.shape)}, "
+            f"got {list(value.shape)}"
+        )
+
+
 def has_dense_rows(value: Tensor) -> bool:
     return value.dim() == 0 or value.stride(-1) == 1 or value.shape[-1] == 1 or value.numel() == 0
 

@@ -40,10 +40,7 @@ def scales_for(op: str, out: Any, scale: Any, scale_out: Any, group_size: Any, l
     return scale_out, scale_out
 
 
-def check_scales(
-    out: Tensor, scale: Tensor | None, scale_out: Tensor | None, group_size: int | None, *dtypes: torch.dtype
-) -> None:
-    """`dtypes` are those that `scale_out` may have."""
+def check_scales(out: Tensor, scale: Tensor | None, scale_out: Tensor | None, group_size: int | None) -> None:
     if scale is not None:
         expect.dtype("scale", scale, torch.float32)
         if scale.numel() != 1:
@@ -59,7 +56,7 @@ def check_scales(
         raise ValueError(f"group_size must divide the output's width {out.shape[-1]}, got {group_size}")
     expect.of_type("scale_out", scale_out, "Tensor")
     assert scale_out is not None
-    expect.dtype("scale_out", scale_out, *dtypes)
+    expect.dtype("scale_out", scale_out, torch.float32, torch.int32)
     shape = [*out.shape[:-1], _columns(out.shape[-1], group_size, scale_out.dtype)]
     expect.shape("scale_out", scale_out, shape, "out", out)
 

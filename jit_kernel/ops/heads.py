@@ -30,10 +30,10 @@ def count_heads(name: str, value: Tensor, leading: tuple[int, ...], head_dim: in
     return heads
 
 
-def head_weight(name: str, weight: Tensor, like: Tensor, head_dim: int) -> None:
+def head_weight(name: str, weight: Tensor, like: Tensor, width: int, of: str = "head_dim") -> None:
     expect.dtype(name, weight, like.dtype, torch.float32)
-    if weight.shape != (head_dim,):
-        raise ValueError(f"{name} must have shape [{head_dim}] to match head_dim, got {list(weight.shape)}")
+    if weight.shape != (width,):
+        raise ValueError(f"{name} must have shape [{width}] to match {of}, got {list(weight.shape)}")
 
 
 def angle_table(table: Tensor, like: Tensor, head_dim: int) -> None:

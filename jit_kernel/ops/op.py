@@ -38,6 +38,9 @@ class Arguments:
     launcher: ClassVar[str]  # as JK_LAUNCHER names it
     any_stride: ClassVar[tuple[str, ...]] = ()  # every other tensor needs stride 1 in its last dimension
     may_be_same: ClassVar[tuple[tuple[str, str], ...]] = ()  # (written, read); no other overlap is allowed
+    stand_ins: ClassVar[
+        tuple[tuple[str, str], ...]
+    ] = ()  # (in place, output): given the output, the first is only read
     on_cpu: ClassVar[tuple[str, ...]] = ()
 
     def check(self) -> None:
@@ -99,6 +102,8 @@ class Op:
         self.aliases = aliases
         self._arguments, self._fixed = arguments, fixed
         self._lead = self.parameters.index(self.writes[0])
+        stand_ins = {name: self.parameters.index(other) for name, other in arguments.stand_ins if other in self.writes}
+        self._stand_ins = tuple(stand_ins.get(name, -1) for name in self.parameters)
         self._run: Callable[..., None] = self._run_in_python
         self._accept: Callable[..., None] | None = None
         registered = define_op(f"{NAMESPACE}::{self.name}", f"({declared}) -> ()", self._dispatched, self._fake)
@@ -111,17 +116,24 @@ class Op:
         self.routes: Routes = {False: self._call_in_python, True: traced}
         OPS[self.name] = self
 
+    def is_written(self, args: Sequence[Any]) -> list[bool]:
+        """For each argument of a call."""
+        return [
+            parameter.written and (stand_in < 0 or args[stand_in] is None)
+            for parameter, stand_in in zip(self._parameters, self._stand_ins, strict=True)
+        ]
+
     def checked(self, args: Sequence[Any]) -> Any:
         """The one statement of what the op accepts. Native code only recognises calls that have passed it."""
         kind = self._arguments
         written: dict[str, Tensor] = {}
         read: dict[str, Tensor] = {}
         try:
-            for parameter, value in zip(self._parameters, args, strict=True):
+            for parameter, value, is_written in zip(self._parameters, args, self.is_written(args), strict=True):
                 if value is not None or not parameter.optional:
                     expect.of_type(parameter.name, value, parameter.type)
                     if parameter.type == "Tensor" and parameter.name not in kind.on_cpu:
-                        (written if parameter.written else read)[parameter.name] = value
+                        (written if is_written else read)[parameter.name] = value
             arguments = kind(**self._fixed, **dict(zip(self.parameters, args, strict=True)))
             arguments.check()
             for name, value in (written if self.copies_inputs else {**written, **read}).items():
@@ -165,16 +177,16 @@ class Op:
         native.refuse_gradients(self.name, values)
         if (device := gpu.index_of(values[self._lead])) is None:
             return arguments.compute()
-        written = []
-        for index, (parameter, value) in enumerate(zip(self._parameters, values, strict=True)):
+        written, is_written = [], self.is_written(values)
+        for index, (name, value) in enumerate(zip(self.parameters, values, strict=True)):
             if isinstance(value, Tensor):
-                value = native.with_own_values(f"{self.name}: {parameter.name}", value, written=parameter.written)
-                keeps = parameter.written or parameter.name in arguments.any_stride or expect.has_dense_rows(value)
+                value = native.with_own_values(f"{self.name}: {name}", value, written=is_written[index])
+                keeps = is_written[index] or name in arguments.any_stride or expect.has_dense_rows(value)
                 values[index] = value if keeps else value.contiguous()
-                written += [value] * parameter.written
+                written += [value] * is_written[index]
         launcher = self.kernel.launcher(arguments.launcher, len(vars(arguments)), device, arguments.variant())
         # While debugging nothing is remembered, so that every call comes here and is logged.
-        dims = None if debug else token_dims(values, [each.written for each in self._parameters], self._variant_of)
+        dims = None if debug else token_dims(values, is_written, self._variant_of)
         (self._accept or self._bind())(launcher, dims, *values)
         increment_version(written)
 
@@ -195,6 +207,7 @@ class Op:
                 "written": sum(1 << self.parameters.index(name) for name in self.writes),
                 "fewest_tokens": TOKEN_RANGE[0],
                 "most_tokens": TOKEN_RANGE[1],
+                "stand_ins": self._stand_ins,
                 "places": places,
                 "fixed": tuple(fixed),
                 "call": self._call_in_python,

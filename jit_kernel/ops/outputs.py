@@ -20,12 +20,3 @@ def halved(x: Tensor, dtype: torch.dtype | None = None) -> Any:
 
 def joined(a: Tensor, b: Tensor) -> Any:
     return a.new_empty((*a.shape[:-1], a.shape[-1] + b.shape[-1])) if _has_rows(a) and _has_rows(b) else None
-
-
-def quantized(x: Tensor, scale: Tensor | None, out: Tensor | None, scale_out: Tensor | None) -> tuple[Any, Any]:
-    """Whichever of `out` and `scale_out` is missing and needed."""
-    if out is None and _has_rows(x):
-        out = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
-    if scale is None and scale_out is None and _has_rows(x):
-        scale_out = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
-    return out, scale_out

@@ -10,7 +10,7 @@ from ..jit.probes import probe
 from ..jit.template import Variant
 from . import expect, float8, outputs
 from .builtin_kernel import BOTH, BuiltinKernel
-from .norm import MAX_WIDTH
+from .norm_kernel import MAX_WIDTH
 from .op import Arguments, declare
 
 
@@ -43,7 +43,7 @@ class Quantize(Arguments):
             expect.gates_then_values("input", self.input)
         expect.dtype("out", self.out, expect.FLOAT8)
         expect.shape("out", self.out, [*rows, width // 2 if self.gated else width], "input", self.input)
-        float8.check_scales(self.out, self.scale, self.scale_out, self.group_size, torch.float32, torch.int32)
+        float8.check_scales(self.out, self.scale, self.scale_out, self.group_size)
 
     def variant(self) -> Variant:
         return {"gated": self.gated, "dtype": self.input.dtype}

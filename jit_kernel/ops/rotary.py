@@ -53,6 +53,11 @@ class ByPosition(Arguments):
                 front.copy_(steps.rotate(front, cos, sin, self.is_neox))
 
 
+def _by_batch(table: Tensor) -> Tensor:
+    """A [batch or 1, rows, width] view."""
+    return table[None] if table.dim() == 2 else table.flatten(2)
+
+
 @dataclass
 class ByToken(Arguments):
     x: Tensor
@@ -67,16 +72,23 @@ class ByToken(Arguments):
 
     def _check_table(self) -> None:
         cos, tokens, dim = self.cos, self.x.shape[-3], self.x.shape[-1]
-        if self.is_neox:
-            rows = cos.shape[1::2] if cos.dim() == 4 and cos.shape[0] == cos.shape[2] == 1 else cos.shape
-            if len(rows) == 2 and rows[0] >= tokens and rows[1] == dim:
+        batch = self.x.shape[0] if self.x.dim() == 4 else 1
+        if cos.dim() in (2, 3) or (cos.dim() == 4 and cos.shape[2] == 1):
+            tables, rows, width = _by_batch(cos).shape
+            fits_batch = tables == batch or tables == 1
+            if self.is_neox and fits_batch and rows >= tokens and width == dim:
                 return
-            expected = f"[rows, {dim}] or [1, rows, 1, {dim}] with at least {tokens} rows"
-        elif cos.shape == (tokens, dim // 2) or (self.interleaved and cos.shape == (tokens, dim)):
-            return
+            is_wide = self.interleaved and width == dim
+            if not self.is_neox and fits_batch and rows == tokens and (width == dim // 2 or is_wide):
+                return
+        if self.is_neox:
+            expected = f"[rows, {dim}] with at least {tokens} rows,"
         else:
             expected = f"[{tokens}, {dim // 2}], or [{tokens}, {dim}] with interleaved=True,"
-        raise ValueError(f"cos must have shape {expected} to match x {list(self.x.shape)}, got {list(cos.shape)}")
+        raise ValueError(
+            f"cos must have shape {expected} to match x {list(self.x.shape)}, got {list(cos.shape)}; "
+            "it may also have a batch dimension, and then a head dimension of 1"
+        )
 
     def check(self) -> None:
         x = self.x
@@ -95,14 +107,15 @@ class ByToken(Arguments):
         return variant(self.is_neox, self.x.dtype)
 
     def compute(self) -> None:
-        x, cos, sin = self.x.float(), self.cos, self.sin
+        x, cos, sin = self.x.float(), _by_batch(self.cos), _by_batch(self.sin)
         if self.is_neox:
-            cos, sin = (table.flatten(0, -2)[: x.shape[1], None].float() for table in (cos, sin))
+            cos, sin = (table[:, : x.shape[1], None].float() for table in (cos, sin))
             first, second = x.chunk(2, dim=-1)
             self.out.copy_(x * cos + torch.cat([-second, first], dim=-1) * sin)
         else:
-            step = 2 if cos.shape[1] == x.shape[-1] else 1
-            self.out.copy_(steps.rotate(x, cos[:, ::step], sin[:, ::step], is_neox=False))
+            step = 2 if cos.shape[-1] == x.shape[-1] else 1
+            batch = x if x.dim() == 4 else x[None]
+            self.out.copy_(steps.rotate(batch, cos[..., ::step], sin[..., ::step], is_neox=False).view(x.shape))
 
 
 _by_position = declare(
@@ -143,6 +156,7 @@ def apply_rotary_embedding(
     """Rotate adjacent pairs of `x`, `[S, H, D]` or `[B, S, H, D]`, by tables `[S, D/2]`.
 
     `interleaved` does not change the pairing. It also allows tables `[S, D]`, of which the even columns are used.
+    Tables may also be `[B or 1, S, ·]` or `[B or 1, S, 1, ·]`.
     """
     out = outputs.like(x) if out is None else out
     _adjacent[is_dynamo_compiling()](x, cos, sin, interleaved, out, enable_pdl)
@@ -152,7 +166,10 @@ def apply_rotary_embedding(
 def apply_rotary_emb(
     x: Tensor, cos: Tensor, sin: Tensor, *, out: Tensor | None = None, enable_pdl: bool | None = None
 ) -> Tensor:
-    """`x * cos + concat(-x[D/2:], x[:D/2]) * sin` for `x` `[B, S, H, D]` and tables `[≥S, D]` or `[1, ≥S, 1, D]`."""
+    """`x * cos + concat(-x[D/2:], x[:D/2]) * sin` for `x` `[B, S, H, D]`.
+
+    Tables are `[≥S, D]`, `[B or 1, ≥S, D]` or `[B or 1, ≥S, 1, D]`.
+    """
     out = outputs.like(x) if out is None else out
     _halves[is_dynamo_compiling()](x, cos, sin, out, enable_pdl)
     return out

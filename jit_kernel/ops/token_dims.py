@@ -45,7 +45,7 @@ def token_dims(args: Sequence[Any], written: Sequence[bool], variant_of: Callabl
 
     `variant_of` checks dtypes and shapes, and gives the kernel's variant.
     """
-    lead = args[written.index(True)]
+    lead = next(arg for arg, is_written in zip(args, written, strict=True) if is_written and arg is not None)
     if (first := _first_dim(lead)) < 0 or not lead.numel():
         return ()
     firsts = (_first_dim(arg) if isinstance(arg, Tensor) and arg.numel() else -1 for arg in args)

@@ -9,7 +9,7 @@ from ..jit.template import Template, Variant
 from ..models import families, layers
 from ..models.config import ModelConfig, head_dim
 from ..models.rope import RopeConfig
-from ..ops import activation, copy, fused_qk_norm_rope, norm, qk_norm_rope, quantize, rotary
+from ..ops import activation, copy, fused_qk_norm_rope, mla, norm_kernel, qk_norm_rope, quantize, rotary
 from ..ops.expect import FLOAT8, FLOATS, HALVES, either
 from ..ops.heads import HEAD_DIMS
 
@@ -46,16 +46,31 @@ def _ropes(config: ModelConfig) -> list[RopeConfig]:
     return ropes
 
 
+def _norms_across_heads(config: ModelConfig) -> bool:
+    return config.family in families.NORM_ACROSS_HEADS or config.get("qk_norm_type") == "per_layer"
+
+
 def _rope_needs(config: ModelConfig, size: int, scalars: dict[str, float] | None, dtype: torch.dtype) -> list[Need]:
     family = config.family
     # An unknown family gets both pairings rather than a guess.
     pairings = [True] if family in families.NEOX else [False] if family in families.INTERLEAVED else [True, False]
     needs: list[Need] = [(rotary.KERNEL, rotary.variant(is_neox, dtype)) for is_neox in pairings]
+    if config.get("kv_lora_rank") and dtype in HALVES:
+        needs += [(mla.KERNEL, mla.variant(is_neox, dtype, cache)) for is_neox in pairings for cache in (dtype, FLOAT8)]
     for is_neox in pairings if size in HEAD_DIMS and dtype in HALVES and not config.get("kv_lora_rank") else ():
         # The KV cache's dtype is the server's choice, not the model's.
+        options = {
+            "across_heads": _norms_across_heads(config),
+            "extended": config.get("v_head_dim") not in (None, size),
+        }
         needs += [
-            (qk_norm_rope.KERNEL, qk_norm_rope.variant(size, is_neox, dtype, cache)) for cache in (None, dtype, FLOAT8)
+            (qk_norm_rope.KERNEL, qk_norm_rope.variant(size, is_neox, dtype, cache, **chosen))
+            for cache in (None, dtype, FLOAT8)
+            for chosen in ({}, options)
         ]
+        needs.append(
+            (qk_norm_rope.KERNEL, qk_norm_rope.variant(size, is_neox, dtype, None, extended=True))
+        )  # for patch
         if scalars and family not in families.NO_QK_NORM + families.OFFSET_NORM_WEIGHT:
             needs.append(
                 (fused_qk_norm_rope.KERNEL, fused_qk_norm_rope.variant(size, is_neox, dtype, scalars["factor"] != 1))
@@ -69,11 +84,26 @@ def _norm_widths(config: ModelConfig, head_dims: list[int]) -> list[int]:
         return [config.count(name) for name in ("kv_lora_rank", "q_lora_rank") if config.get(name)]
     if config.family in families.NO_QK_NORM:
         return []
-    across = config.family in families.NORM_ACROSS_HEADS or config.get("qk_norm_type") == "per_layer"
+    across = _norms_across_heads(config)
     counts = [
         config.count(name) for name in ("num_attention_heads", "num_key_value_heads") if across and config.get(name)
     ]
     return [size * count for size in head_dims for count in counts or [1]]
+
+
+def _norm_needs(config: ModelConfig, head_dims: list[int], dtype: torch.dtype, is_float8: bool) -> list[Need]:
+    kinds = [(False, "basic"), *[(True, "basic"), (True, "extended")] * is_float8]
+    if any(config.get(name) for name in ("layer_norm_eps", "layer_norm_epsilon")):
+        kinds.append((False, "layernorm"))
+    variants = [
+        norm_kernel.variant(config.count("hidden_size"), dtype, add=add, quant=quant, stages=stages)
+        for quant, stages in kinds
+        for add in (False, True)
+    ]
+    variants += [norm_kernel.variant(width, dtype) for width in _norm_widths(config, head_dims)]
+    if config.get("linear_value_head_dim"):
+        variants.append(norm_kernel.variant(config.count("linear_value_head_dim"), dtype, stages="gated"))
+    return [(norm_kernel.KERNEL, variant) for variant in variants]
 
 
 def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
@@ -87,19 +117,12 @@ def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
     if not (function := _ACTIVATIONS.get(activation_name)):
         log.warning("no kernel is known for this model's activation, %r", activation_name)
     quantization = str(config.whole.get("quantization_config")).lower()
-    quants = [False, True] if "fp8" in quantization or "float-quantized" in quantization else [False]
+    is_float8 = "fp8" in quantization or "float-quantized" in quantization
     needs: list[Need] = [(copy.CONCAT, {})] if config.get("kv_lora_rank") else []
     for dtype in dtypes:
-        for add in (False, True):
-            needs += [
-                (norm.KERNEL, norm.variant(config.count("hidden_size"), dtype, add=add, quant=quant))
-                for quant in quants
-            ]
-        needs += [
-            (norm.KERNEL, norm.variant(width, dtype)) for width in _norm_widths(config, [size for size, _ in ropes])
-        ]
+        needs += _norm_needs(config, [size for size, _ in ropes], dtype, is_float8)
         needs += [(activation.KERNEL, {"function": function, "dtype": dtype})] * bool(function)
-        if True in quants:
+        if is_float8:
             needs += [(quantize.KERNEL, {"gated": gated, "dtype": dtype}) for gated in {False, function == "silu"}]
         needs += [need for size, scalars in ropes for need in _rope_needs(config, size, scalars, dtype)]
     return needs

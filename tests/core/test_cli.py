@@ -76,11 +76,33 @@ def test_prewarm_for_a_model(run, tmp_path):
     assert sorted(item["variant"].removesuffix(" dtype=bfloat16 sm_90") for item in report["variants"]) == [
         "activation function=silu",
         "fused_qk_norm_rope head_dim=128 interleave=0 yarn=0",
-        *(f"qk_norm_rope head_dim=128 interleave=0 kv_cache={kind}" for kind in ("fp8", "none", "same")),
-        *(f"rmsnorm row_size=small add={add} quant=0" for add in (0, 1)),
+        *(
+            f"qk_norm_rope head_dim=128 interleave=0 kv_cache={kind} stages={stages}"
+            for kind, stages in (("fp8", "basic"), ("none", "basic"), ("none", "extended"), ("same", "basic"))
+        ),
+        *(f"rmsnorm row_size=small add={add} quant=0 stages=basic" for add in (0, 1)),
         "rotary interleave=0",
     ]
     assert "dtype=float16" in run("prewarm", "activation", "--arch", 90, "--model", tmp_path, "--dtype", "float16")
+
+
+@pytest.mark.parametrize(
+    ("config", "wanted"),
+    [
+        ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "mla interleave=1 float8=1"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "add=1 quant=1 stages=extended"),
+        ({"model_type": "qwen3_next", "linear_value_head_dim": 128}, "stages=gated"),
+        ({"model_type": "olmo2", "rope_theta": 5e5}, "kv_cache=same stages=across_heads"),
+        ({"model_type": "gpt_neox", "layer_norm_eps": 1e-5}, "add=1 quant=0 stages=layernorm"),
+    ],
+)
+def test_a_model_gets_the_variants_of_its_kind(run, tmp_path, config, wanted):
+    def variants(changes):
+        base = {"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32, "dtype": "bfloat16"}
+        (tmp_path / "config.json").write_text(json.dumps(base | changes))
+        return str(run("prewarm", "--arch", 90, "--model", tmp_path, "--check", "--json", status=1)["variants"])
+
+    assert wanted in variants(config) and wanted not in variants({})
 
 
 def test_a_terminal_gets_a_progress_bar(cache):

@@ -17,7 +17,7 @@ LAYERS = [
     ["__main__"],
     ["cli"],
     ["__init__"],
-    ["warmup"],
+    ["warmup", "integrations"],
     ["models", "reference"],
     ["ops"],
     ["jit"],

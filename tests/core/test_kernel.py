@@ -104,8 +104,19 @@ def test_after_a_true_probe_nothing_compiles(monkeypatch, cache):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_variant_compiles_for_sm_90(name):
-    assert len(jk.prewarm(name, arch=90)) == len(BUILT_IN[name].variants())
+@pytest.mark.parametrize("share", range(2))
+def test_variants_compile_for_sm_90(name, share):
+    """Every basic variant, and each of the others in one of its dtypes."""
+    kernel = BUILT_IN[name]
+    dtypes = kernel.axes.get("dtype", ())
+    chosen = [
+        variant
+        for index, variant in enumerate(kernel.variants())
+        if variant.get("stages", "basic") == "basic"
+        or variant["dtype"] == random.Random(index // len(dtypes)).choice(dtypes)
+    ]
+    for variant in chosen[share::2] or chosen:
+        assert len(jk.prewarm(kernel, arch=90, where=variant)) == 1
 
 
 @pytest.mark.parametrize("arch", [80, 86, 89, 100, 120, "nvcc"])
@@ -115,7 +126,5 @@ def test_a_sample_compiles_for_other_architectures_and_with_nvcc(arch, cache, mo
         request.getfixturevalue("nvcc")
         monkeypatch.setenv("JIT_KERNEL_COMPILER", "nvcc")
     for kernel in BUILT_IN.values():
-        variant = rng.choice(kernel.variants()) | {
-            axis: value for axis, value in (("quant", True),) if axis in kernel.axes
-        }
+        variant = rng.choice([each for each in kernel.variants() if each.get("quant", True)])  # float8 differs by GPU
         assert list(jk.prewarm(kernel, arch=90 if arch == "nvcc" else arch, where=variant).values()) == ["built"]

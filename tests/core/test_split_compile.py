@@ -12,10 +12,10 @@ from jit_kernel import settings
 from jit_kernel.jit.build import process, toolchain
 from jit_kernel.jit.build.workspace import Workspace
 from jit_kernel.jit.resolve import resolve, why_not_cached
-from jit_kernel.ops import norm
+from jit_kernel.ops import norm_kernel as norm
 
 FLAG = "--split-compile=4"
-VARIANT = {"row_size": "medium", "add": True, "quant": True, "dtype": torch.bfloat16}
+VARIANT = {"row_size": "medium", "add": True, "quant": True, "stages": "basic", "dtype": torch.bfloat16}
 
 
 @pytest.fixture

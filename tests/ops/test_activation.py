@@ -11,7 +11,7 @@ from ..suite.harness import assert_accurate, check, describe, expected
 from ..suite.maker import identical
 
 
-def silu_and_mul_case(m, halves=2):
+def _rows(m, halves):
     dtype, leading, width = (
         m.dtype(*FLOATS),
         draw.leading(m),
@@ -20,25 +20,32 @@ def silu_and_mul_case(m, halves=2):
     return {"input": m.normal((*leading, halves * width), dtype, std=2), "out": m.normal((*leading, width), dtype)}
 
 
+def silu_and_mul_case(m):
+    if m.pick(True, True, False):
+        return _rows(m, halves=2)
+    arguments = _rows(m, halves=1)
+    return arguments | {"up": m.normal(m.shape_of(arguments["input"]), arguments["input"].dtype)}
+
+
 def gelu_quick_case(m):
-    return silu_and_mul_case(m, halves=1)
+    return _rows(m, halves=1)
 
 
-def _gated(input, activation):
-    gate, up = input.double().chunk(2, dim=-1)
+def _gated(input, up, activation):
+    gate, up = input.double().chunk(2, dim=-1) if up is None else (input.double(), up.double())
     return {"out": activation(gate) * up}
 
 
-def silu_and_mul_oracle(input, **_):
-    return _gated(input, lambda x: x / (1 + (-x).exp()))
+def silu_and_mul_oracle(input, up=None, **_):
+    return _gated(input, up, lambda x: x / (1 + (-x).exp()))
 
 
-def gelu_and_mul_oracle(input, **_):
-    return _gated(input, lambda x: x * torch.special.ndtr(x))
+def gelu_and_mul_oracle(input, up=None, **_):
+    return _gated(input, up, lambda x: x * torch.special.ndtr(x))
 
 
-def gelu_tanh_and_mul_oracle(input, **_):
-    return _gated(input, lambda x: torch.nn.functional.gelu(x, approximate="tanh"))
+def gelu_tanh_and_mul_oracle(input, up=None, **_):
+    return _gated(input, up, lambda x: torch.nn.functional.gelu(x, approximate="tanh"))
 
 
 def gelu_quick_oracle(input, **_):
@@ -52,7 +59,8 @@ describe(
     bad=[
         ("input", lambda a: a["input"][..., 1:]),
         ("out", lambda a: a["input"].chunk(2, -1)[1]),
-        ("out", lambda a: a["input"].clone()),
+        ("out", lambda a: torch.cat([a["out"]] * 2, -1)),
+        ("up", lambda a: a["input"][..., 1:]),
     ],
 )
 describe("gelu_and_mul", silu_and_mul_case, gelu_and_mul_oracle)
@@ -86,3 +94,9 @@ def test_activations_in_the_tails(device, name, dtype):
 def test_a_gated_activation_may_overwrite_its_gates(device):
     x = randn(5, 128, device=device)
     check("silu_and_mul", input=x, out=x[:, :64])
+
+
+@pytest.mark.parametrize("over", [0, 1])
+def test_two_projections_in_place(device, over):
+    both = randn(5, 192, device=device)[:, :64], randn(5, 64, device=device)
+    check("silu_and_mul", input=both[0], up=both[1], out=both[over])

@@ -1,6 +1,4 @@
-"""The norms: random cases and float64 oracles for the common suite, and known answers."""
-
-import math
+"""RMSNorm: random cases and float64 oracles for the common suite, and known answers."""
 
 import pytest
 import torch
@@ -8,73 +6,50 @@ import torch
 import jit_kernel as jk
 
 from ..suite import draw, exact
-from ..suite.draw import BF16, FLOAT8, FLOATS, randn
+from ..suite.draw import BF16, randn
 from ..suite.harness import Call, assert_accurate, check, describe, expected
 from ..suite.maker import identical
 
 
-def _norm_input(m, width):
-    dtype = m.dtype(*FLOATS)
-    width = width or m.pick(1, 8, 64, 111, 128, 769, 1024, 4096, 5125, 7168, 16384, 20001, m.random.randint(1, 9000))
-    shape = (*(draw.leading(m) if width < 2000 else (m.tokens,)), width)
-    return {"input": m.normal(shape, dtype), "weight": draw.weight(m, width, dtype), "eps": m.pick(1e-6, 0.1)}, shape
+def gemma_rmsnorm_case(m, width=None):
+    arguments, shape, dtype = draw.norm_input(m, width)
+    return arguments | {"weight": m.pick(None, *[arguments["weight"]] * 4), "out": m.normal(shape, dtype)}
 
 
 def rmsnorm_case(m, width=None):
-    arguments, shape = _norm_input(m, width)
-    return arguments | {"out": m.normal(shape, arguments["input"].dtype)}
+    arguments = gemma_rmsnorm_case(m, width)
+    x = arguments["input"]
+    return arguments | draw.modulation(m, m.shape_of(x), x.dtype, *m.pick((), (), ("scale", "shift")))
+
+
+def gemma_fused_add_rmsnorm_case(m, width=None):
+    arguments = gemma_rmsnorm_case(m, width)
+    residual = arguments.pop("out")
+    return arguments | {"residual": residual}
 
 
 def fused_add_rmsnorm_case(m, width=None):
-    arguments, shape = _norm_input(m, width)
-    return arguments | {"residual": m.normal(shape, arguments["input"].dtype)}
-
-
-def _quantized(m, shape):
+    arguments = gemma_fused_add_rmsnorm_case(m, width)
     if m.pick(True, False):
-        return {"out": m.normal(shape, FLOAT8), "scale": None, "scale_out": m.normal((*shape[:-1], 1), torch.float32)}
-    scale = m.normal(m.pick((), (1,)), torch.float32, mean=m.pick(0.5, 0.003), std=0.0003)
-    return {"out": m.normal(shape, FLOAT8), "scale": scale}
+        return arguments
+    shape, dtype = m.shape_of(arguments["input"]), arguments["input"].dtype
+    return arguments | draw.modulation(m, shape, dtype, "scale", "shift") | draw.gated_residual(m, shape, dtype)
 
 
-def rmsnorm_quant_case(m, width=None):
-    arguments, shape = _norm_input(m, width)
-    return arguments | _quantized(m, shape)
-
-
-def fused_add_rmsnorm_quant_case(m, width=None):
-    arguments, shape = _norm_input(m, width)
-    return arguments | _quantized(m, shape) | {"residual": m.normal(shape, arguments["input"].dtype)}
-
-
-def rmsnorm_oracle(input, weight, eps, offset=0, **_):
-    return {"out": exact.norm(input.double(), weight.double() + offset, eps)}
+def rmsnorm_oracle(input, weight, eps, offset=0, scale=None, shift=None, **_):
+    return {"out": exact.modulate(exact.norm(input.double(), exact.gain(weight, offset), eps), scale, shift)}
 
 
 def gemma_rmsnorm_oracle(**arguments):
     return rmsnorm_oracle(offset=1, **arguments)
 
 
-def fused_add_rmsnorm_oracle(input, residual, weight, eps, offset=0, **_):
-    total = input.double() + residual.double()
-    return {"residual": total, "input": exact.norm(total, weight.double() + offset, eps)}
+def fused_add_rmsnorm_oracle(**arguments):
+    return exact.after_add(rmsnorm_oracle, **arguments)
 
 
 def gemma_fused_add_rmsnorm_oracle(**arguments):
     return fused_add_rmsnorm_oracle(offset=1, **arguments)
-
-
-def rmsnorm_quant_oracle(input, weight, scale, eps, **_):
-    y = exact.norm(input.double(), weight.double(), eps)
-    if scale is not None:
-        return {"out": (y / scale.item()).clamp(-448, 448)}
-    scales = y.abs().max(dim=-1, keepdim=True).values / 448
-    return {"out": y / scales, "scale_out": scales}
-
-
-def fused_add_rmsnorm_quant_oracle(input, residual, **arguments):
-    total = input.double() + residual.double()
-    return {"residual": total, **rmsnorm_quant_oracle(total, **arguments)}
 
 
 describe(
@@ -88,25 +63,23 @@ describe(
         ("input", lambda a: a["input"].flatten()[0]),
     ],
 )
-describe("gemma_rmsnorm", rmsnorm_case, gemma_rmsnorm_oracle)
+describe("gemma_rmsnorm", gemma_rmsnorm_case, gemma_rmsnorm_oracle)
 describe(
     "fused_add_rmsnorm",
     fused_add_rmsnorm_case,
     fused_add_rmsnorm_oracle,
-    bad=[("residual", lambda a: a["input"]), ("residual", lambda a: a["residual"][1:])],
+    bad=[("residual", lambda a: a["residual"][1:]), ("out", lambda a: a["input"].double())],
 )
-describe("gemma_fused_add_rmsnorm", fused_add_rmsnorm_case, gemma_fused_add_rmsnorm_oracle)
 describe(
-    "rmsnorm_quant",
-    rmsnorm_quant_case,
-    rmsnorm_quant_oracle,
-    bad=[("out", lambda a: a["input"].clone()), ("scale", lambda a: a["input"].new_ones(2).float())],
+    "gemma_fused_add_rmsnorm",
+    gemma_fused_add_rmsnorm_case,
+    gemma_fused_add_rmsnorm_oracle,
+    bad=[("residual", lambda a: a["input"])],
 )
-describe("fused_add_rmsnorm_quant", fused_add_rmsnorm_quant_case, fused_add_rmsnorm_quant_oracle)
 
 
-@pytest.mark.parametrize("name", ["rmsnorm", "fused_add_rmsnorm", "rmsnorm_quant", "fused_add_rmsnorm_quant"])
-@pytest.mark.parametrize("width", [111, 769, 2047, 2048, 3584, 4095, 4097, 8192, 16383, 16384, 16392, 131072, 131075])
+@pytest.mark.parametrize("name", ["rmsnorm", "fused_add_rmsnorm"])
+@pytest.mark.parametrize("width", draw.NORM_WIDTHS)
 def test_norm_widths(device, name, width):
     for seed, dtype in enumerate([BF16, torch.float16, torch.float32]):
         Call(name, seed, device, "sliced", {"width": width}, tokens=3, dtype=dtype).check()
@@ -130,26 +103,14 @@ def test_fused_add_normalises_the_unrounded_sum(device):
     assert (x != from_rounded).float().mean() > 0.05
 
 
-@pytest.mark.parametrize("width", [64, 4096, 4099, 40000])
-@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
-def test_a_row_with_a_nan_or_an_infinity_gets_a_nan_scale(device, width, poison):
-    x, weight = randn(3, width, device=device), torch.ones(width, device=device)
-    x[1, width // 3] = poison
-    for out, scale in (jk.rmsnorm_quant(x, weight), jk.fused_add_rmsnorm_quant(x, torch.zeros_like(x), weight)):
-        assert scale.isnan().flatten().tolist() == out.float().isnan().all(-1).tolist() == [False, True, False]
-    weight[0] = math.nan
-    assert jk.rmsnorm_quant(x, weight)[1].isnan().all()
-
-
-def test_rows_of_no_width_get_a_valid_scale(device):
-    scales = torch.full((3, 1), math.nan, device=device)
-    jk.rmsnorm_quant(randn(3, 0, device=device), randn(0, device=device), eps=0, scale_out=scales)
-    assert torch.equal(scales, torch.full_like(scales, 1e-12))
-
-
-def test_a_row_of_zeros_quantises_to_zeros(device):
-    out, scale = jk.rmsnorm_quant(torch.zeros(2, 64, dtype=BF16, device=device), torch.ones(64, device=device))
-    assert not out.float().any() and (scale > 0).all()
+@pytest.mark.parametrize("width", [128, 4096, 4099, 7168, 20000])
+def test_options_that_change_nothing_give_the_same_values(kernel_device, width):
+    (x, residual), weight = randn(2, 3, width, device=kernel_device), randn(width, device=kernel_device)
+    out, total, zeros = torch.empty_like(x), torch.empty_like(x), torch.zeros_like(weight)
+    assert torch.equal(jk.rmsnorm(x, weight, scale=zeros, shift=zeros), jk.rmsnorm(x, weight))
+    jk.fused_add_rmsnorm(x, residual, weight, gate=zeros + 1, out=out, residual_out=total)
+    jk.fused_add_rmsnorm(x, residual, weight)
+    assert torch.equal(out, x) and torch.equal(total, residual)
 
 
 @pytest.mark.parametrize("norm", [jk.rms_norm, jk.triton_one_pass_rms_norm])

@@ -7,7 +7,7 @@ import torch
 
 import jit_kernel as jk
 
-from ..suite import draw
+from ..suite import draw, exact
 from ..suite.draw import FLOAT8, FLOATS, randn
 from ..suite.harness import Call, assert_accurate, describe, expected
 from ..suite.maker import identical
@@ -19,35 +19,16 @@ def quantize_fp8_case(m, halves=1, width=None):
     dtype, leading = m.dtype(*FLOATS), draw.leading(m)
     group_size = None if width else m.pick(None, None, 32, 64, 128)
     width = width or (group_size * m.pick(1, 2, 3, 4, 5, 14) if group_size else m.pick(1, 8, 24, 257, 1000, 2048))
-    case = {
-        "input": m.normal((*leading, halves * width), dtype, std=2),
-        "scale": None,
-        "out": m.normal((*leading, width), FLOAT8),
-        "group_size": group_size,
-    }
-    if not group_size and m.pick(True, False):
-        return case | {"scale": m.normal(m.pick((), (1,)), torch.float32, mean=m.pick(0.5, 0.003), std=0.0003)}
-    groups, packed = width // (group_size or width), m.pick(True, False)
-    shape = (*leading, math.ceil(groups / 4) if packed else groups)
-    return case | {"scale_out": m.raw(shape, torch.int32 if packed else torch.float32, any_stride=True)}
+    case = {"input": m.normal((*leading, halves * width), dtype, std=2), "out": m.normal((*leading, width), FLOAT8)}
+    return case | draw.float8_scales(m, (*leading, width), group_size)
 
 
 def silu_and_mul_quant_case(m, width=None):
     return quantize_fp8_case(m, 2, width)
 
 
-def quantize_fp8_oracle(input, scale=None, scale_out=None, group_size=None, **_):
-    x = input.double()
-    if scale is not None:
-        return {"out": (x / scale.item()).clamp(-448, 448)}
-    size = group_size or x.shape[-1]
-    scales = stored = (x.abs().unfold(-1, size, size).max(-1).values / 448).clamp(min=1e-12)
-    if scale_out.dtype == torch.int32:
-        exponents = scales.log2().ceil()
-        scales, codes = 2**exponents, torch.zeros((*scale_out.shape[:-1], 4 * scale_out.shape[-1]), dtype=torch.uint8)
-        codes[..., : scales.shape[-1]] = (exponents + 127).to(torch.uint8)
-        stored = codes.view(torch.int32)
-    return {"out": x / scales.repeat_interleave(size, -1), "scale_out": stored}
+def quantize_fp8_oracle(input, **arguments):
+    return exact.quantize(input.double(), **arguments)
 
 
 def silu_and_mul_quant_oracle(input, **arguments):
@@ -83,9 +64,9 @@ def test_scale_layouts(device, name, leading, layout):
     else:
         assert scales.shape == (rows, 2 if layout == "ue8m0" else 5) and scales.stride() == (1, math.ceil(rows / 4) * 4)
     assert scales.dtype == (torch.int32 if layout == "ue8m0" else torch.float32)
-    exact = expected(name, {"input": x, "scale_out": scales.reshape(*leading, -1), "group_size": 128})
-    assert_accurate(out, exact["out"])
-    assert_accurate(scales.reshape(*leading, -1), exact["scale_out"])
+    wanted = expected(name, {"input": x, "scale_out": scales.reshape(*leading, -1), "group_size": 128})
+    assert_accurate(out, wanted["out"])
+    assert_accurate(scales.reshape(*leading, -1), wanted["scale_out"])
     again = torch.zeros_like(scales)
     assert getattr(jk, name)(x, scale_out=again, group_size=128)[1] is again and identical(again, scales)
 
@@ -147,5 +128,5 @@ def test_column_scales_feed_a_block_scaled_gemm():
     x *= 2.0 ** torch.randint(-4, 5, (64, 4), device="cuda").repeat_interleave(128, 1)
     (a, a_scales), (b, b_scales) = (jk.quantize_fp8(t, group_size=128, scale_layout="column") for t in (x, weight))
     got = torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16)
-    exact = x.double() @ weight.double().T
-    assert (got - exact).norm() < 0.05 * exact.norm()  # each operand's rounding is about 2.6%
+    product = x.double() @ weight.double().T
+    assert (got - product).norm() < 0.05 * product.norm()  # each operand's rounding is about 2.6%

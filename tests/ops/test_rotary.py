@@ -24,6 +24,11 @@ def rotary_embedding_case(m):
     }
 
 
+def _table_shape(m, shape, width):
+    tables = m.pick(1, shape[0], shape[0]) if len(shape) == 4 else 1
+    return m.pick((m.tokens, width), (tables, m.tokens, width), (tables, m.tokens, 1, width))
+
+
 def _by_token(m, shape, table_shape):
     dtype = m.dtype(*FLOATS)
     table_dtype = m.pick(dtype, torch.float32)
@@ -34,12 +39,13 @@ def _by_token(m, shape, table_shape):
 def apply_rotary_embedding_case(m):
     dim, (interleaved, step) = m.pick(2, 30, 64, 128, 1200), m.pick((False, 2), (True, 2), (True, 1))
     shape = (*m.pick((), (2,)), m.tokens, m.pick(1, 3, 4), dim)
-    return _by_token(m, shape, (m.tokens, dim // step)) | {"interleaved": interleaved}
+    return _by_token(m, shape, _table_shape(m, shape, dim // step)) | {"interleaved": interleaved}
 
 
 def apply_rotary_emb_case(m):
     dim = m.pick(2, 30, 64, 128, 1200)
-    return _by_token(m, (m.pick(1, 2), m.tokens, m.pick(1, 3, 4), dim), m.pick((m.tokens, dim), (1, m.tokens, 1, dim)))
+    shape = (m.pick(1, 2, 3), m.tokens, m.pick(1, 3, 4), dim)
+    return _by_token(m, shape, _table_shape(m, shape, dim))
 
 
 def rotary_embedding_oracle(positions, query, key, head_size, cos_sin_cache, is_neox, **_):
@@ -53,12 +59,16 @@ def rotary_embedding_oracle(positions, query, key, head_size, cos_sin_cache, is_
 
 def apply_rotary_embedding_oracle(x, cos, sin, **_):
     turn = torch.complex(cos.double(), sin.double())
-    return {"out": exact.turn(x.double(), turn[:, ::2] if turn.shape[1] == x.shape[-1] else turn, is_neox=False)}
+    turn = turn.flatten(2) if turn.dim() == 4 else turn
+    turn = turn[..., ::2] if turn.shape[-1] == x.shape[-1] else turn
+    return {"out": exact.turn(x.double(), turn[0] if turn.dim() == x.dim() else turn, is_neox=False)}
 
 
 def apply_rotary_emb_oracle(x, cos, sin, **_):
     tokens, dim = x.shape[1], x.shape[3]
-    cos, sin = (table.double().reshape(-1, 1, dim)[:tokens] for table in (cos, sin))
+    cos, sin = (
+        (table if table.dim() == 4 else table[..., None, :]).double()[..., :tokens, :, :] for table in (cos, sin)
+    )
     sign = torch.where(torch.arange(dim) < dim // 2, -1, 1)
     return {"out": x.double() * cos + x.double().roll(dim // 2, dims=-1) * sign * sin}
 
@@ -77,13 +87,17 @@ describe(
     "apply_rotary_embedding",
     apply_rotary_embedding_case,
     apply_rotary_embedding_oracle,
-    bad=[("cos", lambda a: a["cos"][1:]), ("x", lambda a: a["x"][..., 1:])],
+    bad=[("cos", lambda a: a["cos"].flatten(0, -2)[:2]), ("x", lambda a: a["x"][..., 1:])],
 )
 describe(
     "apply_rotary_emb",
     apply_rotary_emb_case,
     apply_rotary_emb_oracle,
-    bad=[("cos", lambda a: a["cos"].flatten(0, -2)[1:]), ("sin", lambda a: a["sin"][..., 1:])],
+    bad=[
+        ("cos", lambda a: a["cos"].flatten(0, -2)[:2]),
+        ("cos", lambda a: a["cos"].new_ones(5, 3, a["x"].shape[-1])),
+        ("sin", lambda a: a["sin"][..., 1:]),
+    ],
 )
 
 
@@ -101,4 +115,11 @@ def test_a_position_outside_the_table_gives_nan(device, name):
 
 def test_apply_rotary_emb_takes_a_longer_table(device):
     x, (cos, sin) = randn(2, 5, 3, 4, 64, device=device)[:, :, 0], randn(2, 1, 9, 1, 64, device=device)
+    check("apply_rotary_emb", x=x, cos=cos, sin=sin, out=torch.empty_like(x))
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("rows", [5, 9])
+def test_a_table_for_each_batch_element(device, tokens, rows):
+    x, (cos, sin) = randn(3, tokens, 4, 64, device=device), randn(2, 3, rows, 64, device=device)
     check("apply_rotary_emb", x=x, cos=cos, sin=sin, out=torch.empty_like(x))

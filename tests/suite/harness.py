@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -69,14 +70,22 @@ def check(name, **arguments):
         assert_accurate(arguments[key], value)
 
 
+def written_by(name, arguments):
+    op = OPS[name]
+    given = [arguments.get(key) for key in op.parameters]
+    return [
+        key
+        for key, written in zip(op.parameters, op.is_written(given), strict=True)
+        if written and arguments.get(key) is not None
+    ]
+
+
 class Call:
     def __init__(self, name, seed, device, layout="dense", case=None, function=None, writes=None, **options):
         self.name, self.function, self.seed, self.options = name, function or getattr(jk, name), seed, options
         self.maker = Maker(seed, device, layout, **options)
         self.arguments = description(name).case(self.maker, **(case or {}))
-        self.written = {
-            key: self.arguments[key] for key in writes or OPS[name].writes if self.arguments.get(key) is not None
-        }
+        self.written = {key: self.arguments[key] for key in writes or written_by(name, self.arguments)}
 
     def run(self, **extra):
         self.function(**self.arguments, **extra)
@@ -112,9 +121,10 @@ class Call:
 
 
 def positional(name, arguments):
-    """The arguments in the order of the launcher and the registered op."""
-    defaults = {"enable_pdl": None, **(getattr(jk, name).__kwdefaults__ or {})}
-    return [(defaults | arguments)[key] for key in OPS[name].parameters]
+    """The arguments as the registered op gets them."""
+    with mock.patch.dict(OPS[name].routes, {False: (route := mock.Mock())}):
+        getattr(jk, name)(**arguments)
+    return list(route.call_args.args)
 
 
 def assert_ends_match(call, times):

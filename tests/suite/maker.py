@@ -76,6 +76,12 @@ class Maker:
         self.token_dims.update({id(tensor): dim for dim, size in enumerate(shape) if isinstance(size, Tokens)})
         return tensor
 
+    def shape_of(self, tensor):
+        """With its token dimension marked."""
+        return [
+            Tokens(size) if dim == self.token_dims.get(id(tensor)) else size for dim, size in enumerate(tensor.shape)
+        ]
+
     def unchanged_except(self, written=()):
         """Whether every guard byte, and every tensor not in `written`, is as it was made."""
         for buffer, before, tensor, offset in self._placed:

@@ -163,7 +163,7 @@ def test_more_tokens_hide_no_overlap(kernel_device, step, other_step, offset, in
             memory.as_strided((tokens, 2, 8), (step, inner, 1)),
         )
         try:
-            OPS["rmsnorm"].checked([x, weight, 1e-6, out, None])
+            OPS["rmsnorm"].checked([x, weight, 1e-6, out, None, None, None])
         except ValueError:
             with pytest.raises(ValueError, match="overlap"):
                 jk.rmsnorm(x, weight, out=out)

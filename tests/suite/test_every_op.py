@@ -14,7 +14,7 @@ from .harness import NAMES, Call, assert_accurate, assert_ends_match, descriptio
 from .maker import LAYOUTS, bits, identical
 
 every_op = pytest.mark.parametrize("name", NAMES)
-RETURNING = [name for name in NAMES if "out" in OPS[name].writes]
+RETURNING = [name for name in NAMES if inspect.signature(getattr(jk, name)).return_annotation is not None]
 BATCHED = [name for name in NAMES if name != "copy_to_gpu_no_ce"]  # its size is limited
 seeds = st.integers(0, 2**30)
 
@@ -102,7 +102,7 @@ def test_new_outputs_are_contiguous(name, device, tokens):
 
 
 @pytest.mark.parametrize(
-    "name", ["rmsnorm", "gemma_rmsnorm", "gelu_quick", "apply_rotary_embedding", "apply_rotary_emb"]
+    "name", ["rmsnorm", "gemma_rmsnorm", "layernorm", "gelu_quick", "apply_rotary_embedding", "apply_rotary_emb"]
 )
 def test_out_may_be_the_input(name, device):
     for seed in range(8):
@@ -151,4 +151,4 @@ def test_meta_tensors_pass_through(name):
         key: value.to("meta") if torch.is_tensor(value) and key != keep else value for key, value in arguments.items()
     }
     result = getattr(jk, name)(**meta)
-    assert (result is None) == ("out" not in meta)
+    assert (result is None) == (name not in RETURNING)

@@ -15,6 +15,7 @@ from jit_kernel.ops.op import OPS
 GRID = (1, 64, 512, 4096, 32768)
 EPS, BASE = 1e-6, 1e6
 FLOAT8 = torch.float8_e4m3fn
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the tests check the cases on the CPU
 
 Arguments = dict[str, Any]
 
@@ -35,11 +36,13 @@ class Case:
         return functools.partial(function, *bound.args, **bound.kwargs)
 
     def results(self, arguments: Arguments) -> list[Tensor]:
-        return [arguments[name] for name in OPS[self.op].writes if arguments.get(name) is not None]
+        """What the op writes, `out` first."""
+        names = sorted(OPS[self.op].writes, key=lambda name: name != "out")
+        return [arguments[name] for name in names if arguments.get(name) is not None]
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda").to(dtype)
+    return torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).to(dtype)
 
 
 def _gain(size: int) -> Tensor:
@@ -48,7 +51,7 @@ def _gain(size: int) -> Tensor:
 
 @functools.cache
 def table(dim: int) -> Tensor:
-    return jk.RopeConfig.from_axes([dim], BASE).cos_sin_cache(max(GRID), device="cuda")
+    return jk.RopeConfig.from_axes([dim], BASE).cos_sin_cache(max(GRID), device=DEVICE)
 
 
 def _fused(q: int, kv: int, dim: int, is_neox: bool = True) -> Case:
@@ -56,7 +59,7 @@ def _fused(q: int, kv: int, dim: int, is_neox: bool = True) -> Case:
         return dict(
             qkv=randn(tokens, (q + 2 * kv) * dim), num_heads_q=q, num_heads_k=kv, num_heads_v=kv, head_dim=dim, eps=EPS,
             q_weight=_gain(dim), k_weight=_gain(dim), base=BASE, is_neox=is_neox,
-            position_ids=torch.arange(tokens, dtype=torch.int32, device="cuda"), factor=1.0, low=0.0, high=0.0,
+            position_ids=torch.arange(tokens, dtype=torch.int32, device=DEVICE), factor=1.0, low=0.0, high=0.0,
             attention_factor=1.0,
         )  # fmt: skip
 
@@ -70,18 +73,18 @@ def _packed(tokens: int) -> tuple[Tensor, ...]:
 
 def _qk(label: str, cache: torch.dtype | None = None, axes: bool = False) -> Case:
     def make(tokens: int) -> Arguments:
-        (q, k, v), positions = _packed(tokens), torch.arange(tokens, device="cuda")
+        (q, k, v), positions = _packed(tokens), torch.arange(tokens, device=DEVICE)
         arguments = dict(
             q=q, k=k, positions=positions, cos_sin_cache=table(128), q_weight=_gain(128), k_weight=_gain(128)
         )
         if axes:
             arguments |= dict(positions=torch.stack([positions, positions // 2, positions // 3]))
-            arguments |= dict(axis_map=torch.arange(64, dtype=torch.int32, device="cuda") % 3)
+            arguments |= dict(axis_map=torch.arange(64, dtype=torch.int32, device=DEVICE) % 3)
         if cache:
             arguments |= {name: randn(tokens, 8, 128, dtype=cache) for name in ("k_cache", "v_cache")}
-            arguments |= dict(v=v, slots=torch.randperm(tokens, device="cuda"))
+            arguments |= dict(v=v, slots=torch.randperm(tokens, device=DEVICE))
         if cache == FLOAT8:
-            arguments |= {name: torch.full((), 0.1, device="cuda") for name in ("k_scale", "v_scale")}
+            arguments |= {name: torch.full((), 0.1, device=DEVICE) for name in ("k_scale", "v_scale")}
         return arguments
 
     stored = 1024 * (2 + 2 * cache.itemsize) if cache else 0
@@ -95,7 +98,7 @@ def _norm(op: str, width: int, twin: int | None = None, per_token_scale: bool = 
             arguments["residual"] = randn(tokens, width)
         if "quant" in op:
             arguments["out"] = randn(tokens, width, dtype=FLOAT8)
-            arguments["scale"] = None if per_token_scale else torch.full((1,), 0.1, device="cuda")
+            arguments["scale"] = None if per_token_scale else torch.full((1,), 0.1, device=DEVICE)
             arguments["scale_out"] = randn(tokens, 1, dtype=torch.float32) if per_token_scale else None
         elif "add" not in op:
             arguments["out"] = randn(tokens, width)
@@ -107,15 +110,50 @@ def _norm(op: str, width: int, twin: int | None = None, per_token_scale: bool = 
 
 
 def _quantize(op: str, width: int, group_size: int | None = 128) -> Case:
-    halves, groups = 1 if op == "quantize_fp8" else 2, width // (group_size or width)
+    halves, groups, add = 1 + ("mul" in op), width // (group_size or width), "add" in op
 
     def make(tokens: int) -> Arguments:
         scales = randn(groups, (tokens + 3) // 4 * 4, dtype=torch.float32).T[:tokens]  # as DeepGEMM reads them
-        out = randn(tokens, width, dtype=FLOAT8)
-        return dict(input=randn(tokens, halves * width), out=out, scale_out=scales, group_size=group_size)
+        arguments = dict(input=randn(tokens, halves * width), out=randn(tokens, width, dtype=FLOAT8))
+        if add:
+            arguments |= dict(residual=randn(tokens, width), weight=_gain(width), scale=None, eps=EPS)
+        return arguments | dict(scale_out=scales, group_size=group_size)
 
     name = f"{op} {width} {f'in groups of {group_size}' if group_size else 'per token'}"
-    return Case(name, op, make, (2 * halves + 1) * width + 4 * groups)
+    return Case(name, op, make, (2 * halves + 4 * add + 1) * width + 4 * groups)
+
+
+def _layernorm(op: str, width: int) -> Case:
+    def make(tokens: int) -> Arguments:
+        arguments = dict(input=randn(1, tokens, width), eps=EPS, scale=randn(1, 1, width), shift=randn(1, 1, width))
+        if op == "layernorm":
+            return arguments | dict(out=randn(1, tokens, width))
+        return arguments | dict(residual=randn(1, tokens, width), gate=randn(1, 1, width))
+
+    return Case(f"{op} {width} with modulation", op, make, (4 if op == "layernorm" else 8) * width)
+
+
+def _gated_norm(tokens: int) -> Arguments:
+    x, gate, out = (randn(tokens * 32, 128) for _ in range(3))
+    return dict(input=x, gate=gate, weight=_gain(128), eps=EPS, out=out)
+
+
+def _mla(heads: int) -> Case:
+    def make(tokens: int) -> Arguments:
+        return dict(
+            q_pe=randn(tokens, heads, 192)[..., 128:], latent=randn(tokens, 576), weight=_gain(512),
+            positions=torch.arange(tokens, device=DEVICE), cos_sin_cache=table(64), cache=randn(tokens + 1, 576),
+            slots=torch.randperm(tokens, device=DEVICE) + 1,  # SGLang skips slot 0
+        )  # fmt: skip
+
+    return Case(f"mla_norm_rope_store {heads} heads", "mla_norm_rope_store", make, 4 * heads * 64 + 6 * 576 + 4 * 64)
+
+
+def _across_heads(tokens: int) -> Arguments:
+    return dict(
+        q=randn(tokens, 40, 128), k=randn(tokens, 40, 128), positions=torch.arange(tokens, device=DEVICE),
+        cos_sin_cache=table(128), is_neox=False, q_weight=_gain(5120), k_weight=_gain(5120), norm_across_heads=True,
+    )  # fmt: skip
 
 
 def _narrow_norm(label: str, rows: Callable[[int], Tensor]) -> Case:
@@ -137,7 +175,7 @@ def _activation(op: str, width: int, twin: int | None = None) -> Case:
 
 def _rotary(tokens: int) -> Arguments:
     q, k, _ = _packed(tokens)
-    return dict(positions=torch.arange(tokens, device="cuda"), query=q, key=k, head_size=128, cos_sin_cache=table(128))
+    return dict(positions=torch.arange(tokens, device=DEVICE), query=q, key=k, head_size=128, cos_sin_cache=table(128))
 
 
 def _by_token(op: str, table_width: int) -> Case:
@@ -161,8 +199,8 @@ def _concat_q(tokens: int) -> Arguments:
 
 
 def _upload(_: int) -> Arguments:
-    counts = torch.randint(1000, (256,), dtype=torch.int32).pin_memory()
-    return dict(input=counts, output=torch.zeros_like(counts, device="cuda"))
+    counts = torch.randint(1000, (256,), dtype=torch.int32, pin_memory=DEVICE == "cuda")
+    return dict(input=counts, output=torch.zeros_like(counts, device=DEVICE))
 
 
 _ALL = [
@@ -175,6 +213,9 @@ _ALL = [
     _qk(" mrope", axes=True),
     _qk(" + KV store", torch.bfloat16),
     _qk(" + float8 KV store", FLOAT8),
+    Case("qk_norm_rope across 40x128", "qk_norm_rope", _across_heads, 4 * 81 * 128),
+    _mla(16),
+    _mla(128),
     _norm("rmsnorm", 4096),
     _norm("rmsnorm", 5120),
     _norm("rmsnorm", 5125, twin=5120),
@@ -188,6 +229,10 @@ _ALL = [
     _norm("rmsnorm_quant", 4096),
     _norm("rmsnorm_quant", 4096, per_token_scale=True),
     _norm("fused_add_rmsnorm_quant", 4096),
+    _quantize("fused_add_rmsnorm_quant", 7168),
+    _layernorm("layernorm", 3072),
+    _layernorm("fused_add_layernorm", 3072),
+    Case("gated_rmsnorm 32x128", "gated_rmsnorm", _gated_norm, 6 * 32 * 128),
     _activation("silu_and_mul", 14336),
     _activation("silu_and_mul", 3424),
     _activation("silu_and_mul", 3420, twin=3424),

@@ -1,10 +1,9 @@
 """The other implementations.
 
 An adapter takes the op's name and our arguments, and returns a call with no arguments, or None if
-the peer has no such kernel. A call that returns a tensor gives its first result that way.
+the peer has no such kernel. A call that returns a tensor, or a pair, gives its first results that way.
 """
 
-import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
@@ -13,11 +12,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from . import baseline
-from .cases import EPS, FLOAT8, Arguments, Case, table
+from .cases import EPS, Arguments, Case, table
+from .in_torch import in_torch
 
 Call = Callable[[], Any]
 OURS = "jit-kernel"
@@ -32,7 +30,11 @@ def _sglang(module: str) -> Any:
 def _as_table_op(op: str, a: Any) -> Any:
     """The arguments of either fused op, as a kernel that reads a table wants them."""
     if op == "qk_norm_rope":
-        return None if hasattr(a, "axis_map") or hasattr(a, "k_scale") else SimpleNamespace(**vars(a), is_neox=True)
+        return (
+            None
+            if vars(a).keys() & {"axis_map", "k_scale", "norm_across_heads"}
+            else SimpleNamespace(**vars(a), is_neox=True)
+        )
     if op != "fused_qk_norm_rope":
         return None
     q, k, _ = a.qkv.unflatten(1, (-1, a.head_dim)).split([a.num_heads_q, a.num_heads_k, a.num_heads_v], dim=1)
@@ -53,7 +55,21 @@ def sglang(op: str, a: Any) -> Call | None:
     if op.endswith("norm_quant") and a.scale is not None:
         inputs = (a.input, a.residual) if "add" in op else (a.input,)
         return partial(getattr(_sglang("layernorm.norm"), op), *inputs, a.weight, a.scale, a.out, EPS)
-    if getattr(a, "group_size", None):
+    if op == "layernorm":
+        modulate = importlib.import_module("sglang.kernels.kda_kernels.layernorm_modulate_triton")
+        return partial(modulate.fused_layernorm_modulate_raw, a.input, a.scale[0], a.shift[0], EPS)
+    if op == "fused_add_layernorm":
+        fused = _sglang("diffusion.norm.scale_residual_norm_scale_shift_triton")
+        tensors = dict(
+            residual=a.residual, x=a.input, gate=a.gate, shift=a.shift, scale=a.scale, weight=None, bias=None
+        )
+        return partial(fused.fused_scale_residual_norm_scale_shift_triton, **tensors, eps=EPS)
+    if op == "gated_rmsnorm":
+        gated = partial(
+            _sglang("attention.fla.layernorm_gated").rms_norm_gated, norm_before_gate=True, is_rms_norm=True
+        )
+        return partial(gated, x=a.input, weight=a.weight, bias=None, z=a.gate, eps=EPS)
+    if getattr(a, "group_size", None) and "norm" not in op:
         quantize = _sglang("quantization.per_token_group_quant").per_token_group_quant
         return partial(quantize, a.input, a.out, a.scale_out, a.group_size, fuse_silu_and_mul=op != "quantize_fp8")
     if op.endswith("_and_mul"):
@@ -75,7 +91,35 @@ def sglang_table(op: str, a: Any) -> Call | None:
     return partial(_sglang("attention.qk_norm_rope").qk_norm_rope, *tensors, t.q.shape[-1], EPS)
 
 
+def _in_turn(*calls: Call) -> Call:
+    def run() -> None:
+        for call in calls:
+            call()
+
+    return run
+
+
+def sglang_three_kernels(op: str, a: Any) -> Call | None:
+    if op != "mla_norm_rope_store" and not hasattr(a, "norm_across_heads"):
+        return None
+    norm, rope = _sglang("layernorm.norm").rmsnorm, _sglang("attention.rope").apply_rope_inplace
+    if op == "qk_norm_rope":
+        q, k = a.q.flatten(1), a.k.flatten(1)
+        turn = partial(rope, a.q, a.k, a.cos_sin_cache, a.positions, is_neox=False)
+        return _in_turn(partial(norm, q, a.q_weight, q, EPS), partial(norm, k, a.k_weight, k, EPS), turn)
+    compressed, key = a.latent.split([512, 64], dim=1)
+    return _in_turn(
+        partial(norm, compressed, a.weight, compressed, EPS),
+        partial(rope, a.q_pe, key[:, None], a.cos_sin_cache, a.positions, is_neox=False),
+        partial(_sglang("kvcache.set_mla_kv_buffer").set_mla_kv_buffer, a.cache, a.slots, compressed, key),
+    )
+
+
 def sglang_two_kernels(op: str, a: Any) -> Call | None:
+    if op == "fused_add_rmsnorm_quant" and a.scale is None:
+        quantize = _sglang("quantization.per_token_group_quant").per_token_group_quant
+        norm = partial(_sglang("layernorm.norm").fused_add_rmsnorm, a.input, a.residual, a.weight, EPS)
+        return _in_turn(norm, partial(quantize, a.input, a.out, a.scale_out, a.group_size))
     if not (t := _as_table_op(op, a)):
         return None
     norm = partial(_sglang("layernorm.norm").fused_inplace_qknorm, t.q, t.k, t.q_weight, t.k_weight, EPS)
@@ -85,7 +129,7 @@ def sglang_two_kernels(op: str, a: Any) -> Call | None:
     if hasattr(t, "v"):
         store = (t.v, t.k_cache.flatten(1), t.v_cache.flatten(1), t.cos_sin_cache, t.positions, t.slots)
         rope = partial(_sglang("attention.rope").apply_rope_inplace_with_kvcache, t.q, t.k, *store, is_neox=True)
-    return lambda: (norm(), rope())
+    return _in_turn(norm, rope)
 
 
 def flashinfer(op: str, a: Any) -> Call | None:
@@ -101,6 +145,10 @@ def flashinfer(op: str, a: Any) -> Call | None:
         return partial(
             find("norm"), a.out, *((a.input, a.residual) if "add" in op else (a.input,)), a.weight, a.scale, EPS
         )
+    if op == "fused_add_rmsnorm_quant":  # it also writes the bfloat16 norm, and takes the padded scales transposed
+        scales = a.scale_out.as_strided((a.scale_out.shape[1], a.scale_out.stride(1)), (a.scale_out.stride(1), 1))
+        fused = find("norm", "fused_add_rmsnorm_fp8_block_quant")
+        return _in_turn(partial(fused, a.out, scales, torch.empty_like(a.input), a.input, a.residual, a.weight, EPS))
     # With an unaligned half its loads fault, which would end the CUDA context.
     if op.endswith("_and_mul") and a.out.shape[-1] % 8 == 0:
         return partial(find("activation"), a.input, a.out)
@@ -110,84 +158,13 @@ def flashinfer(op: str, a: Any) -> Call | None:
     return None
 
 
-def _rms(x: Tensor, weight: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], weight, EPS)
-
-
-def _add_rms(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
-    return _rms(residual.add_(x), weight)
-
-
-def _quantize(y: Tensor, scale: Tensor | None, scale_out: Tensor | None) -> Tensor:
-    y = y.float()
-    if scale is None:
-        scale = scale_out.copy_(y.abs().amax(-1, keepdim=True) / 448)
-    return (y / scale).clamp(-448, 448).to(FLOAT8)
-
-
-def _quantize_groups(y: Tensor, scale_out: Tensor) -> Tensor:
-    return _quantize(y.unflatten(-1, (scale_out.shape[-1], -1)), None, scale_out[..., None]).flatten(-2)
-
-
-def _gate(x: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-    gate, up = x.chunk(2, dim=-1)
-    return activation(gate) * up
-
-
-def _rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return (x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]).to(x.dtype)
-
-
-def _rotate_adjacent(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    even, odd, cos, sin = x[..., 0::2], x[..., 1::2], cos[:, None], sin[:, None]
-    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2).to(x.dtype)
-
-
-def _rotate_in_place(positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor) -> None:
-    cos, sin = (half.repeat(1, 2) for half in cos_sin_cache[positions].chunk(2, dim=-1))
-    query.copy_(_rotate_halves(query, cos, sin))
-    key.copy_(_rotate_halves(key, cos, sin))
-
-
-# As a model's author would write them. Their parameters name the arguments they take.
-_IN_TORCH: dict[str, Callable[..., Any]] = {
-    "rmsnorm": lambda input, weight: _rms(input, weight),
-    "gemma_rmsnorm": lambda input, weight: _rms(input, 1 + weight),
-    "fused_add_rmsnorm": lambda input, residual, weight: _add_rms(input, residual, weight),
-    "gemma_fused_add_rmsnorm": lambda input, residual, weight: _add_rms(input, residual, 1 + weight),
-    "rmsnorm_quant": lambda input, weight, scale, scale_out: _quantize(_rms(input, weight), scale, scale_out),
-    "silu_and_mul": lambda input: _gate(input, F.silu),
-    "gelu_and_mul": lambda input: _gate(input, F.gelu),
-    "gelu_tanh_and_mul": lambda input: _gate(input, lambda x: F.gelu(x, approximate="tanh")),
-    "gelu_quick": lambda input: input * torch.sigmoid(1.702 * input),
-    "rotary_embedding": _rotate_in_place,
-    "apply_rotary_embedding": _rotate_adjacent,
-    "apply_rotary_emb": _rotate_halves,
-    "quantize_fp8": lambda input, scale_out: _quantize_groups(input, scale_out),
-    "silu_and_mul_quant": lambda input, scale_out: _quantize_groups(_gate(input, F.silu), scale_out),
-    "concat_mla_k": lambda k_nope, k_rope: torch.cat([k_nope, k_rope.expand(-1, k_nope.shape[1], -1)], dim=-1),
-    "concat_mla_absorb_q": lambda a, b: torch.cat([a, b], dim=-1),
-    "copy_to_gpu_no_ce": lambda input, output: output.copy_(input, non_blocking=True),
-}
-
-
-@functools.cache
-def _compiled(op: str) -> Callable[..., Any]:
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
-    return torch.compile(_IN_TORCH[op], dynamic=False, fullgraph=True, options={"compile_threads": 1})
-
-
-def in_torch(op: str, a: Any, *, compiled: bool = False) -> Call | None:
-    if op not in _IN_TORCH or (compiled and op == "copy_to_gpu_no_ce"):
-        return None
-    code = _IN_TORCH[op].__code__
-    arguments = [getattr(a, name) for name in code.co_varnames[: code.co_argcount]]
-    return partial(_compiled(op) if compiled else _IN_TORCH[op], *arguments)
-
-
 _ADAPTERS: dict[str, dict[str, Callable[[str, Any], Call | None]]] = {
-    "sglang": {"SGLang": sglang, "SGLang table": sglang_table, "SGLang 2 kernels": sglang_two_kernels},
+    "sglang": {
+        "SGLang": sglang,
+        "SGLang table": sglang_table,
+        "SGLang 2 kernels": sglang_two_kernels,
+        "SGLang 3 kernels": sglang_three_kernels,
+    },
     "flashinfer": {"FlashInfer": flashinfer},
     "torch": {"torch": in_torch},
     "compile": {"torch.compile": partial(in_torch, compiled=True)},
@@ -206,6 +183,9 @@ def bind(implementation: str, case: Case, arguments: Arguments) -> Call | None:
     if implementation == OURS:
         return case.bind(arguments)
     if implementation == baseline.NAME:
-        return case.bind(arguments, baseline.package()) if hasattr(baseline.package(), case.op) else None
+        try:
+            return case.bind(arguments, baseline.package())
+        except (AttributeError, TypeError):  # it lacks the op, or a keyword
+            return None
     adapter = next(group[implementation] for group in _ADAPTERS.values() if implementation in group)
     return adapter(case.op, SimpleNamespace(**arguments))

@@ -33,7 +33,7 @@ def _error(got: Tensor, wanted: Tensor) -> float:
     return (squares[0] / squares[1]).sqrt().item()
 
 
-def _objection(implementation: str, case: Case, tokens: int, wanted: list[Tensor]) -> str | None:
+def objection(implementation: str, case: Case, tokens: int, wanted: list[Tensor]) -> str | None:
     """Why this implementation is not timed: "" if it has no such op."""
     arguments = seeded(case, tokens)
     try:
@@ -47,6 +47,8 @@ def _objection(implementation: str, case: Case, tokens: int, wanted: list[Tensor
         results[0].flatten(1)[:, : returned.shape[1]] = returned
     elif isinstance(returned, Tensor):
         results[0] = returned
+    elif isinstance(returned, tuple) and case.op == "fused_add_layernorm":
+        results = list(returned)
     for got, expected in zip(results, wanted, strict=True):
         if not (error := _error(got, expected)) < (0.04 if got.dtype == FLOAT8 else 0.01):
             return f"wrong result, relative error {error:.2g}"
@@ -76,7 +78,7 @@ def _new_shape_microseconds(case: Case) -> float:
 def _measure_point(case: Case, tokens: int, implementations: list[str], record: dict[str, Any]) -> None:
     arguments = seeded(case, tokens)
     case.bind(arguments, jk.reference)()
-    objections = {name: _objection(name, case, tokens, case.results(arguments)) for name in implementations}
+    objections = {name: objection(name, case, tokens, case.results(arguments)) for name in implementations}
     record["not_timed"].update({f"{name} at {tokens}": why for name, why in objections.items() if why})
     moved = case.bytes_per_token * tokens
     sets = [case.make(tokens) for _ in range(timing.buffer_sets(moved))]

@@ -1,4 +1,4 @@
-// RMSNorm and rotation of Q and K heads, in place.
+// RMSNorm and rotation of Q and K heads.
 //
 // A row of threads takes kHeads heads of one token and issues all its loads before it uses any, so
 // that enough bytes are in flight. The angles and weights then serve all of those heads.
@@ -11,8 +11,9 @@
 
 namespace jk {
 
-// A kernel constructs this, calls wait_for_inputs() and load(), then finish() with its angles.
-template <class T, int kHeadDim, bool kInterleave, int kHeads, bool kAligned>
+// A kernel constructs this, calls wait_for_inputs() and load(), then finish() with its angles. With kAcross the norm
+// is over all heads, each has weights of its own, and a group may have no heads; it then calls finish_across().
+template <class T, int kHeadDim, bool kInterleave, int kHeads, bool kAligned, bool kAcross = false>
 class QkThread {
   static constexpr int kLanes = HeadLayout(kHeadDim).lanes;
 
@@ -28,21 +29,31 @@ class QkThread {
 
   static __device__ __forceinline__ u32 number() { return blockIdx.x * blockDim.y + threadIdx.y; }
 
-  __device__ __forceinline__ explicit QkThread(const QkParams& p) : group(find_group<kHeads>(p.grid, number())), p_(p) {
+  __device__ __forceinline__ explicit QkThread(const QkParams& p, int v_pairs = kHeadDim / 2)
+      : group(find_group<kHeads>(p.grid, number())), p_(p) {
     const int first = threadIdx.x * P;
     run = {first, p.rotary_pairs, kHeadDim / 2, kLanes * P == kHeadDim / 2 || first < kHeadDim / 2};
+    if (v_pairs != kHeadDim / 2 && group.part == 2) run = {first, 0, v_pairs, first < v_pairs};
     const HeadTensor& tensor = p.part[group.part];
     heads = tensor.heads - group.first_head;
+    if constexpr (kAcross) run = run.only_if(heads > 0);
     position_address = group.address(p.positions);
-    at_ = run.in<kInterleave>(group.address(tensor), sizeof(T));
-    head_stride_ = tensor.head_stride;
+    to_ = at_ = run.in<kInterleave>(group.address(tensor), sizeof(T));
+    to_stride_ = head_stride_ = tensor.head_stride;
     const char* const weight = p.norm.weight[group.part];
     has_weight_ = weight;
     weight_f32_ = p.norm.weight_f32[group.part];
     weight_at_ = run.in<kInterleave>(weight, value_size<T>(weight_f32_));
+    if constexpr (kAcross) weight_at_ = weight_at_ + group.first_head * weight_head_bytes();
     weight_offset_ = has_weight_ ? p.norm.weight_offset : 1.0f;
     hoist_above_pdl_wait(position_address, at_.side[0], at_.side[1], weight_at_.side[0], weight_at_.side[1],
                          weight_offset_, heads);
+  }
+
+  // Instead of in place.
+  __device__ __forceinline__ void write_to(const HeadTensor& out) {
+    to_ = run.in<kInterleave>(group.address(out), sizeof(T));
+    to_stride_ = out.head_stride;
   }
 
   __device__ __forceinline__ void load() {
@@ -55,46 +66,81 @@ class QkThread {
   // the weights folded into the rotation: registers and instructions are what limit this kernel.
   template <class Also>
   __device__ __forceinline__ void finish(const Rotation<P>& rotation, bool norm, Also also) {
-    const PairValues<P> weight = weight_.values();
-    PairValues<P> own, other;  // what a result takes of the value on its side, and on the other
-#pragma unroll
-    for (int i = 0; i < P; ++i) {
-      const float a = weight.side[0][i] + weight_offset_, b = weight.side[1][i] + weight_offset_;
-      const float cos = turns(i) ? rotation.cos.side[0][i] : 1.0f, sin = rotation.sin.side[0][i];
-      own.side[0][i] = a * cos, other.side[0][i] = -b * sin;
-      own.side[1][i] = b * cos, other.side[1][i] = a * sin;
-    }
+    const Mix mix = fold_weights(rotation);
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       if (h > 0 && h >= heads) return;
       const PairValues<P> x = loaded[h].values();
-      const float normalizer = inverse_rms(x), scale = norm ? normalizer : 1.0f;
-      PairValues<P> y;
+      const float squares = reduce_lanes(sum_of_squares(x), kLanes, Sum{});
+      const float normalizer = ptx::rsqrt(fmaf(squares, 1.0f / kHeadDim, p_.norm.eps));
+      also(h, store(h, x, mix, norm ? normalizer : 1.0f));
+    }
+  }
+
+  // `sum` adds over the block.
+  template <class Reduction, class Also>
+  __device__ __forceinline__ void finish_across(const Rotation<P>& rotation, const Reduction& sum, float inverse_width,
+                                                Also also) {
+    float squares = 0;
 #pragma unroll
-      for (int n = 0; n < 2 * P; ++n) {
-        const int side = n / P, i = n % P;
-        y.side[side][i] =
-            scale * ptx::fma_if(turns(i), x.side[!side][i], other.side[side][i], x.side[side][i] * own.side[side][i]);
-      }
-      Loaded::rounded(y).store(at_ + h * head_stride_, run);
-      also(h, y);
+    for (int h = 0; h < kHeads; ++h) squares += sum_of_squares(loaded[h].values());
+    const float normalizer = ptx::rsqrt(fmaf(sum(squares), inverse_width, p_.norm.eps));
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) {
+      if (h > 0 && h >= heads) return;
+      const Mix mix = fold_weights(rotation);
+      if (h + 1 < kHeads)
+        weight_.load(weight_at_ + (h + 1) * weight_head_bytes(), run_of(h + 1).only_if(has_weight_), weight_f32_);
+      also(h, store(h, loaded[h].values(), mix, normalizer));
     }
   }
 
  private:
+  // What a result takes of the value on its side of the pair, and of that on the other.
+  struct Mix {
+    PairValues<P> own, other;
+  };
+
+  __device__ __forceinline__ Mix fold_weights(const Rotation<P>& rotation) const {
+    const PairValues<P> weight = weight_.values();
+    Mix mix;
+#pragma unroll
+    for (int i = 0; i < P; ++i) {
+      const float a = weight.side[0][i] + weight_offset_, b = weight.side[1][i] + weight_offset_;
+      const float cos = turns(i) ? rotation.cos.side[0][i] : 1.0f, sin = rotation.sin.side[0][i];
+      mix.own.side[0][i] = a * cos, mix.other.side[0][i] = -b * sin;
+      mix.own.side[1][i] = b * cos, mix.other.side[1][i] = a * sin;
+    }
+    return mix;
+  }
+
+  // Returns the values unrounded.
+  __device__ __forceinline__ PairValues<P> store(int h, const PairValues<P>& x, const Mix& mix, float scale) const {
+    PairValues<P> y;
+#pragma unroll
+    for (int n = 0; n < 2 * P; ++n) {
+      const int side = n / P, i = n % P;
+      y.side[side][i] = scale * ptx::fma_if(turns(i), x.side[!side][i], mix.other.side[side][i],
+                                            x.side[side][i] * mix.own.side[side][i]);
+    }
+    Loaded::rounded(y).store(to_ + h * to_stride_, run);
+    return y;
+  }
+
+  __device__ __forceinline__ u32 weight_head_bytes() const { return kHeadDim * value_size<T>(weight_f32_); }
   __device__ __forceinline__ PairRun run_of(int h) const { return run.only_if(h == 0 || h < heads); }
   __device__ __forceinline__ bool turns(int i) const { return run.turns(kAligned ? 0 : i); }
 
-  __device__ __forceinline__ float inverse_rms(const PairValues<P>& x) const {
+  static __device__ __forceinline__ float sum_of_squares(const PairValues<P>& x) {
     float squares[2] = {};
 #pragma unroll
     for (int n = 0; n < 2 * P; ++n) squares[n / P] = fmaf(x.side[n / P][n % P], x.side[n / P][n % P], squares[n / P]);
-    return ptx::rsqrt(fmaf(reduce_lanes(squares[0] + squares[1], kLanes, Sum{}), 1.0f / kHeadDim, p_.norm.eps));
+    return squares[0] + squares[1];
   }
 
   const QkParams& p_;
-  Cursor at_, weight_at_;
-  i64 head_stride_;
+  Cursor at_, to_, weight_at_;
+  i64 head_stride_, to_stride_;
   Loaded weight_;
   bool has_weight_, weight_f32_;
   float weight_offset_;

@@ -38,24 +38,24 @@ __device__ __forceinline__ float reduce_shared(int address, Op op) {
   return of_four[0];
 }
 
-// One reduction over threadIdx.x, once in a kernel for each Op. blockDim.x is a power of two up to a
-// warp, or up to kMaxWarps whole warps with blockDim.y == 1. Construct it before wait_for_inputs().
-template <class Op, int kMaxWarps>
+// One reduction over threadIdx.x, or with kWholeBlock also over threadIdx.y, once in a kernel for each Op. Its threads
+// are a power of two up to a warp, or a whole block of up to kMaxWarps warps. Construct it before wait_for_inputs().
+template <class Op, int kMaxWarps, bool kWholeBlock = false>
 class RowReduction {
  public:
   __device__ __forceinline__ explicit RowReduction(bool needed = true) {
     if (!needed) return;
     alignas(16) __shared__ float of_warp[kMaxWarps];
-    if (blockDim.x > kWarp && threadIdx.x >= blockDim.x / kWarp && threadIdx.x < kMaxWarps) of_warp[threadIdx.x] = 0;
+    if (threads() > kWarp && thread() >= threads() / kWarp && thread() < kMaxWarps) of_warp[thread()] = 0;
     // Opaque, or the compiler would work these addresses out again in the middle of the reduction.
     all_ = ptx::opaque(u32(__cvta_generic_to_shared(of_warp)));
-    mine_ = threadIdx.x % kWarp ? -1 : all_ + int(threadIdx.x / kWarp * 4);
+    mine_ = thread() % kWarp ? -1 : all_ + int(thread() / kWarp * 4);
   }
 
   __device__ __forceinline__ int address() const { return mine_; }
 
   __device__ __forceinline__ float operator()(float value) const {
-    if (blockDim.x <= kWarp) return reduce_lanes(value, blockDim.x, Op{});
+    if (threads() <= kWarp) return reduce_lanes(value, threads(), Op{});
     value = reduce_lanes(value, kWarp, Op{});
     if (mine_ >= 0) *static_cast<float*>(__cvta_shared_to_generic(mine_)) = value;
     __syncthreads();
@@ -63,6 +63,11 @@ class RowReduction {
   }
 
  private:
+  static __device__ __forceinline__ u32 thread() {
+    return kWholeBlock ? threadIdx.y * blockDim.x + threadIdx.x : threadIdx.x;
+  }
+  static __device__ __forceinline__ u32 threads() { return kWholeBlock ? blockDim.y * blockDim.x : blockDim.x; }
+
   int all_, mine_;  // in shared memory
 };
 

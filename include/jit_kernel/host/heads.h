@@ -41,6 +41,11 @@ struct Tokens {
   i64 count() const { return batches * per_batch; }
 };
 
+// A store into caches with these pages. The caller adds the caches and their scales.
+inline KvStore as_slots(const Tensor& slots, Tokens pages) {
+  return {as_indices(slots), u64(pages.count()), make_divisor<u32>(pages.count() ? pages.per_batch : 1)};
+}
+
 inline HeadGrid make_grid(Tokens tokens, int heads_per_group, int q_heads, int k_heads, int v_heads) {
   const u32 k_begin = ceil_div(q_heads, heads_per_group);
   const u32 v_begin = k_begin + ceil_div(k_heads, heads_per_group);

@@ -1,6 +1,7 @@
 // Describes the rows of strided tensors to a kernel.
 #pragma once
 
+#include <jit_kernel/float8_scales.h>
 #include <jit_kernel/host/entry.h>
 #include <jit_kernel/host/tensor.h>
 
@@ -10,6 +11,12 @@ namespace jk {
 inline i64 striped_chunks(i64 width, int n) {
   const i64 rest = width % (kWarp * n);
   return width / (kWarp * n) * kWarp + (rest < kWarp ? rest : kWarp);
+}
+
+// Of the scales that a kernel computes for rows of `width` values. Empty for None.
+inline ScaleLayout as_scale_layout(const Tensor& scales, int width, OptionalInt group_size) {
+  if (!scales) return {};
+  return {scales.stride(-1), group_size.given ? int(width / group_size.value) : 1, scales.is<int>()};
 }
 
 // Calls `run()` with `map` set to the rows of the tensors. The first one, which has rows, gives the
@@ -25,7 +32,8 @@ void for_rows(const Tensor* const (&tensors)[N], RowMap<N>& map, Run run) {
     auto& dim = dims[count];
     bool merges = count > 0;
     for (int t = 0; t < N; ++t) {
-      dim.stride[t] = *tensors[t] ? tensors[t]->stride(d) : 0;
+      const int from_end = d - tensors[0]->ndim;
+      dim.stride[t] = tensors[t]->ndim >= -from_end ? tensors[t]->stride(from_end) : 0;
       merges = merges && dim.stride[t] == dims[count - 1].stride[t] * i64(dims[count - 1].size.value);
     }
     if (merges) {

@@ -69,6 +69,7 @@ class Launcher {
  protected:
   // What the device code sees as JIT_<name>.
   int macro(const char* name) const { return macros_.integer(name); }
+  bool macro_is(const char* name, const char* word) const { return !__builtin_strcmp(macros_.text(name), word); }
 
   // The entry point JK_NAME(suffix).
   Entry entry(const char* suffix) const {

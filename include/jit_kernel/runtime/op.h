@@ -63,6 +63,8 @@ class Op {
         known_(settings.integer("fewest_tokens"), settings.integer("most_tokens")) {
     PyObject *const places = settings.object("places"), *const fixed = settings.object("fixed");
     JK_REQUIRE(count_ <= kMaxArguments && PyTuple_Size(places) <= kMaxArguments);
+    for (long i = 0; i < count_; ++i)
+      stand_ins_[i] = PyLong_AsLongLong(PyTuple_GetItem(settings.object("stand_ins"), i));
     for (long i = 0; i < PyTuple_Size(places); ++i) {
       Field& field = fields_.emplace_back(Field{PyLong_AsLongLong(PyTuple_GetItem(places, i)), {}});
       JK_REQUIRE(Call::read_scalar(PyTuple_GetItem(fixed, i), field.fixed));
@@ -116,7 +118,8 @@ class Op {
     if (!launcher) return false;
     launch(*launcher, call);
     for (u64 outputs = written_; outputs; outputs &= outputs - 1) {
-      if (PyObject* const output = args[std::countr_zero(outputs)]; output != Py_None) torch->bump_version(output);
+      const int i = std::countr_zero(outputs);
+      if (args[i] != Py_None && (stand_ins_[i] < 0 || args[stand_ins_[i]] == Py_None)) torch->bump_version(args[i]);
     }
     return true;
   }
@@ -135,6 +138,7 @@ class Op {
   const long count_;
   const u64 written_;  // a bit for each argument
   PyObject *const call_in_python_, *const run_in_python_;
+  int stand_ins_[kMaxArguments];  // for each argument, the one that is written instead if it is given, or -1
   std::vector<Field> fields_;
   KnownCalls known_;
 };

@@ -1,4 +1,4 @@
-// Activations, alone or as a gate on the second half of the row.
+// Activations, alone or as a gate on the second half of the row or on another tensor.
 #include <jit_kernel/device/activate.cuh>
 #include <jit_kernel/device/chunk.cuh>
 #include <jit_kernel/device/entry.cuh>
@@ -11,12 +11,14 @@ namespace jk {
 using T = JIT_DTYPE;
 constexpr Function kFunction = Function::JIT_FUNCTION;
 constexpr bool kGated = JIT_GATED;
-constexpr int kBlock = ActivationParams::kBlock;
+constexpr int kBlock = kActivationBlock;
+using Joined = ActivationParams<2>;
+using Apart = ActivationParams<3>;
 
 // A thread has kCount chunks of N values. Chunks are numbered through all rows, so that a dense output is
 // written in whole sectors whatever its width.
-template <int N, int kCount, bool kAligned = true>
-__device__ __forceinline__ void activation(const ActivationParams& p) {
+template <int N, int kCount, bool kAligned = true, int kTensors>
+__device__ __forceinline__ void activation(const ActivationParams<kTensors>& p) {
   const char *gates[kCount], *ups[kCount];
   char* out[kCount];
   Span span[kCount];
@@ -24,11 +26,11 @@ __device__ __forceinline__ void activation(const ActivationParams& p) {
   for (int c = 0; c < kCount; ++c) {
     const auto [number, chunk] = divide((u64(blockIdx.x) * kCount + c) * kBlock + threadIdx.x, p.chunks);
     if (c == 0 && number >= p.rows.count) return;
-    const Row<2> row = find_row(p.rows, number);
+    const Row<kTensors> row = find_row(p.rows, number);
     const i64 start = kAligned ? chunk * N : striped_start<N>(chunk);
     span[c] = kAligned ? Span{c == 0 || number < p.rows.count} : Span{int(min(p.width - start, i64(kWarp * N))), kWarp};
     gates[c] = row.of[0] + start * sizeof(T);
-    ups[c] = gates[c] + p.width * sizeof(T);
+    ups[c] = kTensors == 3 ? row.of[kTensors - 1] + start * sizeof(T) : gates[c] + p.width * sizeof(T);
     out[c] = row.of[1] + start * sizeof(T);
     hoist_above_pdl_wait(gates[c], ups[c], out[c], span[c].room);
   }
@@ -52,11 +54,13 @@ __device__ __forceinline__ void activation(const ActivationParams& p) {
   }
 }
 
-JK_KERNEL(JK_NAME(by_16), ActivationParams, kBlock, activation<kVector<T>, 1>)
-JK_KERNEL(JK_NAME(by_8), ActivationParams, kBlock, if constexpr (kGated) activation<kVector<T> / 2, 1>)
-JK_KERNEL(JK_NAME(by_8_twice), ActivationParams, kBlock, activation<kVector<T> / 2, 2>)
-JK_KERNEL(JK_NAME(by_4_twice), ActivationParams, kBlock, activation<kVector<T> / 4, 2>)
+JK_KERNEL(JK_NAME(by_16), Joined, kBlock, activation<kVector<T>, 1>)
+JK_KERNEL(JK_NAME(by_8), Joined, kBlock, if constexpr (kGated) activation<kVector<T> / 2, 1>)
+JK_KERNEL(JK_NAME(by_8_twice), Joined, kBlock, activation<kVector<T> / 2, 2>)
+JK_KERNEL(JK_NAME(by_4_twice), Joined, kBlock, activation<kVector<T> / 4, 2>)
 // Wider values always suit 4-byte accesses.
-JK_KERNEL(JK_NAME(unaligned), ActivationParams, kBlock, if constexpr (sizeof(T) < 4) activation<kVector<T>, 1, false>)
+JK_KERNEL(JK_NAME(unaligned), Joined, kBlock, if constexpr (sizeof(T) < 4) activation<kVector<T>, 1, false>)
+JK_KERNEL(JK_NAME(apart), Apart, kBlock, if constexpr (kGated) activation<kVector<T>, 1>)
+JK_KERNEL(JK_NAME(apart_unaligned), Apart, kBlock, if constexpr (kGated) activation<kVector<T>, 1, false>)
 
 }  // namespace jk

@@ -9,15 +9,12 @@ class Activation : public runtime::Launcher {
  public:
   using Launcher::Launcher;
 
-  void run(const Target& target, const Tensor& input, const Tensor& out, Pdl pdl) {
+  void run(const Target& target, const Tensor& input, const Tensor& out, Pdl pdl, const Tensor& up) {
     if (out.numel() == 0) return;
-    const i64 width = out.size(-1), bytes = width * out.itemsize();
-    Access& access = choose(input.row_address_bits() | out.row_address_bits() | bytes);
-    const i64 chunks = access.bytes ? bytes / access.bytes : striped_chunks(width, 16 / out.itemsize());
-    ActivationParams p{width, make_divisor<u64>(chunks)};
-    for_rows({&input, &out}, p.rows, [&] {
-      launch(access.entry, target, {ceil_div(p.rows.count * chunks, p.kBlock * access.chunks), p.kBlock}, p, pdl);
-    });
+    const u64 address_bits = input.row_address_bits() | out.row_address_bits() | out.size(-1) * out.itemsize();
+    if (!up) return launch_on({&input, &out}, choose(address_bits), target, pdl);
+    launch_on({&input, &out, &up}, (address_bits | up.row_address_bits()) % 16 ? apart_unaligned_ : apart_, target,
+              pdl);
   }
 
  private:
@@ -26,6 +23,17 @@ class Activation : public runtime::Launcher {
     int bytes;   // in one access; 0 for striped values
     int chunks;  // for each thread
   };
+
+  template <int kTensors>
+  static void launch_on(const Tensor* const (&tensors)[kTensors], Access& access, const Target& target, Pdl pdl) {
+    const i64 width = tensors[1]->size(-1), itemsize = tensors[1]->itemsize();
+    const i64 chunks = access.bytes ? width * itemsize / access.bytes : striped_chunks(width, 16 / itemsize);
+    ActivationParams<kTensors> p{width, make_divisor<u64>(chunks)};
+    for_rows(tensors, p.rows, [&] {
+      const i64 blocks = ceil_div(p.rows.count * chunks, kActivationBlock * access.chunks);
+      launch(access.entry, target, {blocks, kActivationBlock}, p, pdl);
+    });
+  }
 
   // `address_bits` are those of all rows' starts and ends.
   Access& choose(u64 address_bits) {
@@ -37,6 +45,7 @@ class Activation : public runtime::Launcher {
   const bool prefers_8_bytes_ = macro("GATED") && !has_fast_memory();
   Access by_16_{entry("by_16"), 16, 1}, by_8_{entry("by_8"), 8, 1}, by_8_twice_{entry("by_8_twice"), 8, 2};
   Access by_4_twice_{entry("by_4_twice"), 4, 2}, unaligned_{entry("unaligned"), 0, 1};
+  Access apart_{entry("apart"), 16, 1}, apart_unaligned_{entry("apart_unaligned"), 0, 1};
 };
 
 JK_LAUNCHER(Activation)

@@ -4,12 +4,13 @@
 
 namespace jk {
 
-struct ActivationParams {
-  static constexpr int kBlock = 256;
+constexpr int kActivationBlock = 256;
 
-  i64 width;            // of the output
-  Divisor<u64> chunks;  // in a row
-  RowMap<2> rows;       // input, output
+template <int kTensors>
+struct ActivationParams {
+  i64 width;              // of the output
+  Divisor<u64> chunks;    // in a row
+  RowMap<kTensors> rows;  // input, output, and `up` if that is not the input's second half
 };
 
 }  // namespace jk

@@ -4,6 +4,9 @@
 
 namespace jk {
 
+// For a norm across heads, one block has all of a token's Q or K.
+constexpr int kMaxPartBlock = 512;
+
 struct QkRopeParams {
   QkParams qk;
   bool norm;
@@ -11,6 +14,11 @@ struct QkRopeParams {
   AngleTable table;
   IndexTensor axis_map;  // per pair, by token_stride; null data for positions with one axis
   KvStore store;
+
+  // The basic variants read none of these.
+  HeadTensor out[2];
+  int v_pairs;             // half of V's head size
+  float inverse_width[2];  // of Q and K, for a norm across their heads
 };
 
 }  // namespace jk

@@ -19,11 +19,8 @@ class Quantize : public runtime::Launcher {
     if (out.numel() == 0 && (!scale_out || scale_out.numel() == 0)) return;
     const int width = out.size(-1), chunks = std::max<i64>(ceil_div(width, kValues), 1);
     QuantizeParams p{.scale = scale.data, .width = width, .chunks = make_divisor<u64>(chunks)};
-    if (scale_out) p.scales = {scale_out.stride(-1), 1, scale_out.is<int>()};
-    if (group_size.given) {
-      p.group_shift = std::countr_zero(u64(group_size.value / kValues));
-      p.scales.groups = width / group_size.value;
-    }
+    p.scales = as_scale_layout(scale_out, width, group_size);
+    if (group_size.given) p.group_shift = std::countr_zero(u64(group_size.value / kValues));
     const bool aligned = width % kValues == 0 && input.is_aligned(kValues) && out.is_aligned(kValues);
     for_rows({&input, &out, &scale_out}, p.rows, [&] {
       if (scale_out && !group_size.given) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <jit_kernel/types.h>
+#include <jit_kernel/float8_scales.h>
 
 namespace jk {
 
@@ -10,17 +10,33 @@ constexpr int kMaxThreadsWithoutCluster = 128;
 // The data-centre chips.
 JK_HOST_DEVICE constexpr bool has_clusters(int arch) { return arch >= 90 && arch < 110; }
 
-enum NormTensor { kInput, kOutput, kResidual, kRowScale };
+// The basic variants have only the first kBasicTensors.
+enum NormTensor { kInput, kOutput, kResidual, kFloat8Scales, kResidualOut, kGate, kScale, kShift, kNormOut };
+constexpr int kBasicTensors = kResidualOut, kAllTensors = kNormOut + 1;
 
+// The operands that hold floats where the input does not.
+struct Float32Operands {
+  bool weight, bias, residual, gate, scale, shift;
+
+  JK_HOST_DEVICE bool any() const { return weight || bias || residual || gate || scale || shift; }
+};
+
+template <int kTensors>
 struct NormParams {
   const char* weight;
-  const char* scale;  // of the float8 output; null to compute one per row
+  const char* scale;  // of the float8 output; null to compute scales
   int width;
   int chunks;
   int threads;  // of a row
   float inverse_width, eps, weight_offset;
-  bool weight_f32;
-  RowMap<4> rows;
+  Float32Operands f32;
+  RowMap<kTensors> rows;
+
+  // The basic variants read none of these.
+  const char* bias;
+  ScaleLayout scales;
+  int group_shift;  // log2 of the chunks that share a scale; 0 if the whole row does
+  bool sigmoid;     // is the gate's activation, not SiLU
 };
 
 }  // namespace jk

@@ -56,7 +56,7 @@ struct RotaryByToken : Rotary {
 
   void run(const Target& target, const Tensor& x, const Tensor& cos, const Tensor& sin, const Tensor& out, Pdl pdl,
            bool, bool) {
-    const int lead = x.ndim - 2, row_dim = cos.ndim == 4;
+    const int lead = x.ndim - 2, row_dim = cos.ndim > 2;
     const i64 dim = x.size(-1);
     RotaryParams p{
         .table = {cos.data, sin.data, cos.stride(row_dim), sin.stride(row_dim), cos.size(row_dim), cos.is<float>()},
@@ -68,7 +68,26 @@ struct RotaryByToken : Rotary {
     const int table_run = full_table ? run_ : kPairs;
     const bool aligned =
         x.is_aligned(run_) && out.is_aligned(run_) && cos.is_aligned(table_run) && sin.is_aligned(table_run);
-    rotate(target, p, Tokens(x, lead), aligned, full_table, pdl);
+    Tokens tokens(x, lead);
+    if (!row_dim || cos.size(0) == 1) return rotate(target, p, tokens, aligned, full_table, pdl);
+
+    // Each batch element has a table of its own. They make one long sequence where the strides allow, as they mostly
+    // do.
+    const i64 length = tokens.per_batch;
+    const auto joins = [&](const Tensor& tensor) {
+      return length == 1 || tensor.stride(0) == length * tensor.stride(1);
+    };
+    const bool joined = joins(x) && joins(out) && joins(cos) && joins(sin);
+    const int step_dim = length == 1 ? 0 : 1;
+    const i64 launches = joined ? 1 : tokens.batches;
+    tokens.per_batch = p.table.rows = joined ? tokens.count() : length, tokens.batches = 1;
+    p.in[0].token_stride = x.stride(step_dim), p.out[0].token_stride = out.stride(step_dim);
+    p.table.cos_stride = cos.stride(step_dim), p.table.sin_stride = sin.stride(step_dim);
+    for (i64 batch = 0; batch < launches; ++batch) {
+      rotate(target, p, tokens, aligned, full_table, pdl);
+      p.in[0].data += x.stride(0), p.out[0].data += out.stride(0);
+      p.table.cos += cos.stride(0), p.table.sin += sin.stride(0);
+    }
   }
 };
 

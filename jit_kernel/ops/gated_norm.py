@@ -1,0 +1,48 @@
+"""RMSNorm times an activated gate, as after linear attention."""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..jit.probes import probe
+from . import outputs
+from .norm_kernel import KERNEL, Norm, variant
+from .op import declare
+
+
+class GatedNorm(Norm):
+    may_be_same = (("out", "input"), ("out", "gate"))
+
+    def stages(self) -> str:
+        return "gated"
+
+    def normalized(self) -> Tensor:
+        assert self.gate is not None
+        gate = self.gate.float()
+        return super().normalized() * (gate.sigmoid() if self.sigmoid else gate * gate.sigmoid())
+
+
+_run = declare(
+    "gated_rmsnorm(Tensor input, Tensor gate, Tensor? weight, float eps, bool sigmoid, Tensor(a5!) out, "
+    "bool? enable_pdl)",
+    GatedNorm,
+    copies_inputs=True,
+)
+
+
+def gated_rmsnorm(
+    input: Tensor, gate: Tensor, weight: Tensor | None = None, eps: float = 1e-6,
+    *, activation: str = "silu", out: Tensor | None = None, enable_pdl: bool | None = None,
+) -> Tensor:  # fmt: skip
+    """`rmsnorm(input, weight) * activation(gate)`, where `activation` is "silu" or "sigmoid"."""
+    if activation not in ("silu", "sigmoid"):
+        raise ValueError(f"gated_rmsnorm: activation must be 'silu' or 'sigmoid', got {activation!r}")
+    out = outputs.like(input) if out is None else out
+    _run[is_dynamo_compiling()](input, gate, weight, eps, activation == "sigmoid", out, enable_pdl)
+    return out
+
+
+@probe
+def can_use_gated_rmsnorm(hidden_size: int, dtype: torch.dtype) -> None:
+    """Whether `gated_rmsnorm` runs on the current GPU."""
+    KERNEL.load(**variant(hidden_size, dtype, stages="gated"))

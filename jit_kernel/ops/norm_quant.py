@@ -1,0 +1,97 @@
+"""RMSNorm with a float8 result, alone or after a residual add."""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..jit.probes import probe
+from . import expect, float8, outputs
+from .norm_kernel import KERNEL, Norm, rms_stages, variant
+from .op import declare
+
+
+class QuantNorm(Norm):
+    quant, any_stride = True, ("scale_out",)
+
+    def stages(self) -> str:
+        exponents = self.scale_out is not None and self.scale_out.dtype == torch.int32
+        options = self.group_size or self.weight_offset or exponents or self.norm_out is not None
+        return rms_stages(bool(options) or self.weight is None or self.has_wider_residual())
+
+    def check(self) -> None:
+        super().check()
+        assert self.out is not None
+        float8.check_scales(self.out, self.scale, self.scale_out, self.group_size)
+        if self.norm_out is not None:
+            expect.like("norm_out", self.norm_out, "input", self.input)
+
+    def compute(self) -> None:
+        assert self.out is not None
+        float8.quantize(y := self.normalized(), self.out, self.scale, self.scale_out, self.group_size)
+        if self.norm_out is not None:
+            self.norm_out.copy_(y)
+
+
+_plain = declare(
+    "rmsnorm_quant(Tensor input, Tensor? weight, Tensor? scale, float eps, Tensor(a4!) out, Tensor(a5!)? scale_out, "
+    "bool? enable_pdl, int? group_size=None, float weight_offset=0.0, Tensor(a9!)? norm_out=None)",
+    QuantNorm,
+    copies_inputs=True,
+)
+_add = declare(
+    "fused_add_rmsnorm_quant(Tensor input, Tensor(a1!) residual, Tensor? weight, Tensor? scale, float eps, "
+    "Tensor(a5!) out, Tensor(a6!)? scale_out, bool? enable_pdl, int? group_size=None, float weight_offset=0.0, "
+    "Tensor(a10!)? norm_out=None)",
+    QuantNorm,
+)
+
+
+def rmsnorm_quant(
+    input: Tensor, weight: Tensor | None = None, scale: Tensor | None = None, eps: float = 1e-6,
+    *, out: Tensor | None = None, scale_out: Tensor | None = None, enable_pdl: bool | None = None,
+    group_size: int | None = None, scale_layout: str = "row", weight_offset: float = 0.0,
+    norm_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`quantize_fp8` of the unrounded `rmsnorm`, with the weight `weight_offset + weight`.
+
+    `norm_out` also receives the norm in the input's dtype.
+    """
+    out = outputs.like(input, expect.FLOAT8) if out is None else out
+    scales, scale_out = float8.scales_for("rmsnorm_quant", out, scale, scale_out, group_size, scale_layout)
+    _plain[is_dynamo_compiling()](
+        input, weight, scale, eps, out, scale_out, enable_pdl, group_size, weight_offset, norm_out
+    )
+    return out, scales
+
+
+def fused_add_rmsnorm_quant(
+    input: Tensor, residual: Tensor, weight: Tensor | None = None, scale: Tensor | None = None, eps: float = 1e-6,
+    *, out: Tensor | None = None, scale_out: Tensor | None = None, enable_pdl: bool | None = None,
+    group_size: int | None = None, scale_layout: str = "row", weight_offset: float = 0.0,
+    norm_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Store `input + residual` in `residual`, and return `rmsnorm_quant` of the unrounded sum. `input` is kept."""
+    out = outputs.like(input, expect.FLOAT8) if out is None else out
+    scales, scale_out = float8.scales_for("fused_add_rmsnorm_quant", out, scale, scale_out, group_size, scale_layout)
+    _add[is_dynamo_compiling()](
+        input, residual, weight, scale, eps, out, scale_out, enable_pdl, group_size, weight_offset, norm_out
+    )
+    return out, scales
+
+
+@probe
+def can_use_rmsnorm_quant(hidden_size: int, dtype: torch.dtype, *, extended: bool = False) -> None:
+    """Whether `rmsnorm_quant` runs on the current GPU.
+
+    `extended` is for calls with `weight=None`, `group_size`, "ue8m0" scales, `weight_offset` or `norm_out`.
+    """
+    KERNEL.load(**variant(hidden_size, dtype, quant=True, stages=rms_stages(extended)))
+
+
+@probe
+def can_use_fused_add_rmsnorm_quant(hidden_size: int, dtype: torch.dtype, *, extended: bool = False) -> None:
+    """Whether `fused_add_rmsnorm_quant` runs on the current GPU.
+
+    `extended` is for the same calls as in `can_use_rmsnorm_quant`, and for a wider residual.
+    """
+    KERNEL.load(**variant(hidden_size, dtype, add=True, quant=True, stages=rms_stages(extended)))
