@@ -9,6 +9,7 @@ _collecting = _gc.isenabled()
 _gc.disable()
 try:
     from .errors import CacheError, CompileError, JitKernelError, ToolchainError
+    from .integrations.patching import patch, unpatch
     from .jit.arguments import Launch
     from .jit.autotune import autotune
     from .jit.cache.store import add_readonly_cache
@@ -137,6 +138,7 @@ __all__ = [
     "layernorm",
     "load_jit",
     "mla_norm_rope_store",
+    "patch",
     "prewarm",
     "probe",
     "qk_norm_rope",
@@ -150,5 +152,6 @@ __all__ = [
     "silu_and_mul",
     "silu_and_mul_quant",
     "triton_one_pass_rms_norm",
+    "unpatch",
     "why_not",
 ]  # fmt: skip

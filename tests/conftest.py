@@ -60,6 +60,18 @@ def emulated(monkeypatch):
     return emulator.activate(monkeypatch)
 
 
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of a small pretrained model."""
+    pytest.importorskip("transformers", reason="needs transformers")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"SmolLM2 cannot be downloaded: {type(error).__name__}")
+
+
 def _device_fixture(*names):
     @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * (name == "cuda")) for name in names])
     def fixture(request):

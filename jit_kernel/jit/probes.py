@@ -17,7 +17,7 @@ P = ParamSpec("P")
 
 log = logging.getLogger("jit_kernel")
 
-_RETRY_AFTER_S = 30.0
+RETRY_AFTER_S = 30.0
 
 
 def probe(load: Callable[P, object]) -> Callable[P, bool]:
@@ -43,7 +43,7 @@ def probe(load: Callable[P, object]) -> Callable[P, bool]:
                 shown = [*map(repr, args), *(f"{keyword}={value!r}" for keyword, value in kwargs.items())]
                 log.warning("%s(%s) is False: %s", name, ", ".join(shown), error)
             known = str(error)
-            answers[key] = (known, time.monotonic() + _RETRY_AFTER_S if transient else math.inf)
+            answers[key] = (known, time.monotonic() + RETRY_AFTER_S if transient else math.inf)
         return known
 
     @constant_when_traced

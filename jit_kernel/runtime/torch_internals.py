@@ -81,6 +81,12 @@ def awaited(tensor: Tensor) -> Tensor:
     return tensor.trigger_wait() if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
 
 
+def is_watched(module: torch.nn.Module) -> bool:
+    """Whether calling it runs more than its class's forward: a hook, or what another library put in its place."""
+    everywhere = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
+    return bool(module._forward_hooks or module._forward_pre_hooks or everywhere or "forward" in vars(module))
+
+
 def _offset_of(words: list[tuple[int, int]], size: int) -> int:
     """The one offset within `size` bytes at which each address holds its word."""
     memories = [(struct.unpack(f"{size // 8}Q", ctypes.string_at(address, size)), word) for address, word in words]

@@ -5,8 +5,13 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel.ops.op import OPS
-from tools.bench import peers, speed
+from tools.bench import cases, in_a_layer, models, peers, report, speed
 from tools.bench.cases import CASES
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setattr(cases, "DEVICE", "cpu")
 
 
 def test_every_op_has_a_case():
@@ -16,6 +21,30 @@ def test_every_op_has_a_case():
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @torch.inference_mode()
 def test_ours_and_torch_pass_the_check(case):
-    case.bind(arguments := speed.seeded(case, 3), jk.reference)()
-    assert speed.objection(peers.OURS, case, 3, case.results(arguments)) is None
-    assert not speed.objection("torch", case, 3, case.results(arguments))
+    wanted = speed.expected(case, 3)
+    assert speed.objection(peers.OURS, case, 3, wanted) is None
+    assert not speed.objection("torch", case, 3, wanted)
+
+
+@pytest.mark.parametrize("name", in_a_layer.LAYER_CASES)
+def test_in_a_layer_the_product_writes_the_ops_input(name):
+    arguments = CASES[name].make(3)
+    in_a_layer.projection(arguments, 3).fill_(7)
+    assert (next(arguments[key] for key in ("input", "qkv", "q", "q_pe", "query") if key in arguments) == 7).all()
+
+
+@pytest.mark.parametrize("name", [models.GENERATE, models.PREFILL, *models.DIFFUSION_MODELS])
+@torch.no_grad()
+def test_a_model_of_the_benchmark_runs_patched(name):
+    pytest.importorskip("diffusers" if name in models.DIFFUSION_MODELS else "transformers", reason="needs its library")
+    model, call, steps = models.workload(name, "cpu", tiny=True)
+    assert "QK norm + RoPE" in str(jk.patch(model))
+    result = call()[0]
+    assert result.isfinite().all() and (steps == 1 or len(result) == 8 + steps)
+
+
+def test_the_report_of_layers_and_models():
+    layer = {tokens: {peers.OURS: 2.0, "SGLang": time} for tokens, time in (("1", 2.0), ("64", 8.0))}
+    model = {"stock": {"ms": 9, "first_call_s": 1}, "patched": {"ms": 3, "first_call_s": 2}}
+    text = report.markdown({"machine": {}, "layer": {"norm": layer}, "models": {"Flux": model}})
+    assert "|  | SGLang | 2.00 | 8.00 | 2.00 |" in text and "|  | patched | 3.00 | 3.00 | 2.00 |" in text

@@ -14,7 +14,11 @@ EXAMPLES = {name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLES[name]])
-def test_examples_run(name, real_device):
+def test_examples_run(name, real_device, request):
+    if "HuggingFaceTB" in PAGES[name].read_text():
+        request.getfixturevalue("smol")
+    elif "transformers import" in PAGES[name].read_text():
+        pytest.importorskip("transformers", reason="needs transformers")
     code = "import sys\nfor example in sys.argv[1:]: exec(example, {})\nprint('done')"
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if real_device == "cpu" else {}
     assert python(code, *EXAMPLES[name], **hidden).endswith("done")

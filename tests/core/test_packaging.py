@@ -51,6 +51,10 @@ def test_the_wheel_prewarms_and_runs_the_demo_with_an_empty_path(run, tmp_path):
     }
     assert sources | {"jit_kernel/py.typed", "jit_kernel/jit/build/plan.py"} <= set(zipfile.ZipFile(wheel).namelist())
     assert "-py3-none-linux_" in wheel.name
+    plugin = (
+        "from importlib.metadata import entry_points as e; print(e(group='sglang.srt.plugins')['jit_kernel'].load()())"
+    )
+    assert run(command.with_name("python"), "-c", plugin) == "None\n"
     assert "ok      host runtime     prebuilt" in run(command, "doctor", PATH="")
     assert " built in " in run(command, "prewarm", "--arch", "90", *FILTERS, PATH="")
     assert "cold load" in run(command, "demo", PATH="")

@@ -25,11 +25,23 @@ from jit_kernel.jit.build import toolchain
 from jit_kernel.jit.cache.store import PREBUILT
 from jit_kernel.runtime import gpu
 
-from . import accuracy, baseline, first_call, heavy_headers, loading, own_kernel, peers, report, speed
+from . import (
+    accuracy,
+    baseline,
+    first_call,
+    heavy_headers,
+    in_a_layer,
+    loading,
+    models,
+    own_kernel,
+    peers,
+    report,
+    speed,
+)
 from .cases import CASES
 
 # The loader comes first, so that its compiles have an idle machine.
-SECTIONS = ("loading", "headers", "own-kernel", "speed", "accuracy", "first-call", "models")
+SECTIONS = ("loading", "headers", "own-kernel", "speed", "layer", "accuracy", "first-call", "models")
 
 
 def _machine() -> dict[str, str]:
@@ -47,6 +59,7 @@ def _machine() -> dict[str, str]:
         "sglang",
         "flashinfer-python",
         "transformers",
+        "diffusers",
     ):
         with contextlib.suppress(metadata.PackageNotFoundError):
             machine[package] = metadata.version(package)
@@ -64,8 +77,9 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
         "own-kernel": lambda: own_kernel.run().items(),
         "first-call": lambda: first_call.run(names, implementations).items(),
         "speed": lambda: speed.run(names, implementations),
+        "layer": lambda: in_a_layer.run(names, implementations),
         "accuracy": lambda: accuracy.run(implementations).items(),
-        "models": lambda: importlib.import_module(".models", __package__).run().items(),
+        "models": lambda: models.run().items(),
     }
     multiprocessing.set_forkserver_preload(["tools.bench.speed"])
     for section in (section for section in SECTIONS if section in args.sections):

@@ -15,7 +15,7 @@ from jit_kernel.ops.op import OPS
 GRID = (1, 64, 512, 4096, 32768)
 EPS, BASE = 1e-6, 1e6
 FLOAT8 = torch.float8_e4m3fn
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the tests check the cases on the CPU
+DEVICE = "cuda"  # the tests set the CPU; asking torch here would start CUDA before the workers fork
 
 Arguments = dict[str, Any]
 
@@ -224,7 +224,7 @@ _ALL = [
     _narrow_norm("", lambda tokens: randn(tokens * 32, 128)),
     _narrow_norm(" of a packed QKV", lambda tokens: _packed(tokens)[0][None]),
     _norm("gemma_rmsnorm", 4096),
-    _norm("fused_add_rmsnorm", 4096),
+    *(_norm("fused_add_rmsnorm", width) for width in (1024, 4096, 7168)),
     _norm("gemma_fused_add_rmsnorm", 4096),
     _norm("rmsnorm_quant", 4096),
     _norm("rmsnorm_quant", 4096, per_token_scale=True),

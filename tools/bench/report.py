@@ -1,11 +1,13 @@
 """Results as Markdown."""
 
+import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from . import baseline
 from .cases import GRID
 from .figures import bytes_per_second, copy_limit, figures
+from .in_a_layer import TOKENS
 from .peers import OURS
 
 
@@ -105,14 +107,32 @@ def _loading(found: dict[str, float]) -> str:
     return _table("Loader", "For sm_90.", ["Figure", "Value"], rows)
 
 
+def _in_a_layer(records: dict[str, Any]) -> str:
+    rows = []
+    for name, record in records.items():
+        ours, *rivals = (each for each in record["1"] if all(each in times for times in record.values()))
+        for each in (ours, *rivals):
+            ratios = [
+                max(times[each], 0.01) / max(times[ours], 0.01) for times in record.values()
+            ]  # noise can give less
+            mean = _number(statistics.geometric_mean(ratios)) if each != ours else ""
+            rows.append([name * (each == ours), each, *(_number(times[each]) for times in record.values()), mean])
+    note = "Microseconds that a call adds after a matrix product, with weights that are not in L2, by token count."
+    return _table("Inside a layer", note, ["Case", "Implementation", *map(str, TOKENS), "Mean over ours"], rows)
+
+
 def _models(records: dict[str, Any]) -> str:
     rows = [
-        [model, step, _number(times["stock"]), _number(times["patched"]), _number(times["stock"] / times["patched"])]
-        for model, steps in records.items()
-        for step, times in steps.items()
+        [
+            name * (each == "stock"),
+            each,
+            *map(_number, (times["ms"], record["stock"]["ms"] / times["ms"], times["first_call_s"])),
+        ]
+        for name, record in records.items()
+        for each, times in record.items()
     ]
-    note = "Milliseconds per step of transformers' models, stock and after `examples/patch_transformers.py`."
-    return _table("Models", note, ["Model", "Step", "Stock", "Patched", "Speed-up"], rows)
+    note = "Eager steps at real layer shapes. A first call includes `jk.patch` or the compile, with empty caches."
+    return _table("Models", note, ["Model", "Implementation", "ms", "Speed-up", "First call, s"], rows)
 
 
 def _own_kernel(found: dict[str, Any]) -> str:
@@ -153,6 +173,7 @@ def markdown(results: dict[str, Any]) -> str:
     parts += _speed(results["speed"]) if "speed" in results else []
     parts += [_baseline(results)] if "baseline" in results["machine"] else []
     sections = {
+        "layer": _in_a_layer,
         "first-call": _first_calls,
         "own-kernel": _own_kernel,
         "accuracy": _accuracy,

@@ -27,6 +27,11 @@ def seeded(case: Case, tokens: int) -> Arguments:
     return case.make(tokens)
 
 
+def expected(case: Case, tokens: int) -> list[Tensor]:
+    case.bind(arguments := seeded(case, tokens), jk.reference)()
+    return case.results(arguments)
+
+
 def _error(got: Tensor, wanted: Tensor) -> float:
     blocks = zip(got.reshape(wanted.shape).chunk(16), wanted.chunk(16), strict=True)
     squares = sum(torch.stack([(a.float() - b.float()).square().sum(), b.float().square().sum()]) for a, b in blocks)
@@ -76,9 +81,8 @@ def _new_shape_microseconds(case: Case) -> float:
 
 
 def _measure_point(case: Case, tokens: int, implementations: list[str], record: dict[str, Any]) -> None:
-    arguments = seeded(case, tokens)
-    case.bind(arguments, jk.reference)()
-    objections = {name: objection(name, case, tokens, case.results(arguments)) for name in implementations}
+    wanted = expected(case, tokens)
+    objections = {name: objection(name, case, tokens, wanted) for name in implementations}
     record["not_timed"].update({f"{name} at {tokens}": why for name, why in objections.items() if why})
     moved = case.bytes_per_token * tokens
     sets = [case.make(tokens) for _ in range(timing.buffer_sets(moved))]

@@ -1,0 +1,1 @@
+"""Our ops inside other libraries. Only `patching` is imported with the package."""

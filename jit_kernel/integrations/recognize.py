@@ -1,0 +1,166 @@
+"""Finds out what a norm, an activation or a RoPE function computes, by running it on test data on the CPU.
+
+An answer is kept under everything that the code reads, and is looked up again at every call.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import reference
+from ..runtime import torch_internals
+from .subclass import stock_class
+
+T = TypeVar("T")
+
+RANKS = (2, 3, 4)  # of the inputs that a norm is tried on
+_PLAIN = (type(None), bool, int, float, str, tuple, torch.dtype, FunctionType, type(len), functools.partial)
+_RMS_NORMS = [("rmsnorm", None), ("gemma_rmsnorm", None)]
+_GATED_NORMS = [("gated_rmsnorm", "silu"), ("gated_rmsnorm", "sigmoid")]
+_answers: dict[tuple[Any, ...], Any] = {}
+
+
+class Norm(NamedTuple):
+    op: str
+    eps: float
+    gate: str | None  # its activation
+    keeps_strides: bool  # of its input, rather than give a contiguous result
+
+
+def random(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
+
+
+def agree(got: Any, wanted: Any) -> bool:
+    """Row by row, within float32 rounding."""
+    if isinstance(wanted, tuple):
+        return isinstance(got, tuple) and len(got) == len(wanted) and all(map(agree, got, wanted))
+    same_kind = isinstance(got, Tensor) and (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    return same_kind and bool(((got - wanted).norm(dim=-1) <= 1e-5 * wanted.norm(dim=-1)).all())
+
+
+def remembered(key: tuple[Any, ...], find: Callable[..., T], *args: Any) -> T | None:
+    """`find(*args)`, or None if the code that it tries fails."""
+    try:
+        return _answers[key]
+    except KeyError:
+        if torch_internals.is_traced():
+            return None
+    except TypeError:  # an attribute that can change unseen, such as a list
+        return None
+    try:
+        with torch.no_grad():
+            answer = find(*args)
+    except Exception:
+        answer = None
+    if not any(isinstance(each, Tensor) for each in key):  # which would never be freed
+        _answers[key] = answer
+    return answer
+
+
+@functools.cache
+def _mentioned(owner: Any, function: Any) -> tuple[tuple[str, ...], tuple[float, ...]]:
+    """The names and the floats in a method, and in the methods that it calls."""
+    names: dict[str, None] = {}
+    floats, codes = [], [inspect.unwrap(function).__code__]
+    for code in codes:
+        floats += [each for each in code.co_consts if type(each) is float]
+        for name in (*code.co_names, *(each for each in code.co_consts if isinstance(each, str))):
+            if name not in names and not hasattr(nn.Module, name) and inspect.isfunction(getattr(owner, name, None)):
+                codes.append(inspect.unwrap(getattr(owner, name)).__code__)
+            names[name] = None
+    return tuple(names), tuple(floats)
+
+
+def _of_module(module: nn.Module, find: Callable[..., T], *facts: Any) -> T | None:
+    stock, state = stock_class(module), vars(module)
+    if state["_modules"] or state["_buffers"] or type(stock.forward) is not FunctionType:
+        return None
+    names = _mentioned(stock, stock.forward)[0]
+    key = (find, stock, stock.forward, *facts, *map(vars(stock).get, names), *map(state.get, names))
+    return remembered(key, find, module)
+
+
+def _twin(module: nn.Module, dtype: torch.dtype) -> tuple[Any, Callable[..., Any]]:
+    """A copy with random parameters, and its stock forward."""
+    stock = stock_class(module)
+    if not all(isinstance(vars(module).get(name), _PLAIN) for name in _mentioned(stock, stock.forward)[0]):
+        raise TypeError("it reads an object that can change unseen")
+    twin = object.__new__(stock)
+    parameters = {
+        name: None if value is None else (random(*value.shape, seed=seed) / 4 + 1).to(dtype)
+        for seed, (name, value) in enumerate(vars(module)["_parameters"].items(), 1)
+    }
+    vars(twin).update(vars(module), _parameters=parameters)
+    return twin, functools.partial(stock.forward, twin)
+
+
+def _norm_candidates(twin: nn.Module, gated: bool) -> Iterator[tuple[str, float, str | None, Callable[..., Tensor]]]:
+    weight, bias = map(vars(twin)["_parameters"].get, ("weight", "bias"))
+    names, constants = _mentioned(stock := stock_class(twin), stock.forward)
+    for eps in [value for value in map(vars(twin).get, names) if type(value) is float] + list(constants):
+        if not 0 < eps < 0.1:
+            continue
+        if not gated:
+            yield "layernorm", eps, None, functools.partial(reference.layernorm, weight=weight, bias=bias, eps=eps)
+        for op, gate in _GATED_NORMS if gated else _RMS_NORMS:
+            options = {"activation": gate} if gate else {}
+            if bias is None:
+                yield op, eps, gate, functools.partial(getattr(reference, op), weight=weight, eps=eps, **options)
+
+
+def _find_norm(module: nn.Module, gated: bool = False) -> Norm | None:
+    twin, forward = _twin(module, torch.float32)
+    parameters = {name: value for name, value in vars(twin)["_parameters"].items() if value is not None}
+    if not parameters.keys() <= {"weight", "bias"} or any(value.dim() != 1 for value in parameters.values()):
+        return None
+    shape = vars(twin).get("normalized_shape")
+    widths = [len(parameters["weight"])] if "weight" in parameters else list(shape) if shape else [64, 96]
+    # Rows from far below the root of any eps to beyond any clamp.
+    sizes = torch.logspace(-8, 4, 12, dtype=torch.float32, device="cpu")[:, None]
+    rows = [(random(12, width) + 0.5) * sizes for width in widths]
+    inputs = [x.view(*leading, -1) for x in rows for leading in ((12,), (3, 4), (2, 3, 2))]
+    calls = [(x, 3 * random(*x.shape, seed=1))[: 1 + gated] for x in inputs]
+    results = [forward(*(each.clone() for each in call)) for call in calls]
+    for op, eps, gate, ours in _norm_candidates(twin, gated):
+        if all(agree(result, ours(*call)) for result, call in zip(results, calls, strict=True)):
+            before = [each.bfloat16().transpose(0, 1) for each in calls[1]]
+            result = _twin(module, torch.bfloat16)[1](*(after := [each.clone() for each in before]))
+            is_pure = all(map(torch.equal, before, after))
+            return (
+                Norm(op, eps, gate, not result.is_contiguous()) if is_pure and result.dtype == torch.bfloat16 else None
+            )
+    return None
+
+
+_find_gated_norm = functools.partial(_find_norm, gated=True)
+
+
+def norm(module: Any, gated: bool = False) -> Norm | None:
+    """What it is when called with one tensor, or with `gated` two."""
+    if not isinstance(module, nn.Module):
+        return None
+    parameters = vars(module)["_parameters"]
+    weight, bias = parameters.get("weight"), parameters.get("bias")
+    facts = (len(parameters), None if weight is None else weight.shape, None if bias is None else bias.shape)
+    return _of_module(module, _find_gated_norm if gated else _find_norm, *facts)
+
+
+def _find_activation(activation: Any) -> str | None:
+    function = _twin(activation, torch.float32)[1] if isinstance(activation, nn.Module) else activation
+    x = torch.linspace(-1, 1, 256, dtype=torch.float32, device="cpu") * torch.tensor([[3.0], [30], [3e4]], device="cpu")
+    result = function(given := x.clone())
+    ops = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul") if torch.equal(given, x) else ()
+    return next((op for op in ops if agree(result, getattr(reference, op)(x, up=torch.ones_like(x)))), None)
+
+
+def activation(activation: Any) -> str | None:
+    """The gated op that has this activation."""
+    if isinstance(activation, nn.Module):
+        return None if vars(activation)["_parameters"] else _of_module(activation, _find_activation)
+    return remembered((_find_activation, activation), _find_activation, activation)

@@ -1,0 +1,155 @@
+"""All that `patch` knows of transformers: the lines that it fuses, and how the library passes RoPE's angles."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..ops import rotary
+from . import fused, recognize
+from .rewrite import Rule
+
+VERSIONS = ((5, 0), (6, 0))  # from, and up to
+
+_ANGLES = """
+    E = torch.cat((F, F), dim=-1)
+    C = E.cos() * FACTOR
+    S = E.sin() * FACTOR
+"""
+_RETURN = "return C.to(dtype=DTYPE), S.to(dtype=DTYPE)"
+_RETURN_TABLE = "return ours.with_table(self, C, S, FACTOR, DTYPE)"
+_IN_CONTEXT = f"with CONTEXT:\n    F = ANGLES{_ANGLES}"
+
+RULES = [
+    Rule(
+        "QK norm + RoPE",
+        """
+        Q = NORM1(QUERY).transpose(1, 2)
+        K = NORM2(KEY).transpose(1, 2)
+        V = VALUE
+        C, S = P
+        Q, K = ROPE(Q, K, C, S)
+        """,
+        """
+        Q, K, V = QUERY.transpose(1, 2), KEY.transpose(1, 2), VALUE
+        C, S = P
+        Q, K = ours.norm_rope((NORM1, NORM2), False, ROPE, Q, K, C, S)
+        """,
+    ),
+    Rule(
+        "QK norm + RoPE",
+        """
+        Q = NORM1(Q)
+        K = NORM2(K)
+        C, S = P
+        Q, K = ROPE(Q, K, C, S)
+        """,
+        """
+        C, S = P
+        Q, K = ours.norm_rope((NORM1, NORM2), True, ROPE, Q, K, C, S)
+        """,
+    ),
+    Rule("RoPE", "Q, K = ROPE(Q, K, C, S)", "Q, K = ours.rope(ROPE, Q, K, C, S)"),
+    Rule("RoPE table", f"{_ANGLES}    {_RETURN}", f"{_ANGLES}    {_RETURN_TABLE}"),
+    Rule("RoPE table", _IN_CONTEXT + _RETURN, _IN_CONTEXT + _RETURN_TABLE),
+    Rule(
+        "add + norm",
+        """
+        H = R + ADDEND
+        R = H
+        H = NORM(H)
+        """,
+        "H, R = fused.add_norm(NORM, R, ADDEND)",
+    ),
+    Rule("gated activation", "ACT(INPUT) * UP", "fused.gated(ACT, INPUT, UP)"),
+    Rule("gated activation", "U * ACT(G)", "fused.gated(ACT, G, U)"),
+]
+
+
+def with_table(
+    module: torch.nn.Module, cos: Tensor, sin: Tensor, factor: Any, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The rotary module's result. It repeats each angle in the second half, so our table can be a view of the two."""
+    # A hook, or a factor for each column, could make the halves differ.
+    if type(cos) is not Tensor or cos.dim() != 3 or isinstance(factor, Tensor) or not fused.can_skip(module):
+        return cos.to(dtype), sin.to(dtype)
+    (batch, tokens, width), both = cos.shape, torch.cat([cos, sin], -1).to(dtype)
+    cos, sin = both[..., :width], both[..., width:]
+    positions = None if batch == 1 else torch.arange(batch * tokens, device=cos.device).view(batch, tokens)
+    vars(cos)["_jit_kernel_table"] = (sin, positions, both.flatten(0, 1)[:, width // 2 : width // 2 + width])
+    return cos, sin
+
+
+class _Rope(NamedTuple):
+    is_neox: bool
+    takes_any_angles: bool  # it is `apply_rotary_emb`, also where the two halves differ
+
+
+def _find_rope(function: Callable[..., Any], head_dim: int, width: int) -> _Rope | None:
+    q, k, (cos, sin) = (
+        recognize.random(2, 3, 5, head_dim),
+        recognize.random(2, 1, 5, head_dim),
+        recognize.random(2, 2, 5, width),
+    )
+    if function(*(each.bfloat16() for each in (q, k, cos, sin)))[0].dtype != torch.bfloat16:
+        return None
+    if width == head_dim:
+        wanted = tuple(reference.apply_rotary_emb(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k))
+        if recognize.agree(function(q.clone(), k.clone(), cos, sin), wanted):
+            return _Rope(True, True)
+    halves = cos[..., : width // 2], sin[..., : width // 2]
+    got = function(q.clone(), k.clone(), *(half.repeat(1, 1, 2) for half in halves))
+    table, positions = torch.cat(halves, -1).flatten(0, 1), torch.arange(10, device="cpu").view(2, 5)
+    for is_neox in (True, False):
+        wanted = q.clone(), k.clone()
+        reference.rotary_embedding(
+            positions, wanted[0].transpose(1, 2), wanted[1].transpose(1, 2), head_dim, table, is_neox
+        )
+        if recognize.agree(got, wanted):
+            return _Rope(is_neox, False)
+    return None
+
+
+def _rope_of(function: Callable[..., Any], head_dim: int, width: int) -> _Rope | None:
+    return recognize.remembered((_find_rope, function, head_dim, width), _find_rope, function, head_dim, width)
+
+
+def knows_rope(function: Callable[..., Any]) -> bool:
+    return bool(_rope_of(function, 64, 64))
+
+
+def _try(norms: Any, function: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any) -> tuple[Tensor, Tensor] | None:
+    """For `[batch, heads, tokens, head_dim]`."""
+    if not (type(q) is type(k) is type(cos) is type(sin) is Tensor and q.dim() == k.dim() == 4 and cos.dim() == 3):
+        return None
+    fits = cos.dtype == q.dtype == k.dtype and cos.shape[1] == q.shape[2] == k.shape[2]
+    if not (fits and fused.can_skip(function) and (kind := _rope_of(function, q.shape[3], cos.shape[2]))):
+        return None
+    marked_sin, positions, table = vars(cos).get("_jit_kernel_table", (None, None, None))
+    has_table = marked_sin is sin and fused.takes_heads(q, k)
+    if not (has_table or (norms is None and kind.takes_any_angles)):
+        return None
+    q, k = q.transpose(1, 2), k.transpose(1, 2)
+    q_out, k_out = torch.empty_like(q), torch.empty_like(k)
+    if has_table:
+        done = fused.try_qk_norm_rope(norms, q, k, positions, table, is_neox=kind.is_neox, q_out=q_out, k_out=k_out)
+    else:
+        done = all(fused.attempt(rotary.apply_rotary_emb, x, cos, sin, out=out) for x, out in ((q, q_out), (k, k_out)))
+    return (q_out.transpose(1, 2), k_out.transpose(1, 2)) if done else None
+
+
+def rope(function: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    return _try(None, function, q, k, cos, sin) or function(q, k, cos, sin)
+
+
+def norm_rope(norms: Any, heads_first: bool, function: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    """`heads_first` is the layout in which the stock code calls the norms."""
+    if found := _try(norms, function, q, k, cos, sin):
+        return found
+    q, k = (
+        norm(x) if heads_first else norm(x.transpose(1, 2)).transpose(1, 2)
+        for norm, x in zip(norms, (q, k), strict=True)
+    )
+    return rope(function, q, k, cos, sin)

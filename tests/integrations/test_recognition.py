@@ -1,0 +1,138 @@
+"""Code that only looks like what we have is left alone, or still gives its own result."""
+
+import functools
+import importlib
+import traceback
+
+import pytest
+import torch
+from torch import nn
+
+import jit_kernel as jk
+from jit_kernel.integrations.rewrite import Rule, Unreadable, rewrite
+
+
+class Norm(nn.Module):
+    """An RMSNorm, followed by `finish`."""
+
+    def __init__(self, finish=None):
+        super().__init__()
+        self.weight, self.eps, self.finish = nn.Parameter(torch.rand(16) + 0.5), 1e-5, finish
+
+    def forward(self, x):
+        y = x.float() * (x.float().square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        return (y.to(x.dtype) * self.weight) if self.finish is None else self.finish(self, x, y)
+
+
+LOOKALIKES = {
+    "eps outside the root": lambda m, x, y: x / (x.square().mean(-1, keepdim=True).sqrt() + m.eps) * m.weight,
+    "a clamp on the input": lambda m, x, y: torch.where(x.abs() > 500, 0, y).to(x.dtype) * m.weight,
+    "a float32 result": lambda m, x, y: y * m.weight.float(),
+    "in place": lambda m, x, y: x.copy_(y * m.weight),
+    "channels first in a picture": lambda m, x, y: (y if x.dim() < 4 else -y).to(x.dtype) * m.weight,
+    "a slightly other scale": lambda m, x, y: (y * 1.0001).to(x.dtype) * m.weight,
+    "fails": lambda m, x, y: 1 / 0,
+}
+
+
+@pytest.mark.parametrize("finish", LOOKALIKES.values(), ids=LOOKALIKES)
+def test_a_lookalike_norm_is_left(finish):
+    assert jk.patch(Norm()).replaced == {"": "rmsnorm"}
+    assert jk.patch(Norm(finish)).left == {"": "it computes no norm that we have"}
+
+
+def test_a_norm_that_changes_its_ways_later(calls):
+    jk.patch(norm := Norm())
+    before = norm(x := torch.randn(3, 16))
+    norm.finish = lambda m, x, y: -y * m.weight
+    torch.testing.assert_close(norm(x), -before)
+    assert calls["rmsnorm"] == 1
+
+
+@pytest.mark.parametrize("make", [Norm, lambda: nn.LayerNorm(16), lambda: nn.RMSNorm(16, 1e-3, False)])
+def test_a_norm_gives_the_stock_strides_and_errors(make, calls):
+    norm, x = make(), torch.randn(2, 3, 5, 16).transpose(1, 2)
+    wanted = norm(x)
+    jk.patch(norm)
+    torch.testing.assert_close(norm(x), wanted, check_stride=True)
+    with pytest.raises(RuntimeError):
+        norm(x[..., :8])
+    assert calls.total() == 1
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return 2 * function(*args)
+
+    return wrapper
+
+
+class Steps:
+    __offset = 100
+
+    def plain(self, a, b, scale=3):
+        total = a + b
+        result = total * scale
+        return result + self.__offset
+
+    def reads_a_step(self, a, b):
+        total = a + b
+        result = total * 3
+        return result + total
+
+    def depends_on_a_step(self, a, b):
+        total = a + b
+        result = total * (total + 1)
+        return result
+
+    def in_a_loop(self, a, b):
+        total = 0
+        for _ in range(2):
+            a = a + total
+            total = a + b
+            result = total * 3
+        return result
+
+
+class MoreSteps(Steps):
+    @doubled
+    def plain(self, a, b):
+        total = a + b
+        result = total * super().plain(0, 0)
+        return result + len(MoreSteps.__name__)
+
+
+RULES = [Rule("fused", "T = A + B\nR = T * FACTOR", "R = helper(A, B, FACTOR)")]
+
+
+def test_the_rest_of_a_method_stays_its_own():
+    seen = []
+    helpers = {"helper": lambda *args: seen.append(args) or (args[0] + args[1]) * args[2]}
+    for owner in (Steps(), MoreSteps()):
+        assert rewrite(type(owner).plain, RULES, helpers).function(owner, 1, 2) == owner.plain(1, 2)
+    assert seen == [(1, 2, 3), (1, 2, 100)] and not any("helper" in name for name in globals())
+
+
+@pytest.mark.parametrize("method", [Steps.reads_a_step, Steps.depends_on_a_step, Steps.in_a_loop])
+def test_lines_whose_steps_are_needed_are_not_replaced(method):
+    assert rewrite(method, RULES, {"helper": None}) is None
+
+
+def test_a_traceback_shows_the_stock_line():
+    with pytest.raises(ZeroDivisionError) as caught:
+        rewrite(Steps.plain, RULES, {"helper": lambda *_: 1 / 0}).function(Steps(), 1, 2)
+    assert "total = a + b" in [frame.line for frame in traceback.extract_tb(caught.tb)]
+
+
+def test_source_that_is_missing_or_was_edited(tmp_path, monkeypatch):
+    source = "class Steps:\n    def plain(self, a, b):\n        t = a + b\n        r = t * 3\n        return r\n"
+    exec(source, scope := {})
+    with pytest.raises(Unreadable, match="cannot be read"):
+        rewrite(scope["Steps"].plain, RULES, {})
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "edited_steps.py").write_text(source)
+    method = importlib.import_module("edited_steps").Steps.plain
+    (tmp_path / "edited_steps.py").write_text(source.replace("3", "44"))
+    with pytest.raises(Unreadable, match="not the code that runs"):
+        rewrite(method, RULES, {})
