@@ -19,11 +19,15 @@ _OPS = {"basic": "rmsnorm", "extended": "rmsnorm", "layernorm": "layernorm", "ga
 
 
 def _macros(row_size: str, add: bool, quant: bool, stages: str, dtype: torch.dtype) -> Variant:
-    chunks = 4 if row_size == "medium" or (quant and not add) else 2  # of 16 bytes, per thread at a time
+    # Chunks of 16 bytes, per thread at a time. Four spread a thread's fixed costs where it moves the fewest bytes.
+    is_light = not add and (quant or (row_size == "small" and stages in ("extended", "layernorm")))
+    chunks = 4 if row_size == "medium" or is_light else 2
     # At 64 registers an SM holds two of the largest blocks. The cap costs latency, as addresses get worked out twice.
     registers = 32 * chunks if add else 20 * chunks if row_size == "small" else 64
     if stages != "basic":
-        registers = 128 if row_size != "small" else 80 if chunks == 4 else 64
+        registers = {"small": 80 if chunks == 4 else 64, "medium": 96 if add or stages == "gated" else 80}.get(
+            row_size, 128
+        )
     return {
         "chunks": chunks,
         "max_threads": _HELD_BYTES[row_size] // (16 * chunks) if row_size in _HELD_BYTES else 512,

@@ -107,8 +107,7 @@ def test_fused_add_normalises_the_unrounded_sum(device):
 def test_options_that_change_nothing_give_the_same_values(kernel_device, width):
     (x, residual), weight = randn(2, 3, width, device=kernel_device), randn(width, device=kernel_device)
     out, total, zeros = torch.empty_like(x), torch.empty_like(x), torch.zeros_like(weight)
-    assert torch.equal(jk.rmsnorm(x, weight, scale=zeros, shift=zeros), jk.rmsnorm(x, weight))
-    jk.fused_add_rmsnorm(x, residual, weight, gate=zeros + 1, out=out, residual_out=total)
+    jk.fused_add_rmsnorm(x, residual, weight, gate=zeros + 1, scale=zeros, shift=zeros, out=out, residual_out=total)
     jk.fused_add_rmsnorm(x, residual, weight)
     assert torch.equal(out, x) and torch.equal(total, residual)
 

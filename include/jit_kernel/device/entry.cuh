@@ -24,6 +24,10 @@ namespace jk {
 template <int kRegisters, int kThreads>
 constexpr int kBlocksPerSm = kRegisters * kThreads > 65536 ? 1 : 65536 / (kRegisters * kThreads);
 
+// A `max_threads` that makes the cap exactly kRegisters, where a kernel's own would round it to a whole block.
+template <int kRegisters>
+constexpr int kThreadsPerSm = 65536 / kRegisters / 128 * 128;
+
 // The PDL wait. Call this before touching any tensor: the kernel before this one may still be
 // writing it. The next kernel may then be scheduled, and waits in its turn.
 __device__ __forceinline__ void wait_for_inputs() {

@@ -66,7 +66,7 @@ class QkThread {
   // the weights folded into the rotation: registers and instructions are what limit this kernel.
   template <class Also>
   __device__ __forceinline__ void finish(const Rotation<P>& rotation, bool norm, Also also) {
-    const Mix mix = fold_weights(rotation);
+    const Mix mix = fold(rotation, weight_.values(), weight_offset_);
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       if (h > 0 && h >= heads) return;
@@ -77,21 +77,24 @@ class QkThread {
     }
   }
 
-  // `sum` adds over the block.
+  // `sum` adds over the block. Here the normaliser is folded into the rotation, since the weights differ by head.
   template <class Reduction, class Also>
   __device__ __forceinline__ void finish_across(const Rotation<P>& rotation, const Reduction& sum, float inverse_width,
                                                 Also also) {
     float squares = 0;
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) squares += sum_of_squares(loaded[h].values());
-    const float normalizer = ptx::rsqrt(fmaf(sum(squares), inverse_width, p_.norm.eps));
+    const Mix mix = fold(rotation, {}, ptx::rsqrt(fmaf(sum(squares), inverse_width, p_.norm.eps)));
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       if (h > 0 && h >= heads) return;
-      const Mix mix = fold_weights(rotation);
+      PairValues<P> x = loaded[h].values();
+      const PairValues<P> weight = weight_.values();
+#pragma unroll
+      for (int n = 0; n < 2 * P; ++n) x.side[n / P][n % P] *= weight.side[n / P][n % P] + weight_offset_;
       if (h + 1 < kHeads)
         weight_.load(weight_at_ + (h + 1) * weight_head_bytes(), run_of(h + 1).only_if(has_weight_), weight_f32_);
-      also(h, store(h, loaded[h].values(), mix, normalizer));
+      also(h, store(h, x, mix, 1.0f));
     }
   }
 
@@ -101,12 +104,12 @@ class QkThread {
     PairValues<P> own, other;
   };
 
-  __device__ __forceinline__ Mix fold_weights(const Rotation<P>& rotation) const {
-    const PairValues<P> weight = weight_.values();
+  // Multiplying by `weight + offset`, then rotating.
+  __device__ __forceinline__ Mix fold(const Rotation<P>& rotation, const PairValues<P>& weight, float offset) const {
     Mix mix;
 #pragma unroll
     for (int i = 0; i < P; ++i) {
-      const float a = weight.side[0][i] + weight_offset_, b = weight.side[1][i] + weight_offset_;
+      const float a = weight.side[0][i] + offset, b = weight.side[1][i] + offset;
       const float cos = turns(i) ? rotation.cos.side[0][i] : 1.0f, sin = rotation.sin.side[0][i];
       mix.own.side[0][i] = a * cos, mix.other.side[0][i] = -b * sin;
       mix.own.side[1][i] = b * cos, mix.other.side[1][i] = a * sin;

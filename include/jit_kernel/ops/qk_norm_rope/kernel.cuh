@@ -115,7 +115,8 @@ constexpr int kRegisters = kLayout.registers + (kExtended ? 16 : 8);
 constexpr int kBlock = kAcross ? kMaxPartBlock : kHeadBlock;
 
 JK_KERNEL(JK_NAME(decode), QkRopeParams, kBlock, if constexpr (!kAcross) qk_norm_rope<1, true, false>)
-JK_KERNEL_IN_REGISTERS(kRegisters, JK_NAME(prefill), QkRopeParams, kBlock,
+JK_KERNEL_IN_REGISTERS(kRegisters, JK_NAME(prefill), QkRopeParams,
+                       kAcross && !kStores ? kThreadsPerSm<kRegisters> : kBlock,
                        qk_norm_rope<kLayout.prefill_heads, true, false>)
 JK_KERNEL_IN_REGISTERS(kRegisters + (kStores ? 8 : 0), JK_NAME(by_axis), QkRopeParams, kBlock,
                        qk_norm_rope<kLayout.prefill_heads, true, true>)

@@ -11,11 +11,11 @@ namespace jk {
 
 using T = JIT_DTYPE;
 constexpr bool kGated = JIT_GATED;
-constexpr int N = QuantizeParams::kValues;
+constexpr int kValues = QuantizeParams::kValues;
 constexpr int kBlock = QuantizeParams::kBlock, kRowBlock = QuantizeParams::kRowBlock;
 
 // N neighbouring values on their way from the input to the output.
-template <bool kAligned>
+template <bool kAligned, int N = kValues>
 struct Piece {
   const char *in, *up;
   char* out;
@@ -55,34 +55,23 @@ struct Piece {
 };
 
 // With a given scale, or one for each group. Chunks are numbered through all rows, so a group lies within a warp.
-template <bool kAligned, int kCount>
+template <bool kAligned, int N>
 __device__ __forceinline__ void quantize_groups(const QuantizeParams& p) {
-  Piece<kAligned> pieces[kCount];
-  char* scales[kCount];
-  u32 groups[kCount];
-#pragma unroll
-  for (int c = 0; c < kCount; ++c) {
-    const auto [number, chunk] = divide((u64(blockIdx.x) * kCount + c) * kBlock + threadIdx.x, p.chunks);
-    const Row<3> row = find_row(p.rows, number);
-    pieces[c].place(p, row, chunk, number < p.rows.count);
-    scales[c] = row.of[2];
-    groups[c] = u32(chunk) >> p.group_shift;
-    hoist_above_pdl_wait(pieces[c].in, pieces[c].up, pieces[c].out, scales[c], pieces[c].span.room);
-  }
+  const auto [number, chunk] = divide(u64(blockIdx.x) * kBlock + threadIdx.x, p.chunks);
+  const Row<3> row = find_row(p.rows, number);
+  Piece<kAligned, N> piece;
+  piece.place(p, row, chunk, number < p.rows.count);
   const int lanes = 1 << p.group_shift;
+  hoist_above_pdl_wait(piece.in, piece.up, piece.out, row.of[2], piece.span.room);
 
   wait_for_inputs();
   float scale = load_float_if(p.scale != nullptr, p.scale, 1.0f);
-#pragma unroll
-  for (int c = 0; c < kCount; ++c) pieces[c].load();
-#pragma unroll
-  for (int c = 0; c < kCount; ++c) {
-    const float peak = pieces[c].evaluate();
-    if (!p.scale) scale = scale_for(reduce_lanes(peak, lanes, Max{}), p.scales);
-    pieces[c].store(scale);
-    store_scale(!p.scale && pieces[c].span.valid(0) && !(threadIdx.x & (lanes - 1)), scales[c], groups[c], scale,
-                p.scales);
-  }
+  piece.load();
+  const float peak = piece.evaluate();
+  if (!p.scale) scale = scale_for(reduce_lanes(peak, lanes, Max{}), p.scales);
+  piece.store(scale);
+  const bool leads_group = !p.scale && piece.span.valid(0) && !(threadIdx.x & (lanes - 1));
+  store_scale(leads_group, row.of[2], u32(chunk) >> p.group_shift, scale, p.scales);
 }
 
 // With a scale for each row. A block reads its row twice, the second time from cache.
@@ -93,7 +82,7 @@ __device__ __forceinline__ void quantize_rows(const QuantizeParams& p) {
   float peak = 0, scale;
   const auto sweep = [&](bool last) {
 #pragma unroll 1
-    for (u32 first = threadIdx.x; first * N < p.width; first += 2 * blockDim.x) {
+    for (u32 first = threadIdx.x; first * kValues < p.width; first += 2 * blockDim.x) {
       Piece<kAligned> pieces[2];
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
@@ -115,9 +104,9 @@ __device__ __forceinline__ void quantize_rows(const QuantizeParams& p) {
   sweep(true);
 }
 
-JK_KERNEL(JK_NAME(decode), QuantizeParams, kBlock, quantize_groups<true, 1>)
-JK_KERNEL(JK_NAME(prefill), QuantizeParams, kBlock, quantize_groups<true, QuantizeParams::kPrefillChunks>)
-JK_KERNEL(JK_NAME(unaligned), QuantizeParams, kBlock, quantize_groups<false, 1>)
+JK_KERNEL(JK_NAME(decode), QuantizeParams, kBlock, quantize_groups<true, kValues>)
+JK_KERNEL(JK_NAME(prefill), QuantizeParams, kBlock, quantize_groups<true, QuantizeParams::kPrefillValues>)
+JK_KERNEL(JK_NAME(unaligned), QuantizeParams, kBlock, quantize_groups<false, kValues>)
 JK_KERNEL(JK_NAME(rows), QuantizeParams, kRowBlock, quantize_rows<true>)
 JK_KERNEL(JK_NAME(rows_unaligned), QuantizeParams, kRowBlock, quantize_rows<false>)
 

@@ -14,23 +14,25 @@ class Quantize : public runtime::Launcher {
 
   void run(const Target& target, const Tensor& input, const Tensor& scale, const Tensor& out, const Tensor& scale_out,
            OptionalInt group_size, Pdl pdl) {
-    constexpr int kValues = QuantizeParams::kValues;
     // Rows of no width still get their scales.
     if (out.numel() == 0 && (!scale_out || scale_out.numel() == 0)) return;
-    const int width = out.size(-1), chunks = std::max<i64>(ceil_div(width, kValues), 1);
-    QuantizeParams p{.scale = scale.data, .width = width, .chunks = make_divisor<u64>(chunks)};
-    p.scales = as_scale_layout(scale_out, width, group_size);
-    if (group_size.given) p.group_shift = std::countr_zero(u64(group_size.value / kValues));
-    const bool aligned = width % kValues == 0 && input.is_aligned(kValues) && out.is_aligned(kValues);
+    const int width = out.size(-1);
+    const auto fits = [&](int values) {
+      return width % values == 0 && input.is_aligned(values) && out.is_aligned(values);
+    };
+    QuantizeParams p{.scale = scale.data, .width = width, .scales = as_scale_layout(scale_out, width, group_size)};
+    const bool by_row = scale_out && !group_size.given, aligned = fits(p.kValues);
+    const bool prefill = !by_row && fits(p.kPrefillValues) && !is_small_launch(out.numel() / p.kValues);
+    const int values = prefill ? p.kPrefillValues : p.kValues, chunks = std::max<i64>(ceil_div(width, values), 1);
+    p.chunks = make_divisor<u64>(chunks);
+    if (group_size.given) p.group_shift = std::countr_zero(u64(group_size.value / values));
     for_rows({&input, &out, &scale_out}, p.rows, [&] {
-      if (scale_out && !group_size.given) {
+      if (by_row) {
         const i64 threads = std::min<i64>(ceil_div(chunks, 2 * kWarp) * kWarp, p.kRowBlock);
         return launch(aligned ? rows_ : rows_unaligned_, target, {p.rows.count, threads}, p, pdl);
       }
-      const i64 total = p.rows.count * chunks;
-      const bool prefill = aligned && !is_small_launch(total);
-      const i64 blocks = ceil_div(total, p.kBlock * (prefill ? p.kPrefillChunks : 1));
-      launch(prefill ? prefill_ : aligned ? decode_ : unaligned_, target, {blocks, p.kBlock}, p, pdl);
+      Entry& chosen = prefill ? prefill_ : aligned ? decode_ : unaligned_;
+      launch(chosen, target, {ceil_div(p.rows.count * chunks, p.kBlock), p.kBlock}, p, pdl);
     });
   }
 

@@ -6,9 +6,9 @@ namespace jk {
 
 struct QuantizeParams {
   static constexpr int kBlock = 256;
-  static constexpr int kRowBlock = 512;  // at most, where a block has one row
-  static constexpr int kValues = 8;      // in a chunk
-  static constexpr int kPrefillChunks = 2;
+  static constexpr int kRowBlock = 512;      // at most, where a block has one row
+  static constexpr int kValues = 8;          // in a chunk
+  static constexpr int kPrefillValues = 16;  // with fewer, a thread's fixed costs would be the limit
 
   const char* scale;    // null to compute scales
   int width;            // of the output

@@ -96,7 +96,8 @@ __device__ __forceinline__ void norm(const Params& p) {
 JK_KERNEL(JK_NAME(cluster), Params, kMaxThreads / 2,
           if constexpr (JIT_SPREADS && has_clusters(JIT_KERNEL_ARCH) && kMaxThreads > kMaxThreadsWithoutCluster)
               norm<Access::vectors, false, true>)
-JK_KERNEL_IN_REGISTERS(JIT_REGISTERS, JK_NAME(aligned), Params, kMaxThreads, norm<Access::vectors>)
+JK_KERNEL_IN_REGISTERS(JIT_REGISTERS, JK_NAME(aligned), Params, kExtended ? kThreadsPerSm<JIT_REGISTERS> : kMaxThreads,
+                       norm<Access::vectors>)
 JK_KERNEL(JK_NAME(mixed_types), Params, kMaxThreads, norm<Access::vectors, true>)
 JK_KERNEL(JK_NAME(unaligned), Params, kMaxThreads, norm<Access::scalars>)
 JK_KERNEL(JK_NAME(odd_width), Params, kMaxThreads, norm<Access::striped>)

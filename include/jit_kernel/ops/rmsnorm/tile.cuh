@@ -134,15 +134,14 @@ class Tile {
       add_bias();
     }
     Part scale[kCount], shift[kCount];
-    if constexpr (kModulated) {
-#pragma unroll
-      for (int c = 0; c < kCount; ++c) {
-        load(scale[c], row_.of[kScale], c, f32_.scale, has(kScale));
-        load(shift[c], row_.of[kShift], c, f32_.shift, has(kShift));
-      }
-    }
 #pragma unroll
     for (int c = 0; c < kCount; ++c) {
+      // Two chunks at a time. More would cost registers, and fewer a second wait for memory.
+#pragma unroll
+      for (int next = c; kModulated && c % 2 == 0 && next < c + 2 && next < kCount; ++next) {
+        load(scale[next], row_.of[kScale], next, f32_.scale, has(kScale));
+        load(shift[next], row_.of[kShift], next, f32_.shift, has(kShift));
+      }
       float factor = row.factor;
       if constexpr (kQuant && kExtended) factor = prepare_float8(c, row);
 #pragma unroll
