@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import reference
 from . import fused, recognize
+from .angles import note_on, noted
 from .rewrite import Rule
 from .subclass import stock_class
 
@@ -68,7 +69,7 @@ _FLUX = [
             )
             C1.append(C)
             S1.append(S)
-        return ours.paired(self, torch.cat(C1, dim=-1).to(DEVICE), torch.cat(S1, dim=-1).to(DEVICE))
+        return ours.paired(torch.cat(C1, dim=-1).to(DEVICE), torch.cat(S1, dim=-1).to(DEVICE))
         """,
     ),
     Rule(
@@ -221,11 +222,9 @@ def _normed(stream: Stream) -> list[Any]:
     return [x if norm is None else norm(x) for norm, x in zip(stream[:2], stream[2:], strict=True)]
 
 
-def paired(module: torch.nn.Module, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Notes that each angle stands twice in a row. Flux's RoPE would also take two angles for a pair, and ours not."""
-    if fused.can_skip(module):
-        vars(cos)["_jit_kernel_pairs_with"] = sin
-    return cos, sin
+def paired(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Notes that each angle stands twice in a row."""
+    return noted(cos, sin, cos.dtype, True) if type(cos) is Tensor else (cos, sin)
 
 
 def _is_flux_rope(function: Callable[..., Tensor]) -> bool:
@@ -235,7 +234,7 @@ def _is_flux_rope(function: Callable[..., Tensor]) -> bool:
 
 
 def flux_rope(function: Callable[..., Tensor], angles: Any, *streams: Stream) -> Any:
-    is_paired = angles is not None and len(angles) == 2 and vars(angles[0]).get("_jit_kernel_pairs_with") is angles[1]
+    is_paired = angles is not None and len(angles) == 2 and note_on(*angles)
     if is_paired and recognize.remembered((_is_flux_rope, function), _is_flux_rope, function):
         table, lengths = torch.cat([each[:, ::2] for each in angles], -1), [q.shape[1] for *_, q, _ in streams]
         if len(table) == sum(lengths) and (found := _try_joint(streams, list(table.split(lengths)))):

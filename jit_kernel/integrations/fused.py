@@ -137,7 +137,7 @@ def modulated(module: Any, x: Any, scale: Any = None, shift: Any = None, in_floa
 
 def gated_add(residual: Any, gate: Any, x: Any, in_float32: bool = False) -> Any:
     """`residual + gate * x`, in one of torch's own kernels."""
-    if type(residual) is type(gate) is type(x) is Tensor and residual.shape == x.shape:
+    if type(residual) is type(gate) is type(x) is Tensor and residual.shape == x.shape and gate.dim():
         if _have(x.dtype, residual, gate) and x.is_floating_point():
             return torch.addcmul(residual, gate, x)
         if in_float32 and gate.dtype == torch.float32 and _is_ordinary(x, (residual, gate, x)):

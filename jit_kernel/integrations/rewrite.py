@@ -52,6 +52,16 @@ def _names(nodes: Sequence[ast.AST], context: type) -> list[ast.Name]:
     ]
 
 
+def _read_after(nodes: list[Any], function: ast.FunctionDef) -> set[str]:
+    """The variables that the function may need after these nodes have run."""
+    inside = {each for node in nodes for each in ast.walk(node)}
+    others = [each for statement in function.body for each in ast.walk(statement) if each not in inside]
+    jumps_back = any(isinstance(each, (ast.For, ast.While, ast.FunctionDef, ast.Lambda)) for each in others)
+    uses = [each for each in others if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Store)]
+    uses += _names([each.target for each in others if isinstance(each, ast.AugAssign)], ast.Store)
+    return {each.id for each in uses if jumps_back or each.lineno >= nodes[-1].end_lineno}
+
+
 class _Matcher:
     def __init__(self) -> None:
         self.bound: dict[str, Any] = {}
@@ -126,11 +136,8 @@ class _Rewriter(ast.NodeTransformer):
             return None
         filled = [_Filler(matcher.bound, self._helpers, nodes[0]).visit(each) for each in copy.deepcopy(new)]
         dropped = {each.id for each in _names(nodes, ast.Store)} - {each.id for each in _names(filled, ast.Store)}
-        has_loop = any(isinstance(each, (ast.For, ast.While)) for each in ast.walk(self._function))
-        inside = _names(nodes, ast.Load)
-        for read in _names([self._function], ast.Load):
-            if read.id in dropped and read not in inside and (has_loop or read.lineno >= nodes[-1].end_lineno):
-                return None
+        if dropped & _read_after(nodes, self._function):
+            return None
         words = ((word[1], node) for name, node in matcher.bound.items() if (word := _WORD.fullmatch(name)))
         self.matches.append(
             Match(self._rule.what, [(role, ast.unparse(node)) for role, node in words if role in ROLES])
@@ -199,6 +206,10 @@ def _function(like: FunctionType, code: CodeType, cells: Sequence[CellType]) -> 
     return function
 
 
+def _holds(cell: CellType, value: object) -> bool:
+    return cell != CellType() and cell.cell_contents is value  # an empty cell has no contents
+
+
 def rewrite(function: Any, rules: Sequence[Rule], helpers: Mapping[str, Any]) -> Rewritten | None:
     """None if no rule matches. Rules apply in their order, and may use the names in `helpers`."""
     if not isinstance(function, FunctionType):
@@ -208,7 +219,7 @@ def rewrite(function: Any, rules: Sequence[Rule], helpers: Mapping[str, Any]) ->
         if not (found := rewrite(inner, rules, helpers)):
             return None
         closure = function.__closure__ or ()
-        cells = [CellType(found.function) if cell == CellType(inner) else cell for cell in closure]
+        cells = [CellType(found.function) if _holds(cell, inner) else cell for cell in closure]
         if all(new is old for new, old in zip(cells, closure, strict=True)):
             raise Unreadable("it has a decorator that we cannot follow")
         return Rewritten(_function(function, function.__code__, cells), found.matches)

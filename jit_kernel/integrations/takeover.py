@@ -57,7 +57,7 @@ def _rewritten_class(stock: Any, name: str, function: Callable[..., Any], librar
     return made
 
 
-def _unknown_operand(match: Match, module: nn.Module, method: Callable[..., Any]) -> str | None:
+def _unknown_operand(match: Match, module: nn.Module, method: Any) -> str | None:
     for role, text in match.operands:
         found = getattr(module, text.partition(".")[2], None)
         if role == "ROPE" and not transformers.knows_rope(inspect.unwrap(method).__globals__.get(text)):
@@ -71,21 +71,20 @@ def _unknown_operand(match: Match, module: nn.Module, method: Callable[..., Any]
 
 def _choose(owner: Any, module: nn.Module) -> tuple[type, str] | None:
     stock, name = subclass.stock_class(owner), subclass.method_name(owner)
-    method = getattr(stock, name)
-    if owner is module and "norm" in stock.__name__.lower() and not any(module.children()):
+    if owner is module and "norm" in stock.__name__.lower() and not any(True for _ in module.children()):
         if not (kind := recognize.norm(module) or recognize.norm(module, gated=True)):
             raise Left("it computes no norm that we have")
-        return _norm_class(stock, method), kind.op
+        return _norm_class(stock, stock.forward), kind.op
     # A whole model is looked up by its class in too many places, and torch's own modules have nothing to fuse.
-    if hasattr(owner, "save_pretrained") or library_of(owner) == "torch":
+    if hasattr(stock, "save_pretrained") or library_of(owner) == "torch":
         return None
     try:
-        found = _rewritten(library_of(owner), method)
+        found, why = _rewritten(library_of(owner), method := getattr(stock, name, None)), "no lines that we fuse"
     except Unreadable as error:
-        raise Left(f"its {name}: {error}") from None
+        found, why = None, str(error)
     if not found:
         if _OF_INTEREST.search(stock.__name__):
-            raise Left(f"its {name} has no lines that we fuse")
+            raise Left(f"its {name}: {why}")
         return None
     unknown = {match.what: _unknown_operand(match, module, method) for match in reversed(found.matches)}
     if all(unknown.values()):

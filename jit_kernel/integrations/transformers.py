@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import reference
 from ..ops import rotary
-from . import fused, recognize
+from . import angles, fused, recognize
 from .rewrite import Rule
 
 VERSIONS = ((5, 0), (6, 0))  # from, and up to
@@ -19,7 +19,7 @@ _ANGLES = """
     S = E.sin() * FACTOR
 """
 _RETURN = "return C.to(dtype=DTYPE), S.to(dtype=DTYPE)"
-_RETURN_TABLE = "return ours.with_table(self, C, S, FACTOR, DTYPE)"
+_RETURN_TABLE = "return ours.with_table(C, S, FACTOR, DTYPE)"
 _IN_CONTEXT = f"with CONTEXT:\n    F = ANGLES{_ANGLES}"
 
 RULES = [
@@ -68,18 +68,14 @@ RULES = [
 ]
 
 
-def with_table(
-    module: torch.nn.Module, cos: Tensor, sin: Tensor, factor: Any, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """The rotary module's result. It repeats each angle in the second half, so our table can be a view of the two."""
-    # A hook, or a factor for each column, could make the halves differ.
-    if type(cos) is not Tensor or cos.dim() != 3 or isinstance(factor, Tensor) or not fused.can_skip(module):
+def with_table(cos: Tensor, sin: Tensor, factor: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The rotary module's result, whose second halves repeat the first, with our positions and table noted on it."""
+    if type(cos) is not Tensor or cos.dim() != 3 or isinstance(factor, Tensor):  # which could differ between the halves
         return cos.to(dtype), sin.to(dtype)
-    (batch, tokens, width), both = cos.shape, torch.cat([cos, sin], -1).to(dtype)
-    cos, sin = both[..., :width], both[..., width:]
+    batch, tokens, width = cos.shape
+    table = torch.cat([cos[..., : width // 2], sin[..., : width // 2]], -1).flatten(0, 1).to(dtype)
     positions = None if batch == 1 else torch.arange(batch * tokens, device=cos.device).view(batch, tokens)
-    vars(cos)["_jit_kernel_table"] = (sin, positions, both.flatten(0, 1)[:, width // 2 : width // 2 + width])
-    return cos, sin
+    return angles.noted(cos, sin, dtype, (positions, table))
 
 
 class _Rope(NamedTuple):
@@ -127,14 +123,13 @@ def _try(norms: Any, function: Callable[..., Any], q: Any, k: Any, cos: Any, sin
     fits = cos.dtype == q.dtype == k.dtype and cos.shape[1] == q.shape[2] == k.shape[2]
     if not (fits and fused.can_skip(function) and (kind := _rope_of(function, q.shape[3], cos.shape[2]))):
         return None
-    marked_sin, positions, table = vars(cos).get("_jit_kernel_table", (None, None, None))
-    has_table = marked_sin is sin and fused.takes_heads(q, k)
-    if not (has_table or (norms is None and kind.takes_any_angles)):
+    table = angles.note_on(cos, sin) if fused.takes_heads(q, k) else None
+    if not (table or (norms is None and kind.takes_any_angles)):
         return None
     q, k = q.transpose(1, 2), k.transpose(1, 2)
     q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-    if has_table:
-        done = fused.try_qk_norm_rope(norms, q, k, positions, table, is_neox=kind.is_neox, q_out=q_out, k_out=k_out)
+    if table:
+        done = fused.try_qk_norm_rope(norms, q, k, *table, is_neox=kind.is_neox, q_out=q_out, k_out=k_out)
     else:
         done = all(fused.attempt(rotary.apply_rotary_emb, x, cos, sin, out=out) for x, out in ((q, q_out), (k, k_out)))
     return (q_out.transpose(1, 2), k_out.transpose(1, 2)) if done else None

@@ -81,6 +81,11 @@ def awaited(tensor: Tensor) -> Tensor:
     return tensor.trigger_wait() if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
 
 
+def version_of(tensor: Tensor) -> int:
+    """Goes up with each write. An inference tensor has none."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
 def is_watched(module: torch.nn.Module) -> bool:
     """Whether calling it runs more than its class's forward: a hook, or what another library put in its place."""
     everywhere = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks

@@ -125,6 +125,43 @@ def test_wan_with_a_time_for_each_token_and_float32_norms(calls):
     assert calls == CALLS["Wan"]
 
 
+@every_model
+@pytest.mark.parametrize("level", ["block_level", "leaf_level"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_group_offloading(name, level, when):
+    stock, _, arguments = models(name)
+    patched = copy.deepcopy(stock)
+    steps = [
+        lambda: patched.enable_group_offload("cpu", offload_type=level, num_blocks_per_group=1),
+        lambda: jk.patch(patched),
+    ]
+    for step in steps if when == "before" else steps[::-1]:
+        step()
+    assert_alike(stock, patched, arguments)
+
+
+@pytest.mark.parametrize("name", ["SD3", "Flux2", "CogVideoX"])
+def test_relatives_that_share_some_lines(name):
+    sizes = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 64, "in_channels": 4}
+    arguments = {"encoder_hidden_states": torch.randn(2, 5, 32).half(), "timestep": torch.tensor([0.5, 0.7])}
+    if name == "SD3":
+        widths = {"joint_attention_dim": 32, "caption_projection_dim": 128, "pooled_projection_dim": 8}
+        model = diffusers.SD3Transformer2DModel(**sizes, **widths, qk_norm="rms_norm")
+        arguments |= {"hidden_states": torch.randn(2, 4, 4, 4).half(), "pooled_projections": torch.randn(2, 8).half()}
+    elif name == "Flux2":
+        model = diffusers.Flux2Transformer2DModel(
+            **sizes, num_single_layers=1, joint_attention_dim=32, axes_dims_rope=(16,) * 4
+        )
+        arguments |= {"hidden_states": torch.randn(2, 6, 4).half(), "guidance": torch.ones(2)}
+        arguments |= {"img_ids": torch.rand(6, 4) * 9, "txt_ids": torch.rand(5, 4)}
+    else:
+        model = diffusers.CogVideoXTransformer3DModel(**sizes, text_embed_dim=32, use_rotary_positional_embeddings=True)
+        arguments["hidden_states"] = torch.randn(2, 1, 4, 4, 4).half()
+    stock, patched = pair(shaken(model).half())
+    assert "gated add" in str(jk.patch(patched))
+    assert_alike(stock, patched, arguments)
+
+
 def test_a_pipeline(calls):
     model = models("Flux")[0]
     vae = diffusers.AutoencoderKL(block_out_channels=(4,), latent_channels=16, norm_num_groups=1, shift_factor=0.0)

@@ -81,6 +81,18 @@ class Steps:
         result = total * 3
         return result + total
 
+    def adds_to_a_step(self, a, b):
+        total = a + b
+        result = total * 3
+        total += 1
+        return result
+
+    def keeps_a_step(self, a, b):
+        later = lambda: total  # noqa: E731
+        total = a + b
+        result = total * 3
+        return result + later()
+
     def depends_on_a_step(self, a, b):
         total = a + b
         result = total * (total + 1)
@@ -114,9 +126,9 @@ def test_the_rest_of_a_method_stays_its_own():
     assert seen == [(1, 2, 3), (1, 2, 100)] and not any("helper" in name for name in globals())
 
 
-@pytest.mark.parametrize("method", [Steps.reads_a_step, Steps.depends_on_a_step, Steps.in_a_loop])
-def test_lines_whose_steps_are_needed_are_not_replaced(method):
-    assert rewrite(method, RULES, {"helper": None}) is None
+@pytest.mark.parametrize("name", ["reads_a_step", "adds_to_a_step", "keeps_a_step", "depends_on_a_step", "in_a_loop"])
+def test_lines_whose_steps_are_needed_are_not_replaced(name):
+    assert rewrite(getattr(Steps, name), RULES, {"helper": None}) is None
 
 
 def test_a_traceback_shows_the_stock_line():

@@ -59,7 +59,7 @@ def one_half_of_the_angles(model):
 
 def angles_edited_in_place(model):
     def edit(module, args, kwargs):
-        kwargs["position_embeddings"][1].neg_()
+        kwargs["position_embeddings"][1][..., 32:].neg_()
 
     model.model.layers[1].register_forward_pre_hook(edit, with_kwargs=True)
 
@@ -158,7 +158,9 @@ def test_a_change_takes_effect(change, when, calls):
     if when == "before":
         jk.patch(patched)
     calls.clear()
-    wanted, got = changed(stock)(tokens()).logits, patched(tokens()).logits
+    stock = changed(stock)
+    with torch.inference_mode():  # in which tensors do not count their writes
+        wanted, got = stock(tokens()).logits, patched(tokens()).logits
     assert got.dtype == wanted.dtype and calls
     assert_close(*(logits.half() if change is float32_final_norm else logits for logits in (got, wanted)))
     assert wanted.dtype != untouched.dtype or error(wanted, untouched) > 0.03, "the change must be one that shows"
@@ -353,6 +355,15 @@ def test_the_report():
     assert report.replaced["model.layers.1.self_attn"] == "QK norm + RoPE"
     assert "2 x Qwen3MLP: self.act_fn is no activation that we have" in str(report)
     assert report.left["model.norm"] == "another library has replaced its forward"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_modules_that_cannot_be_read_are_passed_over():
+    model = language_model()
+    model.empty = type("Empty", (nn.Module,), {})()
+    if hasattr(torch.jit, "script"):
+        model.lm_head = torch.jit.script(model.lm_head)
+    assert not jk.patch(model).left and model(tokens()).logits.isfinite().all()
 
 
 def test_something_that_is_no_model():

@@ -1,0 +1,26 @@
+"""Carries what is known of a pair of cosines and sines from the module that made them to the layers that use them.
+
+The libraries' RoPEs take two angles for a pair of values, and ours one. That those are equal shows only in the code
+that makes them, so it holds only for these very tensors, and until one of them is written.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.torch_internals import version_of
+
+
+def noted(cos: Tensor, sin: Tensor, dtype: torch.dtype, note: object) -> tuple[Tensor, Tensor]:
+    """Copies in `dtype`, for which `note_on` gives the note."""
+    with torch.inference_mode(False):  # or they would not count their writes
+        cos, sin = cos.to(dtype, copy=True), sin.to(dtype, copy=True)
+    vars(cos)["_jit_kernel_note"] = (sin, version_of(cos), version_of(sin), note)
+    return cos, sin
+
+
+def note_on(cos: Tensor, sin: Tensor) -> Any:
+    """None if they are not the pair that `noted` returned, or have been written since."""
+    partner, *versions, note = vars(cos).get("_jit_kernel_note", (None, None))
+    return note if note is not None and partner is sin and versions == [version_of(cos), version_of(sin)] else None
