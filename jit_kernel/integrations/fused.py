@@ -28,6 +28,11 @@ _OPS: dict[str, Callable[..., Any]] = {
     "layernorm": layernorm.layernorm,
     **{name: getattr(activation, name) for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")},
 }
+_AFTER_ADD: dict[str, Callable[..., Any]] = {
+    "rmsnorm": norm.fused_add_rmsnorm,
+    "gemma_rmsnorm": norm.gemma_fused_add_rmsnorm,
+    "layernorm": layernorm.fused_add_layernorm,
+}
 _missing_until: dict[tuple[Any, ...], float] = {}
 
 
@@ -109,20 +114,15 @@ def _try_modulated(
     kind, weight, bias = found
     if not _have(x.dtype, residual) or not (in_float32 or _have(x.dtype, weight, bias, gate, scale, shift)):
         return None
-    is_gemma, is_modulated = kind.op == "gemma_rmsnorm", not (gate is None and scale is None and shift is None)
-    if is_gemma and is_modulated:
-        return None
+    options = {name: value for name, value in (("gate", gate), ("scale", scale), ("shift", shift)) if value is not None}
     vectors = (weight, bias) if kind.op == "layernorm" else (weight,)
-    options = {} if is_gemma else {"scale": scale, "shift": shift}
+    if options and kind.op == "gemma_rmsnorm":
+        return None
     if residual is None:
         out = _new(x, kind.keeps_strides)
         return (out, None) if attempt(_OPS[kind.op], x, *vectors, kind.eps, out=out, **options) else None
-    if is_gemma:  # it has no outputs
-        out, total = x.clone(), residual.clone()
-        return (out, total) if attempt(norm.gemma_fused_add_rmsnorm, out, total, weight, kind.eps) else None
     out, total = _new(residual, kind.keeps_strides), _new(residual)
-    op = layernorm.fused_add_layernorm if kind.op == "layernorm" else norm.fused_add_rmsnorm
-    done = attempt(op, x, residual, *vectors, kind.eps, gate=gate, out=out, residual_out=total, **options)
+    done = attempt(_AFTER_ADD[kind.op], x, residual, *vectors, kind.eps, out=out, residual_out=total, **options)
     return (out, total) if done else None
 
 

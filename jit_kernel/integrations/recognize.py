@@ -97,7 +97,15 @@ def _twin(module: nn.Module, dtype: torch.dtype) -> tuple[Any, Callable[..., Any
         for seed, (name, value) in enumerate(vars(module)["_parameters"].items(), 1)
     }
     vars(twin).update(vars(module), _parameters=parameters)
-    return twin, functools.partial(stock.forward, twin)
+    state = dict(vars(twin))
+
+    def forward(*args: Tensor) -> Any:
+        result = stock.forward(twin, *args)
+        if vars(twin).keys() != state.keys() or any(vars(twin)[name] is not value for name, value in state.items()):
+            raise TypeError("it keeps a record of its calls")
+        return result
+
+    return twin, forward
 
 
 def _norm_candidates(twin: nn.Module, gated: bool) -> Iterator[tuple[str, float, str | None, Callable[..., Tensor]]]:

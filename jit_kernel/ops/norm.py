@@ -30,7 +30,11 @@ _add = declare(
     "Tensor(a9!)? residual_out=None)",
     RmsNorm,
 )
-_gemma_add = declare(f"gemma_fused_add_rmsnorm({_ADD})", RmsNorm, weight_offset=1.0)
+_gemma_add = declare(
+    f"gemma_fused_add_rmsnorm({_ADD}, Tensor(a5!)? out=None, Tensor(a6!)? residual_out=None)",
+    RmsNorm,
+    weight_offset=1.0,
+)
 
 
 def rmsnorm(
@@ -76,10 +80,11 @@ def fused_add_rmsnorm(
 
 
 def gemma_fused_add_rmsnorm(
-    input: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, enable_pdl: bool | None = None
-) -> None:
+    input: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, enable_pdl: bool | None = None,
+    *, out: Tensor | None = None, residual_out: Tensor | None = None,
+) -> None:  # fmt: skip
     """`fused_add_rmsnorm` with `1 + weight`, added in float32."""
-    _gemma_add[is_dynamo_compiling()](input, residual, weight, eps, enable_pdl)
+    _gemma_add[is_dynamo_compiling()](input, residual, weight, eps, enable_pdl, out, residual_out)
 
 
 @probe

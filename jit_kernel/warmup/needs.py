@@ -100,6 +100,7 @@ def _norm_needs(config: ModelConfig, head_dims: list[int], dtype: torch.dtype, i
         for quant, stages in kinds
         for add in (False, True)
     ]
+    variants.append(norm_kernel.variant(config.count("hidden_size"), dtype, add=True, stages="extended"))  # for patch
     variants += [norm_kernel.variant(width, dtype) for width in _norm_widths(config, head_dims)]
     if config.get("linear_value_head_dim"):
         variants.append(norm_kernel.variant(config.count("linear_value_head_dim"), dtype, stages="gated"))

@@ -81,6 +81,7 @@ def test_prewarm_for_a_model(run, tmp_path):
             for kind, stages in (("fp8", "basic"), ("none", "basic"), ("none", "extended"), ("same", "basic"))
         ),
         *(f"rmsnorm row_size=small add={add} quant=0 stages=basic" for add in (0, 1)),
+        "rmsnorm row_size=small add=1 quant=0 stages=extended",
         "rotary interleave=0",
     ]
     assert "dtype=float16" in run("prewarm", "activation", "--arch", 90, "--model", tmp_path, "--dtype", "float16")

@@ -31,6 +31,7 @@ LOOKALIKES = {
     "in place": lambda m, x, y: x.copy_(y * m.weight),
     "channels first in a picture": lambda m, x, y: (y if x.dim() < 4 else -y).to(x.dtype) * m.weight,
     "a slightly other scale": lambda m, x, y: (y * 1.0001).to(x.dtype) * m.weight,
+    "keeps a record": lambda m, x, y: setattr(m, "peak", x.abs().max().item()) or y.to(x.dtype) * m.weight,
     "fails": lambda m, x, y: 1 / 0,
 }
 

@@ -25,7 +25,8 @@ def rmsnorm_case(m, width=None):
 def gemma_fused_add_rmsnorm_case(m, width=None):
     arguments = gemma_rmsnorm_case(m, width)
     residual = arguments.pop("out")
-    return arguments | {"residual": residual}
+    outputs = {name: m.normal(m.shape_of(residual), residual.dtype) for name in m.pick((), (), ("out", "residual_out"))}
+    return arguments | {"residual": residual} | outputs
 
 
 def fused_add_rmsnorm_case(m, width=None):
@@ -74,7 +75,7 @@ describe(
     "gemma_fused_add_rmsnorm",
     gemma_fused_add_rmsnorm_case,
     gemma_fused_add_rmsnorm_oracle,
-    bad=[("residual", lambda a: a["input"])],
+    bad=[("residual_out", lambda a: a["input"])],
 )
 
 
@@ -138,3 +139,9 @@ def test_software_float8_matches_the_instruction_for_every_float(tmp_path):
     counts = torch.zeros(2, dtype=torch.int32, device="cuda")
     jk.load_jit("float8", device_files=[tmp_path / "compare.cuh"], cpp_files=[tmp_path / "compare.cc"]).compare(counts)
     assert counts.tolist() == [0, 1 << 22]
+
+
+def test_the_residual_may_not_be_the_input(device):
+    x = randn(3, 64, device=device)
+    with pytest.raises(ValueError, match="must not overlap"):
+        jk.fused_add_rmsnorm(x, x)
