@@ -87,28 +87,38 @@ _FLUX = [
     Rule("gated add", "H = GATE * ADDEND\nH = R + H", "H = fused.gated_add(R, GATE, ADDEND)"),
 ]
 
+_QWEN_ROPE = """
+    if NORM1 is not None:
+        Q = NORM1(Q)
+    if NORM2 is not None:
+        K = NORM2(K)
+    if NORM3 is not None:
+        Q2 = NORM3(Q2)
+    if NORM4 is not None:
+        K2 = NORM4(K2)
+    if R is not None:
+        T, T2 = R
+        {choice}
+        Q = F(Q, T, {options})
+        K = F(K, T, {options})
+        Q2 = F(Q2, T2, {options})
+        K2 = F(K2, T2, {options})
+    Q3 = torch.cat([Q2, Q], dim=1)
+    K3 = torch.cat([K2, K], dim=1)
+"""
+_QWEN_FUSED = "Q3, K3 = ours.qwen_rope({function}, R, (NORM3, NORM4, Q2, K2), (NORM1, NORM2, Q, K), {options})"
+_BY_DEVICE = "ROPE_PER_DEVICE.get(Q.device.type, DEFAULT)"  # as in diffusers 0.41
+
 _QWEN_IMAGE = [
     Rule(
         "QK norm + RoPE",
-        """
-        if NORM1 is not None:
-            Q = NORM1(Q)
-        if NORM2 is not None:
-            K = NORM2(K)
-        if NORM3 is not None:
-            Q2 = NORM3(Q2)
-        if NORM4 is not None:
-            K2 = NORM4(K2)
-        if R is not None:
-            T, T2 = R
-            Q = F(Q, T, use_real=False)
-            K = F(K, T, use_real=False)
-            Q2 = F(Q2, T2, use_real=False)
-            K2 = F(K2, T2, use_real=False)
-        Q3 = torch.cat([Q2, Q], dim=1)
-        K3 = torch.cat([K2, K], dim=1)
-        """,
-        "Q3, K3 = ours.qwen_rope(F, R, (NORM3, NORM4, Q2, K2), (NORM1, NORM2, Q, K))",
+        _QWEN_ROPE.format(choice="", options="use_real=False"),
+        _QWEN_FUSED.format(function="F", options="use_real=False"),
+    ),
+    Rule(
+        "QK norm + RoPE",
+        _QWEN_ROPE.format(choice=f"F = {_BY_DEVICE}", options=""),
+        _QWEN_FUSED.format(function=_BY_DEVICE, options=""),
     ),
     Rule(
         "gated add + norm + modulation",
@@ -243,19 +253,21 @@ def flux_rope(function: Callable[..., Tensor], angles: Any, *streams: Stream) ->
     return joint if angles is None else [function(x, angles, sequence_dim=1) for x in joint]
 
 
-def _is_qwen_rope(function: Callable[..., Tensor]) -> bool:
-    return _turns_pairs(lambda x, cos, sin: function(x, torch.complex(cos, sin), use_real=False))
+def _is_qwen_rope(function: Callable[..., Tensor], options: dict[str, bool]) -> bool:
+    return _turns_pairs(lambda x, cos, sin: function(x, torch.complex(cos, sin), **options))
 
 
-def qwen_rope(function: Callable[..., Tensor], angles: Any, text: Stream, image: Stream) -> Any:
+def qwen_rope(function: Callable[..., Tensor], angles: Any, text: Stream, image: Stream, **options: bool) -> Any:
     turns: Any = (None, None) if angles is None else angles[::-1]
     is_complex = all(type(each) is Tensor and each.dtype == torch.complex64 for each in turns)
-    if is_complex and recognize.remembered((_is_qwen_rope, function), _is_qwen_rope, function):
+    if is_complex and recognize.remembered(
+        (_is_qwen_rope, function, *options.items()), _is_qwen_rope, function, options
+    ):
         tables = [torch.cat([each.real, each.imag], -1) for each in turns]
         if found := _try_joint((text, image), tables):
             return found
     parts = [
-        [x if angles is None else function(x, turn, use_real=False) for x in _normed(stream)]
+        [x if angles is None else function(x, turn, **options) for x in _normed(stream)]
         for stream, turn in zip((text, image), turns, strict=True)
     ]
     return [torch.cat(each, 1) for each in zip(*parts, strict=True)]
