@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import reference
 from . import fused, recognize
 from .angles import note_on, noted
-from .rewrite import Rule
+from .rules import Rule
 from .subclass import stock_class
 
 VERSIONS = ((0, 36), (1, 0))  # from, and up to
@@ -81,6 +81,21 @@ _FLUX = [
         N = N * (1 + SCALE) + SHIFT
         """,
         "N, H = fused.add_norm(NORM, H, A, GATE, SCALE, SHIFT)",
+    ),
+    Rule(
+        "activation + concat",
+        """
+        M = ACT(INPUT)
+        O = O or {}
+        A = self.attn(hidden_states=N, image_rotary_emb=R, **O)
+        H = torch.cat([A, M], dim=2)
+        """,
+        """
+        H = INPUT
+        O = O or {}
+        A = self.attn(hidden_states=N, image_rotary_emb=R, **O)
+        H = fused.joined(A, ACT, H)
+        """,
     ),
     Rule("norm + modulation", "NORM(X) * (1 + SCALE) + SHIFT", "fused.modulated(NORM, X, SCALE, SHIFT)"),
     Rule("gated add", "A = GATE * A\nH = H + A", "H = fused.gated_add(H, GATE, A)"),
@@ -233,8 +248,10 @@ def _normed(stream: Stream) -> list[Any]:
 
 
 def paired(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Notes that each angle stands twice in a row."""
-    return noted(cos, sin, cos.dtype, True) if type(cos) is Tensor else (cos, sin)
+    """Each angle stands twice in a row. Notes our table, which has it once."""
+    if type(cos) is not Tensor:
+        return cos, sin
+    return noted(cos, sin, cos.dtype, torch.cat([cos[:, ::2], sin[:, ::2]], -1))
 
 
 def _is_flux_rope(function: Callable[..., Tensor]) -> bool:
@@ -244,9 +261,9 @@ def _is_flux_rope(function: Callable[..., Tensor]) -> bool:
 
 
 def flux_rope(function: Callable[..., Tensor], angles: Any, *streams: Stream) -> Any:
-    is_paired = angles is not None and len(angles) == 2 and note_on(*angles)
-    if is_paired and recognize.remembered((_is_flux_rope, function), _is_flux_rope, function):
-        table, lengths = torch.cat([each[:, ::2] for each in angles], -1), [q.shape[1] for *_, q, _ in streams]
+    table = note_on(*angles) if angles is not None and len(angles) == 2 else None
+    if table is not None and recognize.remembered((_is_flux_rope, function), _is_flux_rope, function):
+        lengths = [q.shape[1] for *_, q, _ in streams]
         if len(table) == sum(lengths) and (found := _try_joint(streams, list(table.split(lengths)))):
             return found
     joint = [torch.cat(parts, 1) if len(parts) > 1 else parts[0] for parts in zip(*map(_normed, streams), strict=True)]
@@ -260,9 +277,8 @@ def _is_qwen_rope(function: Callable[..., Tensor], options: dict[str, bool]) -> 
 def qwen_rope(function: Callable[..., Tensor], angles: Any, text: Stream, image: Stream, **options: bool) -> Any:
     turns: Any = (None, None) if angles is None else angles[::-1]
     is_complex = all(type(each) is Tensor and each.dtype == torch.complex64 for each in turns)
-    if is_complex and recognize.remembered(
-        (_is_qwen_rope, function, *options.items()), _is_qwen_rope, function, options
-    ):
+    key = (_is_qwen_rope, function, *options.items())
+    if is_complex and recognize.remembered(key, _is_qwen_rope, function, options):
         tables = [torch.cat([each.real, each.imag], -1) for each in turns]
         if found := _try_joint((text, image), tables):
             return found

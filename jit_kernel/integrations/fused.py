@@ -62,7 +62,10 @@ def attempt(op: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> boo
 
 def _have(dtype: torch.dtype, *tensors: Any) -> bool:
     """Whether each is None or a tensor of this dtype. Mixed dtypes would promote in the stock code."""
-    return all(each is None or (isinstance(each, Tensor) and each.dtype == dtype) for each in tensors)
+    for each in tensors:  # noqa: SIM110  (a generator takes twice as long, and decode is bound by the host)
+        if each is not None and not (isinstance(each, Tensor) and each.dtype is dtype):
+            return False
+    return True
 
 
 def _new(x: Tensor, keeps_strides: bool = True) -> Tensor:
@@ -104,6 +107,18 @@ def gated(act: Any, gate: Any, up: Any) -> Any:
     """`act(gate) * up`."""
     op = recognize.activation(act) if type(gate) is type(up) is Tensor and can_skip(act) else None
     return out if op and attempt(_OPS[op], gate, out := _new(gate), up=up) else act(gate) * up
+
+
+def joined(left: Any, act: Any, x: Any) -> Any:
+    """`torch.cat([left, act(x)], dim=2)`, with the activation written straight into its place."""
+    op = recognize.activation(act) if type(left) is type(x) is Tensor and can_skip(act) else None
+    if op and x.dim() == 3 and (left.shape[:-1], left.dtype, left.device) == (x.shape[:-1], x.dtype, x.device):
+        widths = [left.shape[2], x.shape[2]]
+        front, back = (joint := x.new_empty((*x.shape[:2], sum(widths)))).split(widths, 2)
+        if _is_ordinary(x, (left,)) and attempt(_OPS[op], x, back, up=x.new_ones(widths[1]).expand_as(x)):
+            front.copy_(left)
+            return joint
+    return torch.cat([left, act(x)], dim=2)
 
 
 def _try_modulated(

@@ -139,10 +139,8 @@ def _find_norm(module: nn.Module, gated: bool = False) -> Norm | None:
         if all(agree(result, ours(*call)) for result, call in zip(results, calls, strict=True)):
             before = [each.bfloat16().transpose(0, 1) for each in calls[1]]
             result = _twin(module, torch.bfloat16)[1](*(after := [each.clone() for each in before]))
-            is_pure = all(map(torch.equal, before, after))
-            return (
-                Norm(op, eps, gate, not result.is_contiguous()) if is_pure and result.dtype == torch.bfloat16 else None
-            )
+            fits = all(map(torch.equal, before, after)) and result.dtype == torch.bfloat16
+            return Norm(op, eps, gate, not result.is_contiguous()) if fits else None
     return None
 
 

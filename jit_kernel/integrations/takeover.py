@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from . import diffusers, fused, recognize, subclass, transformers
-from .rewrite import Match, Rewritten, Unreadable, rewrite
+from .rewrite import Rewritten, Unreadable, rewrite
+from .rules import Match
 
 LIBRARIES = {"transformers": transformers, "diffusers": diffusers}
 # What a reader of the report would look for in it.

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import reference
 from ..ops import rotary
 from . import angles, fused, recognize
-from .rewrite import Rule
+from .rules import Rule
 
 VERSIONS = ((5, 0), (6, 0))  # from, and up to
 
@@ -33,7 +33,7 @@ RULES = [
         Q, K = ROPE(Q, K, C, S)
         """,
         """
-        Q, K, V = QUERY.transpose(1, 2), KEY.transpose(1, 2), VALUE
+        Q, K, V = QUERY, KEY, VALUE
         C, S = P
         Q, K = ours.norm_rope((NORM1, NORM2), False, ROPE, Q, K, C, S)
         """,
@@ -84,11 +84,8 @@ class _Rope(NamedTuple):
 
 
 def _find_rope(function: Callable[..., Any], head_dim: int, width: int) -> _Rope | None:
-    q, k, (cos, sin) = (
-        recognize.random(2, 3, 5, head_dim),
-        recognize.random(2, 1, 5, head_dim),
-        recognize.random(2, 2, 5, width),
-    )
+    q, k = recognize.random(2, 3, 5, head_dim), recognize.random(2, 1, 5, head_dim)
+    cos, sin = recognize.random(2, 2, 5, width)
     if function(*(each.bfloat16() for each in (q, k, cos, sin)))[0].dtype != torch.bfloat16:
         return None
     if width == head_dim:
@@ -116,17 +113,19 @@ def knows_rope(function: Callable[..., Any]) -> bool:
     return bool(_rope_of(function, 64, 64))
 
 
-def _try(norms: Any, function: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any) -> tuple[Tensor, Tensor] | None:
-    """For `[batch, heads, tokens, head_dim]`."""
+def _try(norms: Any, heads_first: bool, function: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any) -> Any:
+    """Q and K as `[batch, heads, tokens, head_dim]`, or None."""
     if not (type(q) is type(k) is type(cos) is type(sin) is Tensor and q.dim() == k.dim() == 4 and cos.dim() == 3):
         return None
-    fits = cos.dtype == q.dtype == k.dtype and cos.shape[1] == q.shape[2] == k.shape[2]
-    if not (fits and fused.can_skip(function) and (kind := _rope_of(function, q.shape[3], cos.shape[2]))):
+    if heads_first:
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+    (_, tokens, _, head_dim), (_, rows, width) = q.shape, cos.shape
+    fits = cos.dtype == q.dtype == k.dtype and rows == tokens == k.shape[1]
+    if not (fits and fused.can_skip(function) and (kind := _rope_of(function, head_dim, width))):
         return None
     table = angles.note_on(cos, sin) if fused.takes_heads(q, k) else None
     if not (table or (norms is None and kind.takes_any_angles)):
         return None
-    q, k = q.transpose(1, 2), k.transpose(1, 2)
     q_out, k_out = torch.empty_like(q), torch.empty_like(k)
     if table:
         done = fused.try_qk_norm_rope(norms, q, k, *table, is_neox=kind.is_neox, q_out=q_out, k_out=k_out)
@@ -136,15 +135,12 @@ def _try(norms: Any, function: Callable[..., Any], q: Any, k: Any, cos: Any, sin
 
 
 def rope(function: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any) -> Any:
-    return _try(None, function, q, k, cos, sin) or function(q, k, cos, sin)
+    return _try(None, True, function, q, k, cos, sin) or function(q, k, cos, sin)
 
 
 def norm_rope(norms: Any, heads_first: bool, function: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any) -> Any:
-    """`heads_first` is the layout in which the stock code calls the norms."""
-    if found := _try(norms, function, q, k, cos, sin):
+    """`q` and `k` come as the stock code gives them to the norms: with the heads before the tokens, or after."""
+    if found := _try(norms, heads_first, function, q, k, cos, sin):
         return found
-    q, k = (
-        norm(x) if heads_first else norm(x.transpose(1, 2)).transpose(1, 2)
-        for norm, x in zip(norms, (q, k), strict=True)
-    )
+    q, k = (norm(x) if heads_first else norm(x).transpose(1, 2) for norm, x in zip(norms, (q, k), strict=True))
     return rope(function, q, k, cos, sin)

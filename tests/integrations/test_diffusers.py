@@ -15,7 +15,7 @@ from .tiny import assert_close, error, pair, shaken  # noqa: E402
 
 every_model = pytest.mark.parametrize("name", DIFFUSION_MODELS)
 CALLS = {  # in two blocks of each kind, and the head
-    "Flux": {"qk_norm_rope": 6, "fused_add_layernorm": 4, "layernorm": 7},
+    "Flux": {"qk_norm_rope": 6, "fused_add_layernorm": 4, "layernorm": 7, "gelu_tanh_and_mul": 2},
     "Qwen-Image": {"qk_norm_rope": 4, "fused_add_layernorm": 4, "layernorm": 5, "rmsnorm": 1},
     "Wan": {"qk_norm_rope": 2, "fused_add_layernorm": 4, "layernorm": 3, "rmsnorm": 4},
 }
@@ -43,7 +43,7 @@ def test_the_result_is_the_stock_one(name, device, calls):
 
 
 @every_model
-@pytest.mark.parametrize("hooked", ["norm_q", "norm_k", "norm", "norm1", "norm2", "norm3", "to_k"])
+@pytest.mark.parametrize("hooked", ["norm_q", "norm_k", "norm", "norm1", "norm2", "norm3", "to_k", "act_mlp"])
 def test_hooks(name, hooked):
     *both, arguments = models(name)
     for model in both:

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import jit_kernel as jk
-from jit_kernel.integrations.rewrite import Rule, Unreadable, rewrite
+from jit_kernel.integrations.rewrite import Unreadable, rewrite
+from jit_kernel.integrations.rules import Rule
 
 
 class Norm(nn.Module):
