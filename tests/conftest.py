@@ -44,6 +44,11 @@ def session_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """An empty cache for this test and its child processes."""

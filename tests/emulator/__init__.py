@@ -10,8 +10,9 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
-from jit_kernel.jit import resolve
+from jit_kernel.jit import probes, resolve
 from jit_kernel.jit.build import run, toolchain
 from jit_kernel.jit.build.cubin import Cubin
 from jit_kernel.jit.build.spec import INCLUDE_DIR, PRELUDE, SIGNATURE
@@ -119,7 +120,8 @@ def activate(patch, memory_kilohertz=H100_KILOHERTZ):
     patch.setattr(gpu, "index_of", lambda tensor: 0 if tensor.is_cpu else None)
     patch.setattr(gpu, "device_index", lambda device=None: 0)
     patch.setattr(gpu, "device_arch", lambda device=None: ARCH)
-    # What the ops and launchers learn from here on must not outlive the emulation.
+    # What probes, ops and launchers learn here must not mix with what they know outside the emulation.
+    patch.setattr(probes, "gpu", SimpleNamespace(available=lambda: True, device_index=lambda: ARCH))
     for op in OPS.values():
         patch.setitem(op.routes, False, op.routes[False])
         patch.setattr(op, "_run", op._run)

@@ -8,7 +8,6 @@ from jit_kernel.integrations import fused
 
 @pytest.fixture(autouse=True)
 def inference():
-    torch.manual_seed(0)
     with torch.no_grad():
         yield
 
