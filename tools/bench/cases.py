@@ -109,6 +109,11 @@ def _norm(op: str, width: int, twin: int | None = None, per_token_scale: bool = 
     return Case(name, op, make, moved, aligned_twin=f"{op} {twin}" if twin else None)
 
 
+def _misaligned_norm(tokens: int) -> Arguments:
+    x, out = (randn(tokens, 4097)[:, 1:] for _ in range(2))
+    return dict(input=x, weight=_gain(4096), eps=EPS, out=out)
+
+
 def _quantize(op: str, width: int, group_size: int | None = 128) -> Case:
     halves, groups, add = 1 + ("mul" in op), width // (group_size or width), "add" in op
 
@@ -217,6 +222,7 @@ _ALL = [
     _mla(16),
     _mla(128),
     _norm("rmsnorm", 4096),
+    Case("rmsnorm 4096 misaligned", "rmsnorm", _misaligned_norm, 4 * 4096, aligned_twin="rmsnorm 4096"),
     _norm("rmsnorm", 5120),
     _norm("rmsnorm", 5125, twin=5120),
     _norm("rmsnorm", 7168),

@@ -28,8 +28,8 @@ __device__ __forceinline__ Float32Operands float32_operands(const Params& p) {
 template <Access kAccess, bool kMixedTypes = false, bool kCluster = false>
 __device__ __forceinline__ void norm(const Params& p) {
   // A row that is not held in registers is read again, from L2, after each reduction.
-  constexpr bool kHeld = kRowSize != RowSize::large && kAccess != Access::scalars;
-  constexpr int kCount = kAccess == Access::scalars ? 1 : kChunks;
+  constexpr bool kHeld = kRowSize != RowSize::large;
+  constexpr int kCount = kHeld || kAccess != Access::scalars ? kChunks : 1;
   const i64 number = kCluster ? blockIdx.y : i64(blockIdx.x) * blockDim.y + threadIdx.y;
   const u32 thread = kCluster ? blockIdx.x * blockDim.x + threadIdx.x : threadIdx.x;
   const u32 threads = kCluster ? p.threads : blockDim.x;
