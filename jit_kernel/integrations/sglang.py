@@ -16,6 +16,7 @@ log = logging.getLogger("jit_kernel")
 
 VERSION = "1.0."
 _GROUP = 128
+_ACTIVATIONS = {None: "silu_and_mul", "tanh": "gelu_tanh_and_mul", "none": "gelu_and_mul"}  # by `approximate`
 _said: set[tuple[str, str | None]] = set()
 
 Original = Callable[..., Any]
@@ -28,7 +29,7 @@ def _takes(what: str, obstacles: Mapping[str, object], probe: Callable[..., bool
         why = "its kernel cannot be had"
     if not is_compiling() and (what, why) not in _said:
         _said.add((what, why))
-        log.info("jit-kernel takes over %s", what) if why is None else log.info("%s is left to SGLang: %s", what, why)
+        log.info("%s", f"{what} is left to SGLang: {why}" if why else f"jit-kernel takes over {what}")
     return why is None
 
 
@@ -70,14 +71,13 @@ def _scale_layout(linear: Any) -> str | None:
 
 def _norm_obstacles(module: Any, x: Tensor, residual: Tensor | None) -> dict[str, object]:
     tensors = [x, module.weight] if residual is None else [x, module.weight, residual]
+    are_alike = all((each.dtype, each.device) == (x.dtype, x.device) for each in tensors)
+    residual_fits = residual is None or (residual is not x and residual.shape == x.shape)
     return {
         "inference is to be deterministic": _must_repeat_sglangs_bits(),
-        "its tensors differ in dtype or device": any(
-            (each.dtype, each.device) != (x.dtype, x.device) for each in tensors
-        ),
+        "its tensors differ in dtype or device": not are_alike,
         "its rows have gaps": not all(map(has_dense_rows, tensors)),
-        "its residual is its input, or of another shape": residual is x
-        or (residual is not None and residual.shape != x.shape),
+        "its residual is its input, or of another shape": not residual_fits,
     }
 
 
@@ -157,9 +157,7 @@ def _gemma_rmsnorm(
 
 
 def _activation(original: Original, module: Any, x: Tensor) -> Any:
-    name = {None: "silu_and_mul", "tanh": "gelu_tanh_and_mul", "none": "gelu_and_mul"}.get(
-        getattr(module, "approximate", None)
-    )
+    name = _ACTIVATIONS.get(getattr(module, "approximate", None))
     obstacles = {"inference is to be deterministic": _must_repeat_sglangs_bits()}
     if name and _takes(name, obstacles, getattr(activation, f"can_use_{name}"), x.dtype):
         return getattr(activation, name)(x)
@@ -195,11 +193,10 @@ def _kv_store(attention: Any, v: Tensor, forward_batch: Any) -> dict[str, Tensor
     from sglang.srt.layers.attention import fused_set_kv_buffer as store
 
     layer, slots = attention.attn, forward_batch.out_cache_loc
+    has_scales = layer.k_scale is not None or layer.v_scale is not None
     obstacles = {
         "this kind of cache has no fused store": not store.enable_fused_set_kv_buffer(forward_batch),
-        "the cache has scales or another dtype": layer.k_scale is not None
-        or layer.v_scale is not None
-        or v.dtype != torch.bfloat16,
+        "the cache has scales or another dtype": has_scales or v.dtype != torch.bfloat16,
         "not every token has a slot": slots is None or slots.shape != v.shape[:1],
     }
     variant = (attention.head_dim, attention.rotary_emb.is_neox_style, v.dtype, v.dtype)
@@ -225,13 +222,11 @@ def _attention(original: Original, attention: Any, positions: Tensor, hidden_sta
     reads_table = all(
         getattr(kind, name, None) is getattr(RotaryEmbedding, name) for name in ("forward", "forward_cuda")
     )
+    are_unusual = any(any(_rms_obstacles(each).values()) for each in (q_norm, k_norm))
     obstacles = {
         "inference is to be deterministic": _must_repeat_sglangs_bits(),
         "its RoPE is more than a table": not reads_table or positions.dim() != 1 or rope.position_start != 0,
-        "its norms differ from the plain ones": any(
-            [*_rms_obstacles(q_norm).values(), *_rms_obstacles(k_norm).values()]
-        )
-        or q_norm.variance_epsilon != k_norm.variance_epsilon,
+        "its norms differ from the plain ones": are_unusual or q_norm.variance_epsilon != k_norm.variance_epsilon,
     }
     variant = (attention.head_dim, rope.is_neox_style, dtype)
     if not _takes("QK norm + RoPE", obstacles, qk_norm_rope.can_use_qk_norm_rope, *variant):

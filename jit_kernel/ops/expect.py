@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -47,6 +47,10 @@ def rank(name: str, value: Tensor, ranks: Collection[int], layout: str) -> None:
         raise ValueError(f"{name} must have shape {layout}, got {list(value.shape)}")
 
 
+def refuse_shape(name: str, value: Tensor, sizes: Iterable[int | str], why: str) -> NoReturn:
+    raise ValueError(f"{name} must have shape [{', '.join(map(str, sizes))}]{why}, got {list(value.shape)}")
+
+
 def rows(name: str, value: Tensor) -> None:
     if value.dim() == 0:
         raise ValueError(f"{name} must have at least one dimension, got a scalar")
@@ -59,10 +63,7 @@ def gates_then_values(name: str, value: Tensor) -> None:
 
 def shape(name: str, value: Tensor, expected: Sequence[int], other_name: str, other: Tensor) -> None:
     if list(value.shape) != list(expected):
-        raise ValueError(
-            f"{name} must have shape {list(expected)} to match {other_name} {list(other.shape)}, "
-            f"got {list(value.shape)}"
-        )
+        refuse_shape(name, value, expected, f" to match {other_name} {list(other.shape)}")
 
 
 def like(name: str, value: Tensor, other_name: str, other: Tensor, *dtypes: torch.dtype) -> None:
@@ -76,10 +77,7 @@ def broadcasts(name: str, value: Tensor, other_name: str, other: Tensor) -> None
     sizes = zip(reversed(value.shape), reversed(other.shape), strict=False)
     fits = 0 < value.dim() <= other.dim() and value.shape[-1] == other.shape[-1]
     if not (fits and all(size == wanted or size == 1 for size, wanted in sizes)):
-        raise ValueError(
-            f"{name} must have shape [..., {other.shape[-1]}] and broadcast to {other_name} {list(other.shape)}, "
-            f"got {list(value.shape)}"
-        )
+        refuse_shape(name, value, ["...", other.shape[-1]], f" and broadcast to {other_name} {list(other.shape)}")
 
 
 def has_dense_rows(value: Tensor) -> bool:

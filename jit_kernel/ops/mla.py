@@ -70,15 +70,11 @@ class Mla(Arguments):
         heads.angle_table(table, q_pe, MAX_ROTARY_DIM)
         leading, rotary_dim = tuple(self.positions.shape), table.shape[1]
         if q_pe.dim() != len(leading) + 2 or q_pe.shape[-1] != rotary_dim:
-            expect.rank(
-                "q_pe", q_pe, (), f"[{', '.join(map(str, leading))}, heads, {rotary_dim}] to match cos_sin_cache"
-            )
+            expect.refuse_shape("q_pe", q_pe, [*leading, "heads", rotary_dim], " to match cos_sin_cache")
         heads.count_heads("q_pe", q_pe, leading, rotary_dim, "positions")
         if latent.shape[:-1] != leading or not rotary_dim < latent.shape[-1] <= heads.MAX_HEAD_DIM:
-            raise ValueError(
-                f"latent must have shape [{', '.join(map(str, leading))}, rank + {rotary_dim}] to match positions and "
-                f"cos_sin_cache, at most {heads.MAX_HEAD_DIM} wide, got {list(latent.shape)}"
-            )
+            why = f" to match positions and cos_sin_cache, at most {heads.MAX_HEAD_DIM} wide"
+            expect.refuse_shape("latent", latent, [*leading, f"rank + {rotary_dim}"], why)
         if self.weight is not None:
             expect.dtype("weight", self.weight, latent.dtype, torch.float32)
             expect.shape("weight", self.weight, [latent.shape[-1] - rotary_dim], "the rank of latent", latent)

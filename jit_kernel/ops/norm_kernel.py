@@ -9,7 +9,7 @@ from torch import Tensor
 from ..jit.template import Variant
 from . import expect, steps
 from .builtin_kernel import BOTH, BuiltinKernel
-from .op import Arguments
+from .op import Arguments, NamePairs
 
 MAX_WIDTH = 1 << 27
 
@@ -18,20 +18,23 @@ _HELD_BYTES = {"small": 8192, "medium": 32768}
 _OPS = {"basic": "rmsnorm", "extended": "rmsnorm", "layernorm": "layernorm", "gated": "gated_rmsnorm"}
 
 
+def _registers(row_size: str, add: bool, stages: str, chunks: int) -> int:
+    """The cap for aligned rows. A lower one has more threads in flight, but has addresses worked out twice."""
+    if stages == "basic":  # at 64 an SM holds two of the largest blocks
+        return 32 * chunks if add else 20 * chunks if row_size == "small" else 64
+    if row_size == "small":
+        return 80 if chunks == 4 else 64
+    return 128 if row_size == "large" else 96 if add or stages == "gated" else 80
+
+
 def _macros(row_size: str, add: bool, quant: bool, stages: str, dtype: torch.dtype) -> Variant:
     # Chunks of 16 bytes, per thread at a time. Four spread a thread's fixed costs where it moves the fewest bytes.
     is_light = not add and (quant or (row_size == "small" and stages in ("extended", "layernorm")))
     chunks = 4 if row_size == "medium" or is_light else 2
-    # At 64 registers an SM holds two of the largest blocks. The cap costs latency, as addresses get worked out twice.
-    registers = 32 * chunks if add else 20 * chunks if row_size == "small" else 64
-    if stages != "basic":
-        registers = {"small": 80 if chunks == 4 else 64, "medium": 96 if add or stages == "gated" else 80}.get(
-            row_size, 128
-        )
     return {
         "chunks": chunks,
         "max_threads": _HELD_BYTES[row_size] // (16 * chunks) if row_size in _HELD_BYTES else 512,
-        "registers": registers,
+        "registers": _registers(row_size, add, stages, chunks),
         "spreads": _OPS[stages] == "rmsnorm",  # over a cluster, in decode
         "op": "fused_add_" * add + _OPS[stages] + "_quant" * quant,
     }
@@ -86,11 +89,7 @@ class Norm(Arguments):
     sigmoid: bool = False
 
     kernel, launcher = KERNEL, "Norm"
-    may_be_same: ClassVar[tuple[tuple[str, str], ...]] = (
-        ("out", "input"),
-        ("residual_out", "residual"),
-        ("norm_out", "input"),
-    )
+    may_be_same: ClassVar[NamePairs] = (("out", "input"), ("residual_out", "residual"), ("norm_out", "input"))
     stand_ins = (("input", "out"), ("residual", "residual_out"))
     quant: ClassVar[bool] = False
 
@@ -111,11 +110,8 @@ class Norm(Arguments):
                 expect.dtype(name, vector, input.dtype, torch.float32)
                 expect.shape(name, vector, input.shape[-1:], "input", input)
         expect.number("eps", self.eps, at_least=0)
-        for name, operand in (
-            ("gate", self.gate),
-            ("scale", None if self.quant else self.scale),
-            ("shift", self.shift),
-        ):
+        modulation = None if self.quant else self.scale
+        for name, operand in (("gate", self.gate), ("scale", modulation), ("shift", self.shift)):
             if operand is not None:
                 expect.dtype(name, operand, input.dtype, torch.float32)
                 expect.broadcasts(name, operand, "input", input)

@@ -26,6 +26,7 @@ call_log = logging.getLogger("jit_kernel.calls")
 # Call `routes[is_dynamo_compiling()](*args)`. The eager route turns native after a first launch. Dynamo cannot
 # trace that, and choosing in here would cost a Python frame. Dynamo in torch 2.11 cannot index a list with a bool.
 Routes = dict[bool, Callable[..., None]]
+NamePairs = tuple[tuple[str, str], ...]
 
 
 class Arguments:
@@ -37,10 +38,8 @@ class Arguments:
     kernel: ClassVar[BuiltinKernel]
     launcher: ClassVar[str]  # as JK_LAUNCHER names it
     any_stride: ClassVar[tuple[str, ...]] = ()  # every other tensor needs stride 1 in its last dimension
-    may_be_same: ClassVar[tuple[tuple[str, str], ...]] = ()  # (written, read); no other overlap is allowed
-    stand_ins: ClassVar[
-        tuple[tuple[str, str], ...]
-    ] = ()  # (in place, output): given the output, the first is only read
+    may_be_same: ClassVar[NamePairs] = ()  # (written, read); no other overlap is allowed
+    stand_ins: ClassVar[NamePairs] = ()  # (in place, output): given the output, the first is only read
     on_cpu: ClassVar[tuple[str, ...]] = ()
 
     def check(self) -> None:

@@ -166,7 +166,7 @@ class QkNormRope(Arguments):
         expect.rank("q", q, (2, 3, 4), "[tokens, heads, head_dim], flat or in a batch")
         leading = tuple(q.shape[: self._leading_dims()])
         if self.head_dim is None and q.dim() != len(leading) + 2:
-            expect.rank("q", q, (), f"[{', '.join(map(str, leading))}, heads, head_dim], unless head_dim is given")
+            expect.refuse_shape("q", q, [*leading, "heads", "head_dim"], ", unless head_dim is given")
         heads.built_head_dim("head_dim", head_dim := self._head_dim())
         heads.angle_table(self.cos_sin_cache, q, head_dim)
         self._check_positions(leading)
@@ -213,9 +213,8 @@ class QkNormRope(Arguments):
                 steps.as_heads(part if out is None else out, leading_dims, head_dim).copy_(turned)
         if self.v is not None and self.k_cache is not None and self.v_cache is not None and self.slots is not None:
             steps.store(self.k_cache, turned, self.slots, self.k_scale)
-            steps.store(
-                self.v_cache, steps.as_heads(self.v, leading_dims, self._v_head_dim()), self.slots, self.v_scale
-            )
+            v = steps.as_heads(self.v, leading_dims, self._v_head_dim())
+            steps.store(self.v_cache, v, self.slots, self.v_scale)
 
 
 _run = declare(

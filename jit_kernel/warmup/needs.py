@@ -68,13 +68,11 @@ def _rope_needs(config: ModelConfig, size: int, scalars: dict[str, float] | None
             for cache in (None, dtype, FLOAT8)
             for chosen in ({}, options)
         ]
-        needs.append(
-            (qk_norm_rope.KERNEL, qk_norm_rope.variant(size, is_neox, dtype, None, extended=True))
-        )  # for patch
+        for_patch = qk_norm_rope.variant(size, is_neox, dtype, None, extended=True)
+        needs.append((qk_norm_rope.KERNEL, for_patch))
         if scalars and family not in families.NO_QK_NORM + families.OFFSET_NORM_WEIGHT:
-            needs.append(
-                (fused_qk_norm_rope.KERNEL, fused_qk_norm_rope.variant(size, is_neox, dtype, scalars["factor"] != 1))
-            )
+            yarn = scalars["factor"] != 1
+            needs.append((fused_qk_norm_rope.KERNEL, fused_qk_norm_rope.variant(size, is_neox, dtype, yarn)))
     return needs
 
 

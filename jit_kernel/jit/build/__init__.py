@@ -1,1 +1,1 @@
-"""From sources to a shared library. Knows nothing of the cache."""
+"""From sources to a cubin or a shared library. Knows nothing of the cache."""

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from . import nvrtc_main, nvrtc_thread
-from .spec import DEVICE_FLAGS, INCLUDE_DIR, SIGNATURE
+from .spec import DEVICE_FLAGS, INCLUDE_DIR, SEARCH_OPTIONS, SIGNATURE
 from .toolchain import Cuda, nvrtc_header_dirs
-from .workspace import Workspace
+from .workspace import PLAIN, Workspace
 
 CUBIN = "device.cubin"
 
@@ -26,19 +26,17 @@ def _interpreter() -> str | None:
     return None
 
 
+def _includes(space: Workspace, plain: re.Pattern[str] = PLAIN) -> str:
+    lines = space.includes(space.spec.device_files, space.spec.device_sources, "cu", plain)
+    return "".join([*lines, space.include(SIGNATURE, plain)] if space.spec.entry else lines)
+
+
 def _nvrtc_arguments(space: Workspace, nvrtc: Cuda, base: str) -> list[str]:
     """The arguments of `nvrtc_main`, with `base` before paths in the build folder."""
     spec, plain = space.spec, _PLAIN_FOR_NVRTC
-    lines = space.includes(spec.device_files, spec.device_sources, "cu", plain)
-    lines += [space.include(SIGNATURE, plain)] * bool(spec.entry)
-    unit = space.write("device.cu", space.preamble(cuda=True, plain=plain) + "".join(lines))
-    folders = [
-        value for option, value in spec.options(cuda=True) if option in ("-I", "-isystem", "-iquote", "-idirafter")
-    ]
-    spelled = [
-        ".",
-        *(space.spell(str(folder), plain) for folder in (*folders, *nvrtc_header_dirs(nvrtc), _STANDARD_HEADERS)),
-    ]
+    unit = space.write("device.cu", space.preamble(cuda=True, plain=plain) + _includes(space, plain))
+    given = [Path(value) for option, value in spec.options(cuda=True) if option in SEARCH_OPTIONS]
+    spelled = [".", *(space.spell(folder, plain) for folder in (*given, *nvrtc_header_dirs(nvrtc), _STANDARD_HEADERS))]
     flags = [f"-arch=sm_{spec.arch}", *_FLAGS, *(f"-I{os.path.join(base, folder)}" for folder in spelled)]
     if nvrtc.version >= (12, 9):
         flags.append("--no-cache")  # for a cache of its own it would start the CUDA driver
@@ -47,13 +45,9 @@ def _nvrtc_arguments(space: Workspace, nvrtc: Cuda, base: str) -> list[str]:
 
 def device_command(space: Workspace, compiler: Cuda) -> list[str] | None:
     """None if NVRTC is to run in this process, or has no interpreter to run in: see `compile_here`."""
-    spec = space.spec
     if compiler.kind == "nvcc":
-        lines = space.includes(spec.device_files, spec.device_sources, "cu") + [space.include(SIGNATURE)] * bool(
-            spec.entry
-        )
-        return space.nvcc_command(compiler, space.write("device.cu", "".join(lines)), CUBIN, ["-cubin", *_FLAGS])
-    if (spec.in_process and nvrtc_thread.is_usable()) or not (python := _interpreter()):
+        return space.nvcc_command(compiler, space.write("device.cu", _includes(space)), CUBIN, ["-cubin", *_FLAGS])
+    if (space.spec.in_process and nvrtc_thread.is_usable()) or not (python := _interpreter()):
         return None
     return [python, "-I", "-S", "-B", str(Path(nvrtc_main.__file__).absolute()), *_nvrtc_arguments(space, compiler, "")]
 

@@ -10,9 +10,7 @@ from dataclasses import dataclass, field
 from ..ffi import tvm_ffi
 from . import spec as specs
 from .scan import Stamp, read, scan
-from .spec import Option, Spec
-
-_SEARCH_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter")
+from .spec import SEARCH_OPTIONS, Option, Spec
 
 
 @dataclass
@@ -31,7 +29,7 @@ def _linked_files(options: list[Option]) -> list[str]:
 
 def _without_paths(options: list[Option]) -> list[Option]:
     """Where a header or an object lies does not decide the binary; what it holds does."""
-    return [(option, "" if option in (*_SEARCH_OPTIONS, "-include", "file") else value) for option, value in options]
+    return [(option, "" if option in (*SEARCH_OPTIONS, "-include", "file") else value) for option, value in options]
 
 
 def fingerprint(spec: Spec) -> Inputs:
@@ -39,20 +37,16 @@ def fingerprint(spec: Spec) -> Inputs:
     inputs = Inputs()
     parts = {"markers": json.dumps(spec.markers), "arch": json.dumps(spec.arch)}  # each as JSON, so scans are reused
     uses_ffi_cpp = bool(spec.cpp_wrappers or spec.cuda_wrappers)
+    device_files = (*spec.device_files, specs.SIGNATURE) if spec.entry else spec.device_files
     for kind, files, texts, fixed in (
         ("cpp", spec.cpp_files, spec.cpp_sources, specs.CXX_FLAGS),
         ("cuda", spec.cuda_files, spec.cuda_sources, specs.NVCC_FLAGS),
-        (
-            "device",
-            (*spec.device_files, *[specs.SIGNATURE] * bool(spec.entry)),
-            spec.device_sources,
-            specs.DEVICE_FLAGS,
-        ),
+        ("device", device_files, spec.device_sources, specs.DEVICE_FLAGS),
     ):
         if files or texts:
             options = spec.options(cuda=kind != "cpp")
             forced = [value for option, value in options if option == "-include"]
-            found = scan([*forced, *files], texts, (value for option, value in options if option in _SEARCH_OPTIONS))
+            found = scan([*forced, *files], texts, (value for option, value in options if option in SEARCH_OPTIONS))
             parts[kind] = f"[{json.dumps(fixed)}, {json.dumps(_without_paths(options))}, {found.trail_json}]"
             inputs.stamps.update(found.stamps)
             inputs.computed_device_include |= kind == "device" and found.computed

@@ -16,7 +16,8 @@ NVCC_FLAGS = ("-std=c++20", "-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC
 DEVICE_FLAGS = ("-std=c++20",)
 LINK_FLAGS = ("-shared",)
 
-PATH_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter", "-include", "-L")
+SEARCH_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter")
+PATH_OPTIONS = (*SEARCH_OPTIONS, "-include", "-L")
 _LONG_OPTIONS = {"--include-path": "-I", "--system-include": "-isystem", "--pre-include": "-include"}
 # The word after one of these is for another tool, whatever it looks like.
 _FORWARDING = ("-Xpreprocessor", "-Xcompiler", "--compiler-options", "-Xclang", "-Xassembler", "-Xptxas", "-Xcudafe")

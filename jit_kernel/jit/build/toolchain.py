@@ -131,7 +131,7 @@ def find_cxx() -> Cxx:
             command = (os.path.abspath(path), *rest)
             return Cxx(command, _output(*command, "--version").partition("\n")[0].strip())
     missing = f"CXX names {chosen[0]!r}, which was not found" if chosen else "no C++ compiler is on PATH"
-    raise ToolchainError(f"{missing}; install g++ 10 or later (`apt install g++`) or set CXX to one")
+    raise ToolchainError(f"{missing}; install g++ 11 or later (`apt install g++`) or set CXX to one")
 
 
 def find_ninja() -> str:

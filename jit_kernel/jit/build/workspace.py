@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..ffi import tvm_ffi
-from .spec import Spec
+from .spec import SEARCH_OPTIONS, Spec
 from .toolchain import Cuda, Toolchain
 
 SHELL_SPECIAL = re.compile(r"""[$`"'\\;&|<>()*?\s]""")
 
-_PLAIN = re.compile(r"[\w./+-]+", re.ASCII)
+PLAIN = re.compile(r"[\w./+-]+", re.ASCII)
 _ALIAS = re.compile(r"(?<![\w/])(?:\./)?(in\d+)(?=/)")
 
 KeepSource = Callable[[str, bytes], Path]
@@ -38,7 +38,7 @@ class Workspace:
         (self.folder / name).write_bytes(os.fsencode(text))
         return name
 
-    def spell(self, folder: str | Path, plain: re.Pattern[str] = _PLAIN) -> str:
+    def spell(self, folder: str | Path, plain: re.Pattern[str] = PLAIN) -> str:
         """The folder as it is if `plain` matches it, and else its alias."""
         folder = os.fspath(folder)
         if plain.fullmatch(folder):
@@ -48,12 +48,12 @@ class Workspace:
             (self.folder / self._aliases[folder]).symlink_to(folder)
         return self._aliases[folder]
 
-    def include(self, file: Path, plain: re.Pattern[str] = _PLAIN) -> str:
+    def include(self, file: Path, plain: re.Pattern[str] = PLAIN) -> str:
         name = f"{self.spell(file.parent, plain)}/{file.name}"
         return f"#include <{name}>\n" if '"' in name else f'#include "{name}"\n'
 
     def includes(
-        self, files: Sequence[Path], sources: Sequence[str], suffix: str, plain: re.Pattern[str] = _PLAIN
+        self, files: Sequence[Path], sources: Sequence[str], suffix: str, plain: re.Pattern[str] = PLAIN
     ) -> list[str]:
         """An #include line for each. A source becomes a file named after the module, which diagnostics then name."""
         lines = [self.include(file, plain) for file in files]
@@ -69,7 +69,7 @@ class Workspace:
                 lines.append(f'#include "{name}"\n')
         return lines
 
-    def preamble(self, *, cuda: bool, plain: re.Pattern[str] = _PLAIN) -> str:
+    def preamble(self, *, cuda: bool, plain: re.Pattern[str] = PLAIN) -> str:
         """The macros and forced includes among the flags, as source text."""
         lines = []
         options = self.spec.options(cuda=cuda)
@@ -85,7 +85,7 @@ class Workspace:
         """The search path of g++ or nvcc: the user's folders, then tvm-ffi's and the toolkit's."""
         words = ["-I."]
         for option, value in self.spec.options(cuda=cuda):
-            if option == "-I" or (cuda and option in ("-isystem", "-iquote", "-idirafter")):
+            if option == "-I" or (cuda and option in SEARCH_OPTIONS):
                 words.append(f"-I{self.spell(value)}")
             elif option not in ("", "-D", "-U", "-include"):
                 words += [option, self.spell(value)]
@@ -122,11 +122,8 @@ class Workspace:
                 "macros as -D"
             )
         host, cxx = [], self.tools.cxx
-        if (
-            cxx
-            and len(cxx.command) == 1
-            and not any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in flags)
-        ):
+        names_host = any(flag.startswith(("-ccbin", "--compiler-bindir")) for flag in flags)
+        if cxx and len(cxx.command) == 1 and not names_host:
             compiler = Path(cxx.command[0])
             host = ["-ccbin", os.path.join(".", self.spell(compiler.parent), compiler.name)]
         target = f"-gencode=arch=compute_{self.spec.arch},code=sm_{self.spec.arch}"
