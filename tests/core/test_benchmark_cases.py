@@ -48,3 +48,10 @@ def test_the_report_of_layers_and_models():
     model = {"stock": {"ms": 9, "first_call_s": 1}, "patched": {"ms": 3, "first_call_s": 2}}
     text = report.markdown({"machine": {}, "layer": {"norm": layer}, "models": {"Flux": model}})
     assert "|  | SGLang | 2.00 | 8.00 | 2.00 |" in text and "|  | patched | 3.00 | 3.00 | 2.00 |" in text
+
+
+def test_the_report_of_sglang():
+    stock = {"start_s": 160, "decode_us": [200, 400], "logit_error": 0}
+    plugin = {"start_s": 80, "decode_us": [198, 402], "logit_error": 0.016}
+    text = report.markdown({"machine": {}, "sglang": {"Qwen3": {"stock": stock, "plugin": plugin}}})
+    assert "|  | plugin | 198 (-1.0%) | 402 (+0.5%) | 80.0 | 0.016 |" in text

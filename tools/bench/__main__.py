@@ -31,6 +31,7 @@ from . import (
     first_call,
     heavy_headers,
     in_a_layer,
+    in_sglang,
     loading,
     models,
     own_kernel,
@@ -41,7 +42,8 @@ from . import (
 from .cases import CASES
 
 # The loader comes first, so that its compiles have an idle machine.
-SECTIONS = ("loading", "headers", "own-kernel", "speed", "layer", "accuracy", "first-call", "models")
+SECTIONS = ("loading", "headers", "own-kernel", "speed", "layer", "accuracy", "first-call", "models", "sglang")
+_NEEDS = {"models": "transformers", "sglang": "sgl_kernel"}  # SGLang's server cannot start without the latter
 
 
 def _machine() -> dict[str, str]:
@@ -80,6 +82,7 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
         "layer": lambda: in_a_layer.run(names, implementations),
         "accuracy": lambda: accuracy.run(implementations).items(),
         "models": lambda: models.run().items(),
+        "sglang": lambda: in_sglang.run().items(),
     }
     multiprocessing.set_forkserver_preload(["tools.bench.speed"])
     for section in (section for section in SECTIONS if section in args.sections):
@@ -96,7 +99,7 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
 
 
 def main() -> int:
-    possible = [name for name in SECTIONS if name != "models" or importlib.util.find_spec("transformers")]
+    possible = [name for name in SECTIONS if name not in _NEEDS or importlib.util.find_spec(_NEEDS[name])]
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
     parser.add_argument("ops", nargs="*", help="only cases whose name contains one of these")
     parser.add_argument("--sections", nargs="+", choices=possible, help="default: all; with ops named, speed")

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from . import baseline
+from . import baseline, in_sglang
 from .cases import GRID
 from .figures import bytes_per_second, copy_limit, figures
 from .in_a_layer import TOKENS
@@ -112,9 +112,8 @@ def _in_a_layer(records: dict[str, Any]) -> str:
     for name, record in records.items():
         ours, *rivals = (each for each in record["1"] if all(each in times for times in record.values()))
         for each in (ours, *rivals):
-            ratios = [
-                max(times[each], 0.01) / max(times[ours], 0.01) for times in record.values()
-            ]  # noise can give less
+            # A difference of two noisy times can fall below zero.
+            ratios = [max(times[each], 0.01) / max(times[ours], 0.01) for times in record.values()]
             mean = _number(statistics.geometric_mean(ratios)) if each != ours else ""
             rows.append([name * (each == ours), each, *(_number(times[each]) for times in record.values()), mean])
     note = "Microseconds that a call adds after a matrix product, with weights that are not in L2, by token count."
@@ -133,6 +132,20 @@ def _models(records: dict[str, Any]) -> str:
     ]
     note = "Eager steps at real layer shapes. A first call includes `jk.patch` or the compile, with empty caches."
     return _table("Models", note, ["Model", "Implementation", "ms", "Speed-up", "First call, s"], rows)
+
+
+def _in_sglang(records: dict[str, Any]) -> str:
+    rows = []
+    for name, record in records.items():
+        stock = record[in_sglang.STOCK]
+        for each, found in record.items():
+            pairs = zip(found["decode_us"], stock["decode_us"], strict=True)
+            decode = [f"{_number(time)} ({time / before - 1:+.1%})" for time, before in pairs]
+            error = f"{found['logit_error']:.3f}"
+            rows.append([name * (found is stock), each, *decode, _number(found["start_s"]), error])
+    note = "With Triton attention. The runs start side by side with empty caches. Logit error is relative to stock."
+    header = ["Model", "Run", *(f"Decode graph µs, batch {n}" for n in in_sglang.BATCHES), "Start-up s", "Logit error"]
+    return _table("Inside SGLang", note, header, rows)
 
 
 def _own_kernel(found: dict[str, Any]) -> str:
@@ -180,5 +193,6 @@ def markdown(results: dict[str, Any]) -> str:
         "loading": _loading,
         "headers": _headers,
         "models": _models,
+        "sglang": _in_sglang,
     }
     return "\n".join(parts + [write(results[name]) for name, write in sections.items() if name in results])
