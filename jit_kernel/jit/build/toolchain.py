@@ -116,7 +116,8 @@ def _ask(command: tuple[str, ...], _installed_ns: int) -> str:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ToolchainError(f"`{shlex.join(command)}` did not answer: {error}", transient=True) from None
     if status:
-        raise ToolchainError(f"`{shlex.join(command)}` failed with status {status}: {output.strip()[:300]}")
+        said = "; ".join(output.strip().splitlines())[:300].rstrip(".")
+        raise ToolchainError(f"`{shlex.join(command)}` failed with status {status}: {said}")
     return output
 
 
