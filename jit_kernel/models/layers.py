@@ -38,11 +38,8 @@ def _refuse_what_we_cannot_read(config: ModelConfig) -> None:
         "qk_rope_head_dim": 0,
     }
     off = [f"{name} is {config.get(name)}" for name, value in switches.items() if config.get(name) == value]
-    if (
-        off
-        or not re.search("rope|rotary", kind)
-        or (config.family == "granitemoehybrid" and not config.get("position_embedding_type"))
-    ):
+    off_by_default = config.family == "granitemoehybrid" and not config.get("position_embedding_type")
+    if off or off_by_default or not re.search("rope|rotary", kind):
         raise NoRope(f"this model has no RoPE: {off[0] if off else 'its position_embedding_type is not rope'}")
     if reason := families.UNSUPPORTED.get(config.family):
         raise ValueError(f"model_type {config.family!r} is not supported, since {reason}")
@@ -149,11 +146,9 @@ def _has_no_rope(config: ModelConfig, layer_type: str | None) -> bool:
 def distinct_layer_types(config: ModelConfig) -> list[str | None]:
     """The values of `layer_type` that together cover the model."""
     layers = by_layer_type(config)
-    return (
-        list(layers)
-        if None not in layers or len(_per_layer(config, None)) < 2
-        else [*dict.fromkeys(_layer_types(config))]
-    )
+    if None in layers and len(_per_layer(config, None)) > 1:
+        return list(dict.fromkeys(_layer_types(config)))
+    return list(layers)
 
 
 def for_layer(config: ModelConfig, layer_type: str | None) -> Fields:

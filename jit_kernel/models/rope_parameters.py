@@ -32,9 +32,8 @@ def rope_type(fields: Fields) -> str:
             "ignores; remove it, and state the attention_factor that you want"
         )
     for key, value in parameters.items():
-        if key not in (*_READ, *_BESIDE_THE_POINT) and not (
-            key in ("attn_factor", "extrapolation_factor") and value == 1
-        ):
+        is_neutral = key in ("attn_factor", "extrapolation_factor") and value == 1
+        if not (is_neutral or key in _READ or key in _BESIDE_THE_POINT):
             raise ValueError(f"the RoPE parameters have {key}, which is not supported")
     return name
 
@@ -82,11 +81,8 @@ class Ramp:
 def yarn_ramp(fields: Fields, base: float, size: int) -> Ramp:
     length = original_length(fields)
     # max_position_embeddings only stands in for a missing factor; many configs leave it unscaled.
-    factor = (
-        fields.number("factor")
-        if fields.get("factor") is not None
-        else fields.count("max_position_embeddings") / length
-    )
+    is_stated = fields.get("factor") is not None
+    factor = fields.number("factor") if is_stated else fields.count("max_position_embeddings") / length
     if base == 1:
         raise ValueError("YaRN needs a rope_theta other than 1")
 
@@ -149,9 +145,8 @@ def mrope_axes(fields: Fields, family: str, pairs: int) -> tuple[int, ...] | Non
     if sections is None and rope_type(fields) != "mrope":
         return None
     interleaved = fields.flag("mrope_interleaved", default=family in families.INTERLEAVED_MROPE)
-    if family and (
-        "mrope_section" not in families.defaults(family) or interleaved != (family in families.INTERLEAVED_MROPE)
-    ):
+    is_usual = "mrope_section" in families.defaults(family) and interleaved == (family in families.INTERLEAVED_MROPE)
+    if family and not is_usual:
         raise ValueError(f"this mrope layout of model_type {family!r} is not supported")
     counts = isinstance(sections, (list, tuple)) and all(type(count) is int and count >= 0 for count in sections)
     if not counts or len(sections) != 3 or (sum(sections) != pairs and not interleaved):
