@@ -6,7 +6,7 @@ An answer is kept under everything that the code reads, and is looked up again a
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,7 +19,7 @@ from .subclass import stock_class
 T = TypeVar("T")
 
 RANKS = (2, 3, 4)  # of the inputs that a norm is tried on
-_PLAIN = (type(None), bool, int, float, str, tuple, torch.dtype, FunctionType, type(len), functools.partial)
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, BuiltinFunctionType)
 _RMS_NORMS = [("rmsnorm", None), ("gemma_rmsnorm", None)]
 _GATED_NORMS = [("gated_rmsnorm", "silu"), ("gated_rmsnorm", "sigmoid")]
 _answers: dict[tuple[Any, ...], Any] = {}
@@ -63,37 +63,71 @@ def remembered(key: tuple[Any, ...], find: Callable[..., T], *args: Any) -> T | 
     return answer
 
 
-@functools.cache
-def _mentioned(owner: Any, function: Any) -> tuple[tuple[str, ...], tuple[float, ...]]:
-    """The names and the floats in a method, and in the methods that it calls."""
-    names: dict[str, None] = {}
-    floats, codes = [], [inspect.unwrap(function).__code__]
-    for code in codes:
-        floats += [each for each in code.co_consts if type(each) is float]
-        for name in (*code.co_names, *(each for each in code.co_consts if isinstance(each, str))):
-            if name not in names and not hasattr(nn.Module, name) and inspect.isfunction(getattr(owner, name, None)):
-                codes.append(inspect.unwrap(getattr(owner, name)).__code__)
-            names[name] = None
-    return tuple(names), tuple(floats)
+def _is_constant(value: Any) -> bool:
+    """False for what can change while it stays the same object."""
+    if isinstance(value, functools.partial):
+        return _is_constant((value.func, *value.args, *value.keywords.values()))
+    if isinstance(value, FunctionType):
+        return not value.__closure__ and _is_constant(value.__defaults__)
+    return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, _CONSTANTS)
+
+
+class _Reads:
+    """What a class's forward may read: the names and floats in its code, and the attributes that trials have read."""
+
+    def __init__(self, stock: Any, forward: Any) -> None:
+        self._stock = stock
+        self.names: list[str] = []
+        self.floats: list[float] = []
+        codes = [inspect.unwrap(forward).__code__]
+        for code in codes:
+            self.floats += [each for each in code.co_consts if type(each) is float]
+            for name in (*code.co_names, *(each for each in code.co_consts if isinstance(each, str))):
+                if self._add(name) and not hasattr(nn.Module, name) and inspect.isfunction(getattr(stock, name, None)):
+                    codes.append(inspect.unwrap(getattr(stock, name)).__code__)
+
+    @functools.cached_property
+    def twin_class(self) -> Any:
+        """A subclass that notes each read, also those of a property, a base class or a helper."""
+
+        def get(twin: Any, name: str) -> Any:
+            if not name.startswith("__"):
+                self._add(name)
+            return self._stock.__getattribute__(twin, name)
+
+        return type(self._stock)(self._stock.__name__, (self._stock,), {"__getattribute__": get})
+
+    def _add(self, name: str) -> bool:
+        if is_new := name not in self.names:
+            self.names.append(name)
+        return is_new
+
+
+_reads = functools.cache(_Reads)
 
 
 def _of_module(module: nn.Module, find: Callable[..., T], *facts: Any) -> T | None:
     stock, state = stock_class(module), vars(module)
     if state["_modules"] or state["_buffers"] or type(stock.forward) is not FunctionType:
         return None
-    names = _mentioned(stock, stock.forward)[0]
-    key = (find, stock, stock.forward, *facts, *map(vars(stock).get, names), *map(state.get, names))
-    return remembered(key, find, module)
+    names = _reads(stock, stock.forward).names
+    while True:
+        count = len(names)
+        key = (find, stock, stock.forward, *facts, *map(vars(stock).get, names), *map(state.get, names))
+        answer = remembered(key, find, module)
+        if len(names) == count:  # else the trial read something that the key lacks
+            return answer
 
 
 def _twin(module: nn.Module, dtype: torch.dtype) -> tuple[Any, Callable[..., Any]]:
-    """A copy with random parameters, and its stock forward."""
+    """A copy with random parameters of both signs and many sizes, and its stock forward."""
     stock = stock_class(module)
-    if not all(isinstance(vars(module).get(name), _PLAIN) for name in _mentioned(stock, stock.forward)[0]):
+    reads = _reads(stock, stock.forward)
+    if not all(_is_constant(vars(module).get(name)) for name in reads.names):
         raise TypeError("it reads an object that can change unseen")
-    twin = object.__new__(stock)
+    twin = object.__new__(reads.twin_class)
     parameters = {
-        name: None if value is None else (random(*value.shape, seed=seed) / 4 + 1).to(dtype)
+        name: None if value is None else (3 * random(*value.shape, seed=seed) ** 3).to(dtype)
         for seed, (name, value) in enumerate(vars(module)["_parameters"].items(), 1)
     }
     vars(twin).update(vars(module), _parameters=parameters)
@@ -108,10 +142,10 @@ def _twin(module: nn.Module, dtype: torch.dtype) -> tuple[Any, Callable[..., Any
     return twin, forward
 
 
-def _norm_candidates(twin: nn.Module, gated: bool) -> Iterator[tuple[str, float, str | None, Callable[..., Tensor]]]:
+def _norm_candidates(stock: Any, twin: Any, gated: bool) -> Iterator[tuple[str, float, str | None, Callable[..., Any]]]:
     weight, bias = map(vars(twin)["_parameters"].get, ("weight", "bias"))
-    names, constants = _mentioned(stock := stock_class(twin), stock.forward)
-    for eps in [value for value in map(vars(twin).get, names) if type(value) is float] + list(constants):
+    reads = _reads(stock, stock.forward)
+    for eps in [value for value in map(vars(twin).get, reads.names) if type(value) is float] + reads.floats:
         if not 0 < eps < 0.1:
             continue
         if not gated:
@@ -135,7 +169,7 @@ def _find_norm(module: nn.Module, gated: bool = False) -> Norm | None:
     inputs = [x.view(*leading, -1) for x in rows for leading in ((12,), (3, 4), (2, 3, 2))]
     calls = [(x, 3 * random(*x.shape, seed=1))[: 1 + gated] for x in inputs]
     results = [forward(*(each.clone() for each in call)) for call in calls]
-    for op, eps, gate, ours in _norm_candidates(twin, gated):
+    for op, eps, gate, ours in _norm_candidates(stock_class(module), twin, gated):
         if all(agree(result, ours(*call)) for result, call in zip(results, calls, strict=True)):
             before = [each.bfloat16().transpose(0, 1) for each in calls[1]]
             result = _twin(module, torch.bfloat16)[1](*(after := [each.clone() for each in before]))
@@ -169,4 +203,6 @@ def activation(activation: Any) -> str | None:
     """The gated op that has this activation."""
     if isinstance(activation, nn.Module):
         return None if vars(activation)["_parameters"] else _of_module(activation, _find_activation)
+    if not _is_constant(activation):  # a method, say, whose object may change
+        return None
     return remembered((_find_activation, activation), _find_activation, activation)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 ROLES = {
     "NORM": r"\w+\.\w*(norm|ln_)\w*",
     "ACT": r"\w+\.\w*act\w*",
-    "ROPE": r"\w*(rotary|rope)\w*",
+    "ROPE": r"\w*(rotary|rope)\w*",  # and a global, since a method or a closure has state that a trial cannot see
     "GATE": r".*gate.*",
     "DEF": r"def .*",  # a whole statement
 }
@@ -40,6 +40,13 @@ def _names(nodes: Sequence[ast.AST], context: type) -> list[ast.Name]:
     return [
         each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name) and type(each.ctx) is context
     ]
+
+
+def _locals(function: ast.FunctionDef) -> set[str]:
+    nodes = list(ast.walk(function))
+    arguments = {each.arg for each in nodes if isinstance(each, ast.arg)}
+    functions = {each.name for each in nodes if isinstance(each, ast.FunctionDef)}
+    return arguments | functions | {each.id for each in _names([function], ast.Store)}
 
 
 def _read_after(nodes: list[Any], function: ast.FunctionDef) -> set[str]:
@@ -129,9 +136,10 @@ class _Rewriter(ast.NodeTransformer):
         if dropped & _read_after(nodes, self._function):
             return None
         words = ((word[1], node) for name, node in matcher.bound.items() if (word := _WORD.fullmatch(name)))
-        self.matches.append(
-            Match(self._rule.what, [(role, ast.unparse(node)) for role, node in words if role in ROLES])
-        )
+        operands = [(role, ast.unparse(node)) for role, node in words if role in ROLES]
+        if any(role == "ROPE" and text in _locals(self._function) for role, text in operands):
+            return None
+        self.matches.append(Match(self._rule.what, operands))
         return filled
 
     def visit(self, node: ast.AST) -> Any:

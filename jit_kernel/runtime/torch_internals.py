@@ -89,7 +89,8 @@ def version_of(tensor: Tensor) -> int:
 def is_watched(module: torch.nn.Module) -> bool:
     """Whether calling it runs more than its class's forward: a hook, or what another library put in its place."""
     everywhere = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
-    return bool(module._forward_hooks or module._forward_pre_hooks or everywhere or "forward" in vars(module))
+    is_replaced = "forward" in vars(module) or type(module).__call__ is not torch.nn.Module.__call__
+    return bool(module._forward_hooks or module._forward_pre_hooks or everywhere or is_replaced)
 
 
 def _offset_of(words: list[tuple[int, int]], size: int) -> int:

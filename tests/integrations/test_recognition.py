@@ -28,6 +28,7 @@ class Norm(nn.Module):
 LOOKALIKES = {
     "eps outside the root": lambda m, x, y: x / (x.square().mean(-1, keepdim=True).sqrt() + m.eps) * m.weight,
     "a clamp on the input": lambda m, x, y: torch.where(x.abs() > 500, 0, y).to(x.dtype) * m.weight,
+    "a weight that is never negative": lambda m, x, y: y.to(x.dtype) * m.weight.abs(),
     "a float32 result": lambda m, x, y: y * m.weight.float(),
     "in place": lambda m, x, y: x.copy_(y * m.weight),
     "channels first in a picture": lambda m, x, y: (y if x.dim() < 4 else -y).to(x.dtype) * m.weight,
@@ -49,6 +50,69 @@ def test_a_norm_that_changes_its_ways_later(calls):
     norm.finish = lambda m, x, y: -y * m.weight
     torch.testing.assert_close(norm(x), -before)
     assert calls["rmsnorm"] == 1
+
+
+class Scaled(nn.Module):
+    """Each subclass reads `_gain` by a way that its forward does not show."""
+
+    def __init__(self, gain):
+        super().__init__()
+        self.eps, self._gain = 1e-5, gain
+
+    def forward(self, x, eps):
+        return nn.functional.rms_norm(x, x.shape[-1:], None, eps) * self._gain
+
+
+class NormBySuper(Scaled):
+    def forward(self, x):
+        return super().forward(x, self.eps)
+
+
+class NormByHelper(Scaled):
+    def forward(self, x):
+        return Scaled.forward(self, x, self.eps)
+
+
+class NormByProperty(Scaled):
+    gain = property(lambda self: self._gain)
+
+    def forward(self, x):
+        return nn.functional.rms_norm(x, x.shape[-1:], None, self.eps) * self.gain
+
+
+@pytest.mark.parametrize("kind", [NormBySuper, NormByHelper, NormByProperty])
+def test_an_attribute_that_is_read_out_of_sight_counts(kind, calls):
+    norms, x = nn.ModuleList([kind(1), kind(2)]), torch.randn(3, 16)
+    wanted = [norm(x) for norm in norms]
+    report = jk.patch(norms)
+    torch.testing.assert_close([norm(x) for norm in norms], wanted)
+    norms[0]._gain = 2
+    torch.testing.assert_close(norms[0](x), wanted[1])
+    assert report.replaced == {"0": "rmsnorm"} and calls["rmsnorm"] == 1
+
+
+class GatedMLP(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.slope = 1
+
+    def swish(self, x):
+        return x * torch.sigmoid(self.slope * x)
+
+    def forward(self, gate, up):
+        return self.act_fn(gate) * up
+
+
+@pytest.mark.parametrize("hide", [lambda f: f, lambda f: lambda x: f(x), functools.partial])
+def test_an_activation_whose_state_changes_out_of_sight(hide, calls):
+    mlp, (gate, up) = GatedMLP(), torch.randn(2, 3, 16)
+    mlp.act_fn = nn.functional.silu
+    jk.patch(mlp)
+    mlp(gate, up)
+    mlp.act_fn = hide(mlp.swish)
+    for mlp.slope in (1, 2):
+        torch.testing.assert_close(mlp(gate, up), mlp.swish(gate) * up)
+    assert calls == {"silu_and_mul": 1}
 
 
 @pytest.mark.parametrize("make", [Norm, lambda: nn.LayerNorm(16), lambda: nn.RMSNorm(16, 1e-3, False)])
@@ -131,6 +195,25 @@ def test_the_rest_of_a_method_stays_its_own():
 @pytest.mark.parametrize("name", ["reads_a_step", "adds_to_a_step", "keeps_a_step", "depends_on_a_step", "in_a_loop"])
 def test_lines_whose_steps_are_needed_are_not_replaced(name):
     assert rewrite(getattr(Steps, name), RULES, {"helper": None}) is None
+
+
+def apply_rope(q):
+    return q
+
+
+class Turns:
+    def by_a_global(self, q):
+        return apply_rope(q)
+
+    def by_a_method(self, q):
+        apply_rope = self.by_a_global
+        return apply_rope(q)
+
+
+def test_only_a_global_function_counts_as_a_rope():
+    rules = [Rule("RoPE", "ROPE(Q)", "-Q")]
+    assert rewrite(Turns.by_a_global, rules, {}).function(Turns(), 1) == -1
+    assert rewrite(Turns.by_a_method, rules, {}) is None
 
 
 def test_a_traceback_shows_the_stock_line():

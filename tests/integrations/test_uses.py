@@ -78,6 +78,15 @@ def other_modules(model):
     layer.post_attention_layernorm = shaken(nn.LayerNorm(128)).half()
 
 
+class _NegatedSiLU(nn.SiLU):
+    def __call__(self, x):
+        return -super().__call__(x)
+
+
+def another_call_method(model):
+    model.model.layers[0].mlp.act_fn = _NegatedSiLU()
+
+
 def other_eps(model):
     for norm in each(model, "k_norm") + each(model, "layernorm"):
         norm.variance_epsilon = 5.0
@@ -136,7 +145,7 @@ CHANGES = {
         for change in (
             lora, merged_lora, pre_hooks, one_half_of_the_angles, angles_edited_in_place, new_weights, new_parameters,
             other_modules, other_eps, replaced_forward, parametrized, float32_final_norm, quantised,
-            shallow_copy_of_a_layer, to_float32, to_bfloat16,
+            another_call_method, shallow_copy_of_a_layer, to_float32, to_bfloat16,
         )
     },
 }  # fmt: skip
