@@ -142,7 +142,8 @@ def test_a_norm_that_we_lack_is_left(plugin, kernel_device, name, value):
 
 def test_other_cases_are_left(plugin, kernel_device, caplog):
     norm, x = Norm(256, kernel_device), randn(3, 256, device=kernel_device)
-    for arguments in [(x.float(),), (x, x), (x, x.clone(), x.clone()), (x.T.contiguous().T,)]:
+    heads_first = randn(2, 3, 2, 256, device=kernel_device).transpose(1, 2)
+    for arguments in [(x.float(),), (x, x), (x, x.clone(), x.clone()), (x.T.contiguous().T,), heads_first]:
         assert plugin._rmsnorm(original, norm, *arguments) is plugin._gemma_rmsnorm(original, norm, *arguments) is STOCK
     assert plugin._activation(original, nn.SiLU(), x.double()) is STOCK  # its probe fails
     plugin.server.enable_deterministic_inference = True
