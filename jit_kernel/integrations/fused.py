@@ -103,19 +103,25 @@ def try_norm(module: nn.Module, x: Any, gate: Any = None) -> Tensor | None:
     return out if done else None
 
 
+def _op_for(act: Any, a: Any, b: Any) -> Callable[..., Any] | None:
+    """The gated op that can stand for this activation, if both operands are plain tensors."""
+    name = recognize.activation(act) if type(a) is type(b) is Tensor and can_skip(act) else None
+    return _OPS[name] if name else None
+
+
 def gated(act: Any, gate: Any, up: Any) -> Any:
     """`act(gate) * up`."""
-    op = recognize.activation(act) if type(gate) is type(up) is Tensor and can_skip(act) else None
-    return out if op and attempt(_OPS[op], gate, out := _new(gate), up=up) else act(gate) * up
+    op = _op_for(act, gate, up)
+    return out if op and attempt(op, gate, out := _new(gate), up=up) else act(gate) * up
 
 
 def joined(left: Any, act: Any, x: Any) -> Any:
     """`torch.cat([left, act(x)], dim=2)`, with the activation written straight into its place."""
-    op = recognize.activation(act) if type(left) is type(x) is Tensor and can_skip(act) else None
+    op = _op_for(act, left, x)
     if op and x.dim() == 3 and (left.shape[:-1], left.dtype, left.device) == (x.shape[:-1], x.dtype, x.device):
         widths = [left.shape[2], x.shape[2]]
         front, back = (joint := x.new_empty((*x.shape[:2], sum(widths)))).split(widths, 2)
-        if _is_ordinary(x, (left,)) and attempt(_OPS[op], x, back, up=x.new_ones(widths[1]).expand_as(x)):
+        if _is_ordinary(x, (left,)) and attempt(op, x, back, up=x.new_ones(widths[1]).expand_as(x)):
             front.copy_(left)
             return joint
     return torch.cat([left, act(x)], dim=2)

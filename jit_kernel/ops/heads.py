@@ -33,7 +33,7 @@ def count_heads(name: str, value: Tensor, leading: tuple[int, ...], head_dim: in
 def head_weight(name: str, weight: Tensor, like: Tensor, width: int, of: str = "head_dim") -> None:
     expect.dtype(name, weight, like.dtype, torch.float32)
     if weight.shape != (width,):
-        raise ValueError(f"{name} must have shape [{width}] to match {of}, got {list(weight.shape)}")
+        expect.refuse_shape(name, weight, [width], f" to match {of}")
 
 
 def angle_table(table: Tensor, like: Tensor, head_dim: int) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import peers, speed
+from . import peers, speed, timing
 from .cases import CASES, Arguments, randn
 
 TOKENS = (1, 64)
-_LAYERS, _ROUNDS = 32, 21
+_LAYERS, _ROUNDS, _REPLAYS = 32, 21, 4
 _MATRIX_VALUES = 16 << 20  # two such matrices fill the L2 cache
 
 LAYER_CASES = [
@@ -48,15 +48,8 @@ def _graph(calls: list[Callable[[], Any]]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _microseconds(graph: torch.cuda.CUDAGraph, replays: int = 4) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graph.replay()
-    start.record()
-    for _ in range(replays):
-        graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3 / replays / _LAYERS
+def _microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    return timing.replay_microseconds(graph, _REPLAYS) / _LAYERS
 
 
 def _measure(name: str, tokens: int, implementations: list[str]) -> dict[str, float]:

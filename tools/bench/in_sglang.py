@@ -15,6 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from . import timing
 from .model_shapes import LANGUAGE_MODELS
 
 BATCHES = (1, 64)
@@ -119,14 +120,7 @@ def _decode_microseconds(batch: int) -> float:
     graphs, replay = [], torch.cuda.CUDAGraph.replay
     with mock.patch.object(torch.cuda.CUDAGraph, "replay", lambda graph: (graphs.append(graph), replay(graph))[1]):
         _logits(batch)
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graphs[-1].replay()
-    start.record()
-    for _ in range(_REPLAYS):
-        graphs[-1].replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3 / _REPLAYS
+    return timing.replay_microseconds(graphs[-1], _REPLAYS)
 
 
 def run() -> dict[str, Any]:

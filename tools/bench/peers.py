@@ -187,7 +187,7 @@ def bind(implementation: str, case: Case, arguments: Arguments) -> Call | None:
             return case.bind(arguments, baseline.package())
         except (AttributeError, TypeError):  # it lacks the op, or a keyword
             return None
-    if "misaligned" in case.name and not implementation.startswith("torch"):
+    if "input" in arguments and arguments["input"].data_ptr() % 16 and not implementation.startswith("torch"):
         return None  # a vector load would fault, and end the CUDA context
     adapter = next(group[implementation] for group in _ADAPTERS.values() if implementation in group)
     return adapter(case.op, SimpleNamespace(**arguments))

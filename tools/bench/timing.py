@@ -34,6 +34,18 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     return graph
 
 
+def replay_microseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
+    """The mean of some replays back to back, after one to warm up."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    graph.replay()
+    start.record()
+    for _ in range(replays):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / replays
+
+
 def _replay_times(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:
     events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     torch.cuda._sleep(40_000 * replays)  # lets the host get ahead of the GPU
