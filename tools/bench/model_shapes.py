@@ -65,7 +65,7 @@ def diffusion_model(
     generator = torch.Generator().manual_seed(0)
 
     def randn(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device)
+        return torch.randn(shape, generator=generator, device="cpu").to(device)
 
     fixed: dict[str, Any] = {"timestep": torch.full((batch,), 0.5, device=device), "return_dict": False}
     cast_too = {"hidden_states": randn(batch, side * side, 64), "encoder_hidden_states": randn(batch, text, width)}

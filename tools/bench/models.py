@@ -1,5 +1,7 @@
 """Whole models: stock, after `jk.patch`, and under torch.compile. Each is timed in a new process with empty caches."""
 
+import contextlib
+import functools
 import importlib.util
 import multiprocessing
 import os
@@ -45,32 +47,49 @@ def _seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+class _Rivals:
+    """One model, which becomes each implementation in turn."""
+
+    def __init__(self, name: str) -> None:
+        self.model, self.call, self.steps = workload(name, "cuda")
+        self.stock, self.compiled = self.model.forward, torch.compile(self.model.forward)
+        # A growing KV cache would make torch.compile recompile, which is another use than eager generation.
+        names = ["stock", "patched", *["torch.compile"] * (name != GENERATE)]
+        self.first_call_s = {each: _seconds(functools.partial(self.become, each)) for each in names}
+
+    def become(self, implementation: str) -> None:
+        """Ends with a call."""
+        jk.patch(self.model) if implementation == "patched" else jk.unpatch(self.model)
+        self.model.forward = self.compiled if implementation == "torch.compile" else self.stock
+        self.call()
+
+
+_rivals: _Rivals  # of this worker
+
+
 @torch.no_grad()
-def _measure(name: str, folder: str) -> dict[str, dict[str, float]]:
-    os.environ.update({variable: f"{folder}/{variable}" for variable in _CACHES})
-    model, call, steps = workload(name, "cuda")
-    stock_forward, compiled = model.forward, torch.compile(model.forward)
+def _start(name: str, folder: str) -> None:
+    global _rivals
+    os.environ.update({variable: f"{folder}/{variable}" for variable in _CACHES}, JIT_KERNEL_READONLY_CACHE_DIRS="")
+    _rivals = _Rivals(name)
 
-    def become(implementation: str) -> None:
-        jk.patch(model) if implementation == "patched" else jk.unpatch(model)
-        model.forward = compiled if implementation == "torch.compile" else stock_forward
 
-    # A growing KV cache would make torch.compile recompile, which is another use than eager generation.
-    rivals = ["stock", "patched", *["torch.compile"] * (name != GENERATE)]
-    first = {each: _seconds(lambda each=each: (become(each), call())) for each in rivals}
-    times: dict[str, list[float]] = {each: [] for each in rivals}
+@torch.no_grad()
+def _measure() -> dict[str, dict[str, float]]:
+    times: dict[str, list[float]] = {each: [] for each in _rivals.first_call_s}
     for _ in range(3):
-        for each in rivals:
-            become(each)
-            call()
-            times[each] += [_seconds(call) / steps * 1e3 for _ in range(1 if steps > 1 else 5)]
-    return {each: {"ms": statistics.median(times[each]), "first_call_s": first[each]} for each in rivals}
+        for each in times:
+            _rivals.become(each)
+            times[each] += [_seconds(_rivals.call) / _rivals.steps * 1e3 for _ in range(1 if _rivals.steps > 1 else 5)]
+    return {each: {"ms": statistics.median(times[each]), "first_call_s": _rivals.first_call_s[each]} for each in times}
 
 
 def run() -> dict[str, Any]:
-    records = {}
-    for name in (GENERATE, PREFILL, *(DIFFUSION_MODELS if importlib.util.find_spec("diffusers") else ())):
-        context = multiprocessing.get_context("forkserver")
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as worker:
-            records[name] = worker.submit(_measure, name, folder).result()
-    return records
+    """All make their first calls side by side, and are then timed one at a time."""
+    names = (GENERATE, PREFILL, *(DIFFUSION_MODELS if importlib.util.find_spec("diffusers") else ()))
+    with contextlib.ExitStack() as stack:
+        folder, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("forkserver")
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
+        for start in [workers[name].submit(_start, name, f"{folder}/{index}") for index, name in enumerate(names)]:
+            start.result()
+        return {name: worker.submit(_measure).result() for name, worker in workers.items()}
