@@ -23,19 +23,20 @@ def _registers(row_size: str, add: bool, stages: str, chunks: int) -> int:
     if stages == "basic":  # at 64 an SM holds two of the largest blocks
         return 32 * chunks if add else 20 * chunks if row_size == "small" else 64
     if row_size == "small":
-        return 80 if chunks == 4 else 64
+        return {1: 40, 2: 64, 4: 80}[chunks]
     return 128 if row_size == "large" else 96 if add or stages == "gated" else 80
 
 
 def _macros(row_size: str, add: bool, quant: bool, stages: str, dtype: torch.dtype) -> Variant:
     # Chunks of 16 bytes, per thread at a time. Four spread a thread's fixed costs where it moves the fewest bytes.
     is_light = not add and (quant or (row_size == "small" and stages in ("extended", "layernorm")))
-    chunks = 4 if row_size == "medium" or is_light else 2
+    is_head = stages == "gated" and row_size == "small"  # whose activation would make a thread slow in decode
+    chunks = 4 if row_size == "medium" or is_light else 1 if is_head else 2
     return {
         "chunks": chunks,
         "max_threads": _HELD_BYTES[row_size] // (16 * chunks) if row_size in _HELD_BYTES else 512,
         "registers": _registers(row_size, add, stages, chunks),
-        "spreads": _OPS[stages] == "rmsnorm",  # over a cluster, in decode
+        "decodes": _OPS[stages] == "rmsnorm",  # so it has entry points for that
         "op": "fused_add_" * add + _OPS[stages] + "_quant" * quant,
     }
 

@@ -22,13 +22,30 @@ struct HeadGroup {
   }
 };
 
-template <int kHeads>
-__device__ __forceinline__ HeadGroup find_group(const HeadGrid& grid, u32 number) {
-  const auto [flat_token, group] = divide(number, grid.groups_per_token);
-  const auto [batch, token] = divide(flat_token, grid.tokens_per_batch);
+// Groups are numbered through all tokens. In decode they are numbered within a token, which is blockIdx.y in the batch
+// blockIdx.z, so that nothing is divided.
+__device__ __forceinline__ u32 group_number() { return blockIdx.x * blockDim.y + threadIdx.y; }
+
+template <bool kDecode = false>
+__device__ __forceinline__ bool has_group(const HeadGrid& grid) {
+  return group_number() < (kDecode ? grid.groups_per_token.value : grid.groups);
+}
+
+template <int kHeads, bool kDecode = false>
+__device__ __forceinline__ HeadGroup find_group(const HeadGrid& grid) {
+  const u32 number = group_number();
+  const auto [flat_token, group] = kDecode ? Quotient<u32>{0, number} : divide(number, grid.groups_per_token);
+  const auto [batch, token] =
+      kDecode ? Quotient<u32>{blockIdx.z, blockIdx.y} : divide(flat_token, grid.tokens_per_batch);
   const u32 k_begin = grid.k_begin, v_begin = grid.v_begin;
   const u32 begin = group >= v_begin ? v_begin : group >= k_begin ? k_begin : 0;
   return {batch, token, u32(group >= k_begin) + (group >= v_begin), (group - begin) * kHeads};
+}
+
+// In decode, has L2 fetch this token's position or slot while the other addresses are worked out. Further loads depend
+// on it. That is safe before the PDL wait.
+__device__ __forceinline__ void prefetch_index(const IndexTensor& tensor) {
+  ptx::prefetch_l2_if(group_number() == 0 && tensor.data, HeadGroup{blockIdx.z, blockIdx.y}.address(tensor));
 }
 
 // An int32 or int64. Like a Chunk, it is not waited for until it is used.

@@ -104,8 +104,8 @@ __device__ __forceinline__ void store_if(bool wanted, char* address, const u32* 
   }
 }
 
-__device__ __forceinline__ void prefetch_l2(const char* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+__device__ __forceinline__ void prefetch_l2_if(bool wanted, const char* address) {
+  asm volatile(JK_IF("%1", "prefetch.global.L2 [%0]")::"l"(__cvta_generic_to_global(address)), "r"(int(wanted)));
 }
 
 // The same value, but the compiler no longer knows where it came from.

@@ -19,6 +19,7 @@ class QkThread {
 
  public:
   static constexpr int P = HeadLayout(kHeadDim).pairs;
+  static constexpr bool kDecode = kHeads == 1 && kAligned;
   using Loaded = Pairs<T, P, kInterleave, kAligned>;
 
   const HeadGroup group;
@@ -27,10 +28,8 @@ class QkThread {
   const char* position_address;
   Loaded loaded[kHeads];
 
-  static __device__ __forceinline__ u32 number() { return blockIdx.x * blockDim.y + threadIdx.y; }
-
   __device__ __forceinline__ explicit QkThread(const QkParams& p, int v_pairs = kHeadDim / 2)
-      : group(find_group<kHeads>(p.grid, number())), p_(p) {
+      : group(find_group<kHeads, kDecode>(p.grid)), p_(p) {
     const int first = threadIdx.x * P;
     run = {first, p.rotary_pairs, kHeadDim / 2, kLanes * P == kHeadDim / 2 || first < kHeadDim / 2};
     if (v_pairs != kHeadDim / 2 && group.part == 2) run = {first, 0, v_pairs, first < v_pairs};

@@ -61,16 +61,17 @@ class TableColumns {
     Chunk<T, P, kAligned> cos, sin;
     cos.load(cos_ + row * table_.cos_stride, Span{inside ? room_ : 0}, table_.f32);
     sin.load(sin_ + row * table_.sin_stride, Span{inside ? room_ : 0}, table_.f32);
+    const float one = inside ? 1.0f : not_a_number();  // choosing each value instead compiles to branches
     Rotation<P> rotation;
 #pragma unroll
-    for (int i = 0; i < P; ++i) rotation.set(i, inside ? cos[i] : not_a_number(), sin[i]);
+    for (int i = 0; i < P; ++i) rotation.set(i, one * cos[i], sin[i]);
     return rotation;
   }
 
   __device__ __forceinline__ void prefetch(u32 row) const {
     if (row >= table_.rows || room_ <= 0) return;
-    ptx::prefetch_l2(cos_ + row * table_.cos_stride);
-    ptx::prefetch_l2(sin_ + row * table_.sin_stride);
+    ptx::prefetch_l2_if(true, cos_ + row * table_.cos_stride);
+    ptx::prefetch_l2_if(true, sin_ + row * table_.sin_stride);
   }
 
  private:

@@ -25,13 +25,14 @@ struct Row {
   char* of[N];
 };
 
-template <int N>
+// With kFlat the map has no inner dimensions.
+template <bool kFlat = false, int N>
 __device__ __forceinline__ Row<N> find_row(const RowMap<N>& map, u64 row) {
   Row<N> found;
 #pragma unroll
   for (int t = 0; t < N; ++t) found.of[t] = map.base[t];
 #pragma unroll 1
-  for (int d = 0; d < map.inner_dims; ++d) {
+  for (int d = 0; !kFlat && d < map.inner_dims; ++d) {
     const auto split = divide(row, map.inner[d].size);
     row = split.whole;
 #pragma unroll

@@ -60,7 +60,13 @@ inline HeadGrid make_grid(Tokens tokens, int heads_per_group, int q_heads, int k
 struct HeadEntry {
   Entry entry;
   int heads, block;
+  bool is_decode = false;
 };
+
+// With blocks of its own for each token, as a decode entry point expects: see find_group.
+inline Dim3 decode_grid(const HeadGrid& grid, Tokens tokens, int groups_per_block) {
+  return {ceil_div(grid.groups_per_token.value, groups_per_block), tokens.per_batch, tokens.batches};
+}
 
 // How many threads the decode entry point, which has one head in a group, would need.
 inline i64 decode_threads(const QkParams& p, Tokens tokens, HeadLayout layout) {
@@ -73,8 +79,9 @@ void launch_qk(HeadEntry& chosen, const Target& target, Params& params, Tokens t
   QkParams& p = params.qk;
   p.grid = make_grid(tokens, chosen.heads, p.part[0].heads, p.part[1].heads, p.part[2].heads);
   const int groups_per_block = chosen.block / layout.lanes;
-  launch(chosen.entry, target, {ceil_div(p.grid.groups, groups_per_block), {layout.lanes, groups_per_block}}, params,
-         pdl);
+  const Dim3 grid =
+      chosen.is_decode ? decode_grid(p.grid, tokens, groups_per_block) : ceil_div(p.grid.groups, groups_per_block);
+  launch(chosen.entry, target, {grid, {layout.lanes, groups_per_block}}, params, pdl);
 }
 
 }  // namespace jk

@@ -10,6 +10,13 @@ namespace jk {
 // After that, as in prefill, bandwidth counts and each should keep more loads in flight.
 inline bool is_small_launch(i64 threads) { return threads <= 65536; }
 
+// A matrix product seldom lets the next kernel start early, and leaves the caches cold. Each instruction before the
+// first load then counts, so a decode entry point finds its row by blockIdx.y, with no division.
+template <int N>
+bool is_decode(const RowMap<N>& rows) {
+  return rows.inner_dims == 0 && rows.count <= 128;
+}
+
 // An H100 (25 GB/s for each SM) is fastest with about 32 KB of loads in flight on each, and loses 1%
 // with twice that. An H200 (36 GB/s) needs twice that, or loses 5%.
 inline bool has_fast_memory(int index) {

@@ -16,17 +16,18 @@ using Joined = ActivationParams<2>;
 using Apart = ActivationParams<3>;
 
 // A thread has kCount chunks of N values. Chunks are numbered through all rows, so that a dense output is
-// written in whole sectors whatever its width.
-template <int N, int kCount, bool kAligned = true, int kTensors>
+// written in whole sectors whatever its width. In decode each row has blocks of its own instead.
+template <int N, int kCount, bool kAligned = true, bool kDecode = false, int kTensors>
 __device__ __forceinline__ void activation(const ActivationParams<kTensors>& p) {
   const char *gates[kCount], *ups[kCount];
   char* out[kCount];
   Span span[kCount];
 #pragma unroll
   for (int c = 0; c < kCount; ++c) {
-    const auto [number, chunk] = divide((u64(blockIdx.x) * kCount + c) * kBlock + threadIdx.x, p.chunks);
-    if (c == 0 && number >= p.rows.count) return;
-    const Row<kTensors> row = find_row(p.rows, number);
+    const u64 index = (u64(blockIdx.x) * kCount + c) * kBlock + threadIdx.x;
+    const auto [number, chunk] = kDecode ? Quotient<u64>{blockIdx.y, index} : divide(index, p.chunks);
+    if (c == 0 && (kDecode ? chunk >= p.chunks.value : number >= p.rows.count)) return;
+    const Row<kTensors> row = find_row<kDecode>(p.rows, number);
     const i64 start = kAligned ? chunk * N : striped_start<N>(chunk);
     span[c] = kAligned ? Span{c == 0 || number < p.rows.count} : Span{int(min(p.width - start, i64(kWarp * N))), kWarp};
     gates[c] = row.of[0] + start * sizeof(T);
@@ -54,6 +55,7 @@ __device__ __forceinline__ void activation(const ActivationParams<kTensors>& p) 
   }
 }
 
+JK_KERNEL(JK_NAME(decode), Joined, kBlock, activation<kVector<T>, 1, true, true>)
 JK_KERNEL(JK_NAME(by_16), Joined, kBlock, activation<kVector<T>, 1>)
 JK_KERNEL(JK_NAME(by_8), Joined, kBlock, if constexpr (kGated) activation<kVector<T> / 2, 1>)
 JK_KERNEL(JK_NAME(by_8_twice), Joined, kBlock, activation<kVector<T> / 2, 2>)

@@ -19,7 +19,8 @@ __device__ __forceinline__ void fused_qk_norm_rope(const Params& p) {
   struct alignas(16) Share {
     u64 turns[P];
   };
-  if (Thread::number() >= p.qk.grid.groups) return;
+  if constexpr (Thread::kDecode) prefetch_index(p.qk.positions);
+  if (!has_group<Thread::kDecode>(p.qk.grid)) return;
   // Not a tensor, so it is fetched while the kernel before this one still runs.
   const Share share =
       as_memory(reinterpret_cast<const Share*>(&p.frequencies))[min(threadIdx.x, kHeadDim / 2u / P - 1)];

@@ -27,6 +27,13 @@ __device__ __forceinline__ PairValues<P> turned(PairValues<P> values, const Rota
   return values;
 }
 
+// In prefill, has L2 fetch a later token's value at this place. A query's heads are too short to keep DRAM busy.
+__device__ __forceinline__ void prefetch_ahead(const MlaParams& p, const HeadGroup& group, const HeadTensor& tensor,
+                                               const char* at, bool exists) {
+  const bool wanted = exists && group.token + p.tokens_ahead < p.grid.tokens_per_batch.value;
+  ptx::prefetch_l2_if(wanted, at + p.tokens_ahead * tensor.token_stride);
+}
+
 template <int kHeads, bool kAligned>
 __device__ __forceinline__ void rotate_query(const MlaParams& p, const HeadGroup& group) {
   const u32 side_by_side = kWarp >> p.lane_shift;
@@ -45,6 +52,8 @@ __device__ __forceinline__ void rotate_query(const MlaParams& p, const HeadGroup
   Turned<T, kAligned> loaded[kHeads];
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) loaded[h].load(at + h * step, run_in(h));
+  const int own = threadIdx.x % kHeads;
+  if constexpr (kHeads > 1) prefetch_ahead(p, group, p.query, at.side[0] + own * step, run_in(own).exists);
   RowAhead<1> ahead;
   if constexpr (kHeads > 1) ahead.load(p.grid, group, p.positions, position_address, 1);
   const Rotation<P> rotation = columns.at(position.value());
@@ -98,7 +107,7 @@ class NormedChunk {
 };
 
 // Where it is aligned, the normed part is held in registers. Otherwise it is read twice, and summed in the same order.
-template <bool kAligned>
+template <bool kPrefill, bool kAligned>
 __device__ __forceinline__ void store_latent(const MlaParams& p, const HeadGroup& group) {
   constexpr int kHeld = kAligned ? MlaParams::kHeldChunks : 1;
   char* const latent = group.address(p.latent);
@@ -118,6 +127,9 @@ __device__ __forceinline__ void store_latent(const MlaParams& p, const HeadGroup
 #pragma unroll
   for (int c = 0; c < (kAligned ? kHeld : 0); ++c) chunks[c].load(p, latent, threadIdx.x + c * kWarp);
   const float scale = load_float_if(kFloat8 && p.store.scale[0], p.store.scale[0], 1.0f);
+  const int line = threadIdx.x * 64;
+  if constexpr (kPrefill)
+    prefetch_ahead(p, group, p.latent, latent + line, line < (p.rank + 2 * p.pairs) * int(sizeof(T)));
   const Rotation<P> rotation = columns.at(position.value());
 
   float squares = 0;
@@ -149,10 +161,9 @@ __device__ __forceinline__ void store_latent(const MlaParams& p, const HeadGroup
 
 template <int kHeads, bool kAligned>
 __device__ __forceinline__ void mla(const MlaParams& p) {
-  const u32 number = blockIdx.x * blockDim.y + threadIdx.y;
-  if (number >= p.grid.groups) return;
-  const HeadGroup group = find_group<1>(p.grid, number);
-  group.part ? store_latent<kAligned>(p, group) : rotate_query<kHeads, kAligned>(p, group);
+  if (!has_group(p.grid)) return;
+  const HeadGroup group = find_group<1>(p.grid);
+  group.part ? store_latent<(kHeads > 1), kAligned>(p, group) : rotate_query<kHeads, kAligned>(p, group);
 }
 
 JK_KERNEL(JK_NAME(decode), MlaParams, kHeadBlock, mla<1, true>)

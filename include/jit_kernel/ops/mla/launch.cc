@@ -31,6 +31,7 @@ class Mla : public runtime::Launcher {
         .weight_f32 = weight.is<float>(),
         .store = as_slots(slots, Tokens(cache, cache_lead)),
     };
+    p.tokens_ahead = ceil_div(kBytesAhead, (p.query.heads * 2 * pairs + width) * latent.itemsize());
     p.store.cache[0] = as_heads(cache, cache_lead, width);
     p.store.scale[0] = scale.data;
 
@@ -47,6 +48,7 @@ class Mla : public runtime::Launcher {
 
  private:
   static constexpr int kPairs = MlaParams::kPairs, kValues = MlaParams::kValues;
+  static constexpr int kBytesAhead = 2 << 20;
 
   const int query_run_ = kPairs << macro("INTERLEAVE");  // neighbouring values that a thread holds
   Entry decode_ = entry("decode"), prefill_ = entry("prefill"), unaligned_ = entry("unaligned");

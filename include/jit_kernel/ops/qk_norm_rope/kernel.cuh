@@ -71,7 +71,8 @@ class AxisLookup {
 template <int kHeads, bool kAligned, bool kByAxis>
 __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
   using Thread = QkThread<T, kHeadDim, kInterleave, kHeads, kAligned, kAcross>;
-  if (Thread::number() >= p.qk.grid.groups) return;
+  if constexpr (Thread::kDecode) prefetch_index(p.qk.positions);
+  if (!has_group<Thread::kDecode>(p.qk.grid)) return;
   Thread thread(p.qk, kExtended && kStores ? p.v_pairs : kHeadDim / 2);
   if constexpr (kExtended) thread.write_to(p.out[thread.group.part % 2]);
   const RowReduction<Sum, kMaxPartBlock / kWarp, true> sum(kAcross);

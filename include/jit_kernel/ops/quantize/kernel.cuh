@@ -54,13 +54,15 @@ struct Piece {
   }
 };
 
-// With a given scale, or one for each group. Chunks are numbered through all rows, so a group lies within a warp.
-template <bool kAligned, int N>
+// With a given scale, or one for each group. Chunks are numbered through all rows, or in decode through each, so a
+// group lies within a warp.
+template <bool kAligned, int N, bool kDecode = false>
 __device__ __forceinline__ void quantize_groups(const QuantizeParams& p) {
-  const auto [number, chunk] = divide(u64(blockIdx.x) * kBlock + threadIdx.x, p.chunks);
-  const Row<3> row = find_row(p.rows, number);
+  const u64 index = u64(blockIdx.x) * kBlock + threadIdx.x;
+  const auto [number, chunk] = kDecode ? Quotient<u64>{blockIdx.y, index} : divide(index, p.chunks);
+  const Row<3> row = find_row<kDecode>(p.rows, number);
   Piece<kAligned, N> piece;
-  piece.place(p, row, chunk, number < p.rows.count);
+  piece.place(p, row, chunk, kDecode || number < p.rows.count);
   const int lanes = 1 << p.group_shift;
   hoist_above_pdl_wait(piece.in, piece.up, piece.out, row.of[2], piece.span.room);
 
@@ -104,7 +106,8 @@ __device__ __forceinline__ void quantize_rows(const QuantizeParams& p) {
   sweep(true);
 }
 
-JK_KERNEL(JK_NAME(decode), QuantizeParams, kBlock, quantize_groups<true, kValues>)
+JK_KERNEL(JK_NAME(decode), QuantizeParams, kBlock, quantize_groups<true, kValues, true>)
+JK_KERNEL(JK_NAME(aligned), QuantizeParams, kBlock, quantize_groups<true, kValues>)
 JK_KERNEL(JK_NAME(prefill), QuantizeParams, kBlock, quantize_groups<true, QuantizeParams::kPrefillValues>)
 JK_KERNEL(JK_NAME(unaligned), QuantizeParams, kBlock, quantize_groups<false, kValues>)
 JK_KERNEL(JK_NAME(rows), QuantizeParams, kRowBlock, quantize_rows<true>)

@@ -22,23 +22,24 @@ class Quantize : public runtime::Launcher {
     };
     QuantizeParams p{.scale = scale.data, .width = width, .scales = as_scale_layout(scale_out, width, group_size)};
     const bool by_row = scale_out && !group_size.given, aligned = fits(p.kValues);
-    const bool prefill = !by_row && fits(p.kPrefillValues) && !is_small_launch(out.numel() / p.kValues);
-    const int values = prefill ? p.kPrefillValues : p.kValues, chunks = std::max<i64>(ceil_div(width, values), 1);
-    p.chunks = make_divisor<u64>(chunks);
-    if (group_size.given) p.group_shift = std::countr_zero(u64(group_size.value / values));
     for_rows({&input, &out, &scale_out}, p.rows, [&] {
+      const bool decode = aligned && is_decode(p.rows), prefill = !by_row && !decode && fits(p.kPrefillValues);
+      const int values = prefill ? p.kPrefillValues : p.kValues, chunks = std::max<i64>(ceil_div(width, values), 1);
+      if (group_size.given) p.group_shift = std::countr_zero(u64(group_size.value / values));
       if (by_row) {
         const i64 threads = std::min<i64>(ceil_div(chunks, 2 * kWarp) * kWarp, p.kRowBlock);
         return launch(aligned ? rows_ : rows_unaligned_, target, {p.rows.count, threads}, p, pdl);
       }
-      Entry& chosen = prefill ? prefill_ : aligned ? decode_ : unaligned_;
+      if (decode) return launch(decode_, target, {{ceil_div(chunks, p.kBlock), p.rows.count}, p.kBlock}, p, pdl);
+      p.chunks = make_divisor<u64>(chunks);
+      Entry& chosen = prefill ? prefill_ : aligned ? aligned_ : unaligned_;
       launch(chosen, target, {ceil_div(p.rows.count * chunks, p.kBlock), p.kBlock}, p, pdl);
     });
   }
 
  private:
-  Entry decode_ = entry("decode"), prefill_ = entry("prefill"), unaligned_ = entry("unaligned");
-  Entry rows_ = entry("rows"), rows_unaligned_ = entry("rows_unaligned");
+  Entry decode_ = entry("decode"), prefill_ = entry("prefill"), aligned_ = entry("aligned");
+  Entry unaligned_ = entry("unaligned"), rows_ = entry("rows"), rows_unaligned_ = entry("rows_unaligned");
 };
 
 JK_LAUNCHER(Quantize)

@@ -24,17 +24,20 @@ __device__ __forceinline__ Float32Operands float32_operands(const Params& p) {
   return kExtended ? p.f32 : Float32Operands{kAccess == Access::vectors || p.f32.weight};
 }
 
-// With kCluster, a row's warps are dealt out over a cluster.
-template <Access kAccess, bool kMixedTypes = false, bool kCluster = false>
+// In decode a row has a block to itself, or its warps are dealt out over a cluster.
+enum class Shape { any, decode, cluster };
+
+template <Access kAccess, bool kMixedTypes = false, Shape kShape = Shape::any>
 __device__ __forceinline__ void norm(const Params& p) {
+  constexpr bool kDecode = kShape != Shape::any, kCluster = kShape == Shape::cluster;
   // A row that is not held in registers is read again, from L2, after each reduction.
   constexpr bool kHeld = kRowSize != RowSize::large;
   constexpr int kCount = kHeld || kAccess != Access::scalars ? kChunks : 1;
-  const i64 number = kCluster ? blockIdx.y : i64(blockIdx.x) * blockDim.y + threadIdx.y;
+  const i64 number = kDecode ? blockIdx.y : i64(blockIdx.x) * blockDim.y + threadIdx.y;
   const u32 thread = kCluster ? blockIdx.x * blockDim.x + threadIdx.x : threadIdx.x;
   const u32 threads = kCluster ? p.threads : blockDim.x;
-  const bool exists = kCluster ? thread < threads : number < p.rows.count;
-  const Row<kTensors> row = find_row(p.rows, number);
+  const bool exists = kCluster ? thread < threads : kDecode || number < p.rows.count;
+  const Row<kTensors> row = find_row<kDecode>(p.rows, number);
   const Float32Operands f32 = float32_operands<kAccess, kMixedTypes>(p);
   const Reduction<Sum, kCluster> sum;
   const Reduction<Max, kCluster> largest(kQuant);
@@ -42,6 +45,7 @@ __device__ __forceinline__ void norm(const Params& p) {
   const Reduction<CentredSquares, kCluster> sum_squares(kCentred);
   if constexpr (kCluster) ptx::cluster_arrive();
   Tile<kAccess, kCount> held(p, row, f32, thread, threads, exists);
+  if constexpr (kDecode && kRowSize == RowSize::small) held.prefetch(number == 0);
   held.prepare(sum.address(), p.eps);
   float total = 0, centred = 0, squares = 0, peak = 0;
   RowStatistics statistics;
@@ -94,8 +98,10 @@ __device__ __forceinline__ void norm(const Params& p) {
 }
 
 JK_KERNEL(JK_NAME(cluster), Params, kMaxThreads / 2,
-          if constexpr (JIT_SPREADS && has_clusters(JIT_KERNEL_ARCH) && kMaxThreads > kMaxThreadsWithoutCluster)
-              norm<Access::vectors, false, true>)
+          if constexpr (JIT_DECODES && has_clusters(JIT_KERNEL_ARCH) && kMaxThreads > kMaxThreadsWithoutCluster)
+              norm<Access::vectors, false, Shape::cluster>)
+JK_KERNEL(JK_NAME(decode), Params, kMaxThreads,
+          if constexpr (JIT_DECODES && kRowSize == RowSize::small) norm<Access::vectors, false, Shape::decode>)
 JK_KERNEL_IN_REGISTERS(JIT_REGISTERS, JK_NAME(aligned), Params, kExtended ? kThreadsPerSm<JIT_REGISTERS> : kMaxThreads,
                        norm<Access::vectors>)
 JK_KERNEL(JK_NAME(mixed_types), Params, kMaxThreads, norm<Access::vectors, true>)

@@ -51,9 +51,13 @@ class Norm : public runtime::Launcher {
       for_rows(tensors, p.rows, [&] {
         const LaunchShape shape = shape_for(p.chunks, 1 << p.group_shift, p.rows.count);
         p.threads = shape.block.x;
-        const bool spreads =
-            spreads_ && &chosen == &aligned_ && p.threads > kMaxThreadsWithoutCluster && p.rows.count <= kDecodeRows;
-        if (!(spreads && launch_clusters(target, shape, &p, pdl))) launch(chosen, target, shape, p, pdl);
+        if (decodes_ && &chosen == &aligned_ && is_decode(p.rows) && p.threads > kWarp) {
+          const bool spreads =
+              p.threads > kMaxThreadsWithoutCluster && (!is_small_ || p.rows.count <= kSmallClusterRows);
+          if (spreads && launch_clusters(target, shape, &p, pdl)) return;
+          if (is_small_) return launch(decode_, target, {{1, p.rows.count}, p.threads}, p, pdl);
+        }
+        launch(chosen, target, shape, p, pdl);
       });
     };
     if (!extended_) return launch_on({&input, &out, &residual, &scale_out});
@@ -62,7 +66,8 @@ class Norm : public runtime::Launcher {
 
  private:
   static constexpr int kNarrowBlock = 128;
-  static constexpr int kDecodeRows = 128;
+  // With more small rows than this, a cluster's slower start outweighs its gain.
+  static constexpr int kSmallClusterRows = 32;
 
   // Narrow rows share a block, each within a warp and on `lanes` threads or more. A wider row has a block to itself.
   LaunchShape shape_for(int chunks, int lanes, i64 rows) const {
@@ -76,7 +81,7 @@ class Norm : public runtime::Launcher {
   bool launch_clusters(const Target& target, const LaunchShape& whole, void* params, Pdl pdl) {
     // Under graph capture a green context would refuse the cluster only at replay.
     if (!has_clusters(arch()) || driver::is_in_green_context(target.stream)) return false;
-    const int parts = whole.grid.x <= kDecodeRows / 2 ? 4 : 2;
+    const int parts = whole.grid.x <= 64 ? 4 : 2;
     const LaunchShape shape{
         .grid = {parts, whole.grid.x}, .block = ceil_div(whole.block.x, parts * kWarp) * kWarp, .cluster = parts};
     const driver::Status status = try_launch(cluster_, target, shape, &params, pdl);
@@ -86,9 +91,10 @@ class Norm : public runtime::Launcher {
   }
 
   const int chunks_per_thread_ = macro("CHUNKS"), max_threads_ = macro("MAX_THREADS");
-  const bool quantizes_ = macro("QUANT"), spreads_ = macro("SPREADS"), extended_ = !macro_is("STAGES", "basic");
-  Entry cluster_ = entry("cluster"), aligned_ = entry("aligned"), mixed_types_ = entry("mixed_types");
-  Entry unaligned_ = entry("unaligned"), odd_width_ = entry("odd_width");
+  const bool quantizes_ = macro("QUANT"), decodes_ = macro("DECODES");
+  const bool extended_ = !macro_is("STAGES", "basic"), is_small_ = macro_is("ROW_SIZE", "small");
+  Entry cluster_ = entry("cluster"), decode_ = entry("decode"), aligned_ = entry("aligned");
+  Entry mixed_types_ = entry("mixed_types"), unaligned_ = entry("unaligned"), odd_width_ = entry("odd_width");
 };
 
 JK_LAUNCHER(Norm)

@@ -61,6 +61,16 @@ class Tile {
                          span_[kCount - 1].room, more...);
   }
 
+  // Has L2 fetch what the kernel before this one has probably not written. That is safe before the PDL wait.
+  __device__ __forceinline__ void prefetch(bool with_weight) const {
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      const bool leads_sector = span_[c].valid(0) && threadIdx.x % 2 == 0;
+      ptx::prefetch_l2_if(leads_sector && with_weight && p_.weight, p_.weight + start_[c] * sizeof(T));
+      if constexpr (kAdd) ptx::prefetch_l2_if(leads_sector, at<T>(kResidual, c));
+    }
+  }
+
   // Loads the values, with the residual added. Adds their squares to `total`, or themselves if they are to be centred.
   __device__ __forceinline__ void read(bool store_sum, float& total) {
     Part input[kCount], residual[kCount];
@@ -133,6 +143,13 @@ class Tile {
       weigh();
       add_bias();
     }
+    float float8_scales[kCount];
+    if constexpr (kQuant && kExtended) {
+      if (has(kNormOut)) store_norm(row.factor);
+#pragma unroll
+      for (float& each : float8_scales) each = row.scale;
+      if (p_.group_shift) scale_groups(row.factor, float8_scales);
+    }
     Part scale[kCount], shift[kCount];
 #pragma unroll
     for (int c = 0; c < kCount; ++c) {
@@ -143,7 +160,7 @@ class Tile {
         load(shift[next], row_.of[kShift], next, f32_.shift, has(kShift));
       }
       float factor = row.factor;
-      if constexpr (kQuant && kExtended) factor = prepare_float8(c, row);
+      if constexpr (kQuant && kExtended) factor *= ptx::reciprocal(float8_scales[c]);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         float& value = value_[c][i];
@@ -201,22 +218,31 @@ class Tile {
     return so_far;
   }
 
-  // Stores a chunk's unquantised norm and its group's scale, where they are wanted. Returns its values' factor.
-  __device__ __forceinline__ float prepare_float8(int c, const RowStatistics& row) const {
-    if (has(kNormOut)) {
+  __device__ __forceinline__ void store_norm(float factor) const {
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
       float normed[N];
 #pragma unroll
-      for (int i = 0; i < N; ++i) normed[i] = value_[c][i] * row.factor;
+      for (int i = 0; i < N; ++i) normed[i] = value_[c][i] * factor;
       Part::rounded(normed).store(at<T>(kNormOut, c), span_[c]);
     }
-    float scale = row.scale;
-    if (p_.group_shift) {
-      const u32 lanes = 1 << p_.group_shift, chunk = start_[c] / N;
-      scale = scale_for(reduce_lanes(chunk_peak(c, 0), lanes, Max{}) * row.factor, p_.scales);
-      store_scale(span_[c].valid(0) && !(chunk & (lanes - 1)), row_.of[kFloat8Scales], chunk >> p_.group_shift, scale,
-                  p_.scales);
+  }
+
+  // Works out the scale of each chunk's group. A group has kCount lanes or more, and its lane c stores that of chunk c.
+  __device__ __forceinline__ void scale_groups(float factor, float (&scales)[kCount]) const {
+    const u32 lanes = 1 << p_.group_shift, lane = start_[0] / N & (lanes - 1);
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) scales[c] = chunk_peak(c, 0);
+    reduce_lanes(scales, lanes, Max{});
+    float own = 0;
+    u32 start = 0;
+    bool stores = false;
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      scales[c] = scale_for(scales[c] * factor, p_.scales);
+      if (lane == c) own = scales[c], start = start_[c], stores = span_[c].valid(0);
     }
-    return row.factor * ptx::reciprocal(scale);
+    store_scale(stores, row_.of[kFloat8Scales], start / N >> p_.group_shift, own, p_.scales);
   }
 
   const Params& p_;

@@ -30,10 +30,11 @@ __device__ __forceinline__ Rotation<kPairs> look_up_full(const AngleTable& table
 
 template <int kHeads, bool kAligned, bool kFullTable>
 __device__ __forceinline__ void rotary(const RotaryParams& p) {
-  const u32 number = blockIdx.x * blockDim.y + threadIdx.y;
-  const PairRun run{int(blockIdx.y * blockDim.x + threadIdx.x) * kPairs, p.pairs, p.pairs, true};
-  if (number >= p.grid.groups || !run.turns(0)) return;
-  const HeadGroup group = find_group<kHeads>(p.grid, number);
+  constexpr bool kDecode = kHeads == 1 && kAligned;
+  if constexpr (kDecode) prefetch_index(p.positions);
+  const PairRun run{int((kDecode ? 0 : blockIdx.y * blockDim.x) + threadIdx.x) * kPairs, p.pairs, p.pairs, true};
+  if (!has_group<kDecode>(p.grid) || !run.turns(0)) return;
+  const HeadGroup group = find_group<kHeads, kDecode>(p.grid);
   const HeadTensor &source = p.in[group.part], &target = p.out[group.part];
   const Cursor in = run.in<kInterleave>(group.address(source), sizeof(T));
   const Cursor out = run.in<kInterleave>(group.address(target), sizeof(T));

@@ -10,22 +10,25 @@ class Rotary : public runtime::Launcher {
   using Launcher::Launcher;
 
  protected:
-  static constexpr int kPairs = RotaryParams::kPairs;
+  static constexpr int kPairs = RotaryParams::kPairs, kMaxGridY = 65535;
   const int run_ = kPairs << macro("INTERLEAVE");  // neighbouring values that a thread holds
 
   void rotate(const Target& target, RotaryParams& p, Tokens tokens, bool aligned, bool full_table, Pdl pdl) {
     aligned = aligned && p.pairs % kPairs == 0;
     const int per_head = ceil_div(p.pairs, kPairs);
     const i64 threads = tokens.count() * (p.in[0].heads + p.in[1].heads) * per_head;
-    const bool grouped = aligned && (full_table || !is_small_launch(threads));
+    const bool decode =
+        aligned && !full_table && is_small_launch(threads) && per_head <= kHeadBlock && tokens.count() <= kMaxGridY;
+    const bool grouped = aligned && !decode;
     p.grid = make_grid(tokens, grouped ? p.kPrefillHeads : 1, p.in[0].heads, p.in[1].heads, 0);
     const int lanes = per_head < kHeadBlock ? per_head : kHeadBlock;
     const int groups_per_block = kHeadBlock / lanes < 64 ? kHeadBlock / lanes : 64;
     Entry& chosen = full_table ? (aligned ? full_ : full_unaligned_)
                     : grouped  ? prefill_
-                    : aligned  ? decode_
+                    : decode   ? decode_
                                : unaligned_;
-    const Dim3 grid{ceil_div(p.grid.groups, groups_per_block), ceil_div(per_head, lanes)};
+    const Dim3 grid = decode ? decode_grid(p.grid, tokens, groups_per_block)
+                             : Dim3{ceil_div(p.grid.groups, groups_per_block), ceil_div(per_head, lanes)};
     launch(chosen, target, {grid, {lanes, groups_per_block}}, p, pdl);
   }
 

@@ -52,7 +52,7 @@ template <int kBytes>
   if (wanted && is_aligned(address, kBytes)) __builtin_memcpy(address, words, kBytes);
 }
 
-inline void prefetch_l2(const char*) {}
+inline void prefetch_l2_if(bool, const char*) {}
 
 template <class T>
 const T* opaque(const T* pointer) {
