@@ -81,9 +81,10 @@ def _norm_of(module: Any, x: Any, gated: bool = False) -> tuple[recognize.Norm, 
     """What the module does to `x`, with its weight and bias."""
     if type(x) is not Tensor or x.dim() not in recognize.RANKS or not (kind := recognize.norm(module, gated)):
         return None
-    parameters = vars(module)["_parameters"]
-    weight, shape = parameters.get("weight"), vars(module).get("normalized_shape")
-    return None if weight is None and shape and x.shape[-1:] != shape else (kind, weight, parameters.get("bias"))
+    weight = module._parameters.get("weight")
+    if weight is None and (shape := vars(module).get("normalized_shape")) and x.shape[-1:] != shape:
+        return None
+    return kind, weight, module._parameters.get("bias")
 
 
 def try_norm(module: nn.Module, x: Any, gate: Any = None) -> Tensor | None:
@@ -135,7 +136,9 @@ def _try_modulated(
     kind, weight, bias = found
     if not _have(x.dtype, residual) or not (in_float32 or _have(x.dtype, weight, bias, gate, scale, shift)):
         return None
-    options = {name: value for name, value in (("gate", gate), ("scale", scale), ("shift", shift)) if value is not None}
+    options = {} if gate is None else {"gate": gate}
+    if scale is not None or shift is not None:
+        options.update(scale=scale, shift=shift)
     vectors = (weight, bias) if kind.op == "layernorm" else (weight,)
     if options and kind.op == "gemma_rmsnorm":
         return None
@@ -187,8 +190,10 @@ def try_qk_norm_rope(
     """For `[batch, tokens, heads, head_dim]`. `options` has the outputs and the pairing."""
     if norms is None:
         return attempt(qk_norm_rope.qk_norm_rope, q, k, positions, table, norm=False, **options)
-    of_q, of_k = (can_skip(module) and _norm_of(module, x) for module, x in zip(norms, (q, k), strict=True))
+    of_q, of_k = can_skip(norms[0]) and _norm_of(norms[0], q), can_skip(norms[1]) and _norm_of(norms[1], k)
     if not (of_q and of_k and (kind := of_q[0]) == of_k[0] and _have(q.dtype, of_q[1], of_k[1])):
         return False
-    options.update(eps=kind.eps, q_weight=of_q[1], k_weight=of_k[1], weight_offset=float(kind.op == "gemma_rmsnorm"))
-    return kind.op != "layernorm" and attempt(qk_norm_rope.qk_norm_rope, q, k, positions, table, **options)
+    return kind.op != "layernorm" and attempt(
+        qk_norm_rope.qk_norm_rope, q, k, positions, table, eps=kind.eps, q_weight=of_q[1], k_weight=of_k[1],
+        weight_offset=float(kind.op == "gemma_rmsnorm"), **options,
+    )  # fmt: skip

@@ -106,14 +106,15 @@ class _Reads:
 _reads = functools.cache(_Reads)
 
 
-def _of_module(module: nn.Module, find: Callable[..., T], *facts: Any) -> T | None:
-    stock, state = stock_class(module), vars(module)
-    if state["_modules"] or state["_buffers"] or type(stock.forward) is not FunctionType:
+def _of_module(module: nn.Module, find: Callable[..., T], facts: tuple[Any, ...] = ()) -> T | None:
+    stock, state = stock_class(module), module.__dict__
+    forward = stock.forward
+    if state["_modules"] or state["_buffers"] or type(forward) is not FunctionType:
         return None
-    names = _reads(stock, stock.forward).names
+    names, of_class = _reads(stock, forward).names, vars(stock).copy()  # a dict is quicker to read than its proxy
     while True:
         count = len(names)
-        key = (find, stock, stock.forward, *facts, *map(vars(stock).get, names), *map(state.get, names))
+        key = (find, stock, forward, facts, *map(of_class.get, names), *map(state.get, names))
         answer = remembered(key, find, module)
         if len(names) == count:  # else the trial read something that the key lacks
             return answer
@@ -185,10 +186,10 @@ def norm(module: Any, gated: bool = False) -> Norm | None:
     """What it is when called with one tensor, or with `gated` two."""
     if not isinstance(module, nn.Module):
         return None
-    parameters = vars(module)["_parameters"]
+    parameters = module._parameters
     weight, bias = parameters.get("weight"), parameters.get("bias")
     facts = (len(parameters), None if weight is None else weight.shape, None if bias is None else bias.shape)
-    return _of_module(module, _find_gated_norm if gated else _find_norm, *facts)
+    return _of_module(module, _find_gated_norm if gated else _find_norm, facts)
 
 
 def _find_activation(activation: Any) -> str | None:

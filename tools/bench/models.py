@@ -1,4 +1,4 @@
-"""Whole models: stock, after `jk.patch`, and under torch.compile. Each is timed in a new process with empty caches."""
+"""Whole models: stock, after `jk.patch`, and under torch.compile. Each model has a new process with empty caches."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -53,9 +53,8 @@ class _Rivals:
     def __init__(self, name: str) -> None:
         self.model, self.call, self.steps = workload(name, "cuda")
         self.stock, self.compiled = self.model.forward, torch.compile(self.model.forward)
-        # A growing KV cache would make torch.compile recompile, which is another use than eager generation.
-        names = ["stock", "patched", *["torch.compile"] * (name != GENERATE)]
-        self.first_call_s = {each: _seconds(functools.partial(self.become, each)) for each in names}
+        self.first_call_s: dict[str, float] = {}
+        torch.cuda.empty_cache()
 
     def become(self, implementation: str) -> None:
         """Ends with a call."""
@@ -67,11 +66,15 @@ class _Rivals:
 _rivals: _Rivals  # of this worker
 
 
-@torch.no_grad()
 def _start(name: str, folder: str) -> None:
     global _rivals
     os.environ.update({variable: f"{folder}/{variable}" for variable in _CACHES}, JIT_KERNEL_READONLY_CACHE_DIRS="")
     _rivals = _Rivals(name)
+
+
+@torch.no_grad()
+def _call_first(implementation: str) -> None:
+    _rivals.first_call_s[implementation] = _seconds(functools.partial(_rivals.become, implementation))
 
 
 @torch.no_grad()
@@ -84,12 +87,25 @@ def _measure() -> dict[str, dict[str, float]]:
     return {each: {"ms": statistics.median(times[each]), "first_call_s": _rivals.first_call_s[each]} for each in times}
 
 
+def _finish(jobs: list[Future[None]]) -> None:
+    for job in jobs:
+        job.result()
+
+
 def run() -> dict[str, Any]:
     """All make their first calls side by side, and are then timed one at a time."""
     names = (GENERATE, PREFILL, *(DIFFUSION_MODELS if importlib.util.find_spec("diffusers") else ()))
     with contextlib.ExitStack() as stack:
         folder, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("forkserver")
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
-        for start in [workers[name].submit(_start, name, f"{folder}/{index}") for index, name in enumerate(names)]:
-            start.result()
+        _finish([workers[name].submit(_start, name, f"{folder}/{index}") for index, name in enumerate(names)])
+        for each in ("stock", "patched", "torch.compile"):
+            # A growing KV cache would make torch.compile recompile, which is another use than eager generation.
+            _finish(
+                [
+                    workers[name].submit(_call_first, each)
+                    for name in names
+                    if (name, each) != (GENERATE, "torch.compile")
+                ]
+            )
         return {name: worker.submit(_measure).result() for name, worker in workers.items()}
