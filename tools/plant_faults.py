@@ -18,7 +18,7 @@ FAULTS = [
     ("mla", "p.inverse_rank, p.eps", "p.inverse_rank, 0.0f"),
     ("qk_norm_rope", "p.inverse_width[thread.group.part]", "p.inverse_width[0]"),
     ("qk_norm_rope", "thread.group.part == 2", "thread.group.part == 3"),
-    ("quantize", "reduce_lanes(peak, lanes,", "reduce_lanes(peak, lanes / 2,"),
+    ("quantize", "(peak, lanes)", "(peak, lanes / 2)"),
     ("rmsnorm", "sum(total), p.inverse_width, p.eps", "sum(total), p.inverse_width, 0.0f"),
     ("rmsnorm", "-error * error), 0) + p.eps", "-error * error), 0)"),
     ("rotary", "rotation.cos.side[0][i], rotation.sin.side[0][i]", "rotation.cos.side[0][i], rotation.sin.side[1][i]"),

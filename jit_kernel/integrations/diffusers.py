@@ -98,6 +98,11 @@ _FLUX = [
         """,
     ),
     Rule("norm + modulation", "NORM(X) * (1 + SCALE) + SHIFT", "fused.modulated(NORM, X, SCALE, SHIFT)"),
+    Rule(
+        "norm + modulation",
+        "NORM(X) * (1 + SCALE)[:, None, :] + SHIFT[:, None, :]",
+        "fused.modulated(NORM, X, SCALE[:, None, :], SHIFT[:, None, :])",
+    ),
     Rule("gated add", "A = GATE * A\nH = H + A", "H = fused.gated_add(H, GATE, A)"),
     Rule("gated add", "H = GATE * ADDEND\nH = R + H", "H = fused.gated_add(R, GATE, ADDEND)"),
 ]

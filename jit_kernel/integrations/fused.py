@@ -3,6 +3,7 @@
 None of them writes to a tensor that it is given, since a hook or a cache may hold that.
 """
 
+import contextlib
 import logging
 import math
 import time
@@ -116,6 +117,13 @@ def gated(act: Any, gate: Any, up: Any) -> Any:
     return out if op and attempt(op, gate, out := _new(gate), up=up) else act(gate) * up
 
 
+def _copy_in_words(target: Tensor, source: Tensor) -> None:
+    """torch copies strided tensors one element at a time, so wider elements are faster."""
+    with contextlib.suppress(RuntimeError):  # rows that are not whole, aligned words
+        target, source = target.view(torch.int64), source.view(torch.int64)
+    target.copy_(source)
+
+
 def joined(left: Any, act: Any, x: Any) -> Any:
     """`torch.cat([left, act(x)], dim=2)`, with the activation written straight into its place."""
     op = _op_for(act, left, x)
@@ -123,7 +131,7 @@ def joined(left: Any, act: Any, x: Any) -> Any:
         widths = [left.shape[2], x.shape[2]]
         front, back = (joint := x.new_empty((*x.shape[:2], sum(widths)))).split(widths, 2)
         if _is_ordinary(x, (left,)) and attempt(op, x, back, up=x.new_ones(widths[1]).expand_as(x)):
-            front.copy_(left)
+            _copy_in_words(front, left)
             return joint
     return torch.cat([left, act(x)], dim=2)
 

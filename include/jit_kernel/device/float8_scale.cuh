@@ -6,8 +6,20 @@
 
 namespace jk {
 
+constexpr int kLargestGroup = 128;
 constexpr float kLargestE4m3 = 448.0f;
 constexpr float kSmallestScale = 1e-12f;
+
+// Turns each thread's peaks into those of its group: a run of `lanes` threads, which hold N values each. A lane that
+// has no partner at some distance reads itself, which is quicker than a branch.
+template <int N, int kCount>
+__device__ __forceinline__ void share_peaks(float (&peaks)[kCount], u32 lanes) {
+#pragma unroll
+  for (int distance = kLargestGroup / N / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (float& peak : peaks) peak = ptx::max_or_nan(peak, __shfl_xor_sync(~0u, peak, distance & (lanes - 1)));
+  }
+}
 
 // For values up to `peak`.
 __device__ __forceinline__ float plain_scale_for(float peak) {

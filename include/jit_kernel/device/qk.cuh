@@ -39,6 +39,7 @@ class QkThread {
     position_address = group.address(p.positions);
     to_ = at_ = run.in<kInterleave>(group.address(tensor), sizeof(T));
     to_stride_ = head_stride_ = tensor.head_stride;
+    if constexpr (kHeads > 1) prefetch_heads<kHeads>(p.grid, group, tensor, at_, run.exists ? heads : 0);
     const char* const weight = p.norm.weight[group.part];
     has_weight_ = weight;
     weight_f32_ = p.norm.weight_f32[group.part];

@@ -14,22 +14,14 @@ struct Max {
   __device__ __forceinline__ float operator()(float a, float b) const { return ptx::max_or_nan(a, b); }
 };
 
-// Each of the values, over each run of `lanes` threads, a power of two up to a warp.
-template <int kCount, class Op>
-__device__ __forceinline__ void reduce_lanes(float (&values)[kCount], int lanes, Op op) {
-#pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    if (distance >= lanes) continue;
-#pragma unroll
-    for (float& value : values) value = op(value, __shfl_xor_sync(~0u, value, distance));
-  }
-}
-
+// Over each run of `lanes` threads, a power of two up to a warp.
 template <class Op>
 __device__ __forceinline__ float reduce_lanes(float value, int lanes, Op op) {
-  float alone[] = {value};
-  reduce_lanes(alone, lanes, op);
-  return alone[0];
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    if (distance < lanes) value = op(value, __shfl_xor_sync(~0u, value, distance));
+  }
+  return value;
 }
 
 // Over kCount floats in shared memory. Every thread reads them all, which is quicker than five more shuffles.

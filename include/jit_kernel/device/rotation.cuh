@@ -28,6 +28,15 @@ struct Rotation {
 
 __device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fffffff); }
 
+// `prefetch_ahead` for a group's first `heads` heads. Its lanes share them out, and their two sides.
+template <int kHeads>
+__device__ __forceinline__ void prefetch_heads(const HeadGrid& grid, const HeadGroup& group, const HeadTensor& tensor,
+                                               const Cursor& own, int heads) {
+  const int head = threadIdx.x % kHeads;
+  const char* const side = threadIdx.x / kHeads % 2 ? own.side[1] : own.side[0];
+  prefetch_ahead(grid, group, tensor, side + head * tensor.head_stride, head < heads);
+}
+
 // The position of a later token, which a token's first groups fetch, one for each axis. A thread can ask for
 // its table row only once its position has come, and would wait for DRAM a second time unless the row is in L2.
 template <int kHeads>

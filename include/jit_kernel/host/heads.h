@@ -46,6 +46,13 @@ inline KvStore as_slots(const Tensor& slots, Tokens pages) {
   return {as_indices(slots), u64(pages.count()), make_divisor<u32>(pages.count() ? pages.per_batch : 1)};
 }
 
+// How far ahead a prefill entry point fetches, if a token has this many bytes. Much further, and L2 would drop them
+// unused. A short sequence is in flight all at once, so it fetches nothing.
+inline u32 tokens_ahead(Tokens tokens, i64 token_bytes) {
+  const i64 ahead = ceil_div(3 << 20, token_bytes ? token_bytes : 1);
+  return 4 * ahead < tokens.per_batch ? ahead : tokens.per_batch;
+}
+
 inline HeadGrid make_grid(Tokens tokens, int heads_per_group, int q_heads, int k_heads, int v_heads) {
   const u32 k_begin = ceil_div(q_heads, heads_per_group);
   const u32 v_begin = k_begin + ceil_div(k_heads, heads_per_group);
@@ -73,11 +80,16 @@ inline i64 decode_threads(const QkParams& p, Tokens tokens, HeadLayout layout) {
   return tokens.count() * (p.part[0].heads + p.part[1].heads + p.part[2].heads) * layout.lanes;
 }
 
+inline i64 token_bytes(const QkParams& p, HeadLayout layout) {
+  return i64(p.part[0].heads + p.part[1].heads + p.part[2].heads) * layout.lanes * layout.pairs * 2 * sizeof(bf16);
+}
+
 // Completes `params.qk` with its grid, and launches.
 template <class Params>
 void launch_qk(HeadEntry& chosen, const Target& target, Params& params, Tokens tokens, HeadLayout layout, Pdl pdl) {
   QkParams& p = params.qk;
   p.grid = make_grid(tokens, chosen.heads, p.part[0].heads, p.part[1].heads, p.part[2].heads);
+  p.grid.tokens_ahead = tokens_ahead(tokens, token_bytes(p, layout));
   const int groups_per_block = chosen.block / layout.lanes;
   const Dim3 grid =
       chosen.is_decode ? decode_grid(p.grid, tokens, groups_per_block) : ceil_div(p.grid.groups, groups_per_block);

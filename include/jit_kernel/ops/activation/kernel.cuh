@@ -24,7 +24,7 @@ __device__ __forceinline__ void activation(const ActivationParams<kTensors>& p) 
   Span span[kCount];
 #pragma unroll
   for (int c = 0; c < kCount; ++c) {
-    const u64 index = (u64(blockIdx.x) * kCount + c) * kBlock + threadIdx.x;
+    const u64 index = (u64(blockIdx.x) * kCount + c) * (kDecode ? kActivationDecodeBlock : kBlock) + threadIdx.x;
     const auto [number, chunk] = kDecode ? Quotient<u64>{blockIdx.y, index} : divide(index, p.chunks);
     if (c == 0 && (kDecode ? chunk >= p.chunks.value : number >= p.rows.count)) return;
     const Row<kTensors> row = find_row<kDecode>(p.rows, number);
@@ -55,7 +55,7 @@ __device__ __forceinline__ void activation(const ActivationParams<kTensors>& p) 
   }
 }
 
-JK_KERNEL(JK_NAME(decode), Joined, kBlock, activation<kVector<T>, 1, true, true>)
+JK_KERNEL(JK_NAME(decode), Joined, kActivationDecodeBlock, activation<kVector<T> / 2, 1, true, true>)
 JK_KERNEL(JK_NAME(by_16), Joined, kBlock, activation<kVector<T>, 1>)
 JK_KERNEL(JK_NAME(by_8), Joined, kBlock, if constexpr (kGated) activation<kVector<T> / 2, 1>)
 JK_KERNEL(JK_NAME(by_8_twice), Joined, kBlock, activation<kVector<T> / 2, 2>)

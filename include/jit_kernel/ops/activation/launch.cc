@@ -12,7 +12,7 @@ class Activation : public runtime::Launcher {
   void run(const Target& target, const Tensor& input, const Tensor& out, Pdl pdl, const Tensor& up) {
     if (out.numel() == 0) return;
     const u64 address_bits = input.row_address_bits() | out.row_address_bits() | out.size(-1) * out.itemsize();
-    if (!up) return launch_on({&input, &out}, choose(address_bits), address_bits % 16 == 0, target, pdl);
+    if (!up) return launch_on({&input, &out}, choose(address_bits), address_bits % 8 == 0, target, pdl);
     Access& access = (address_bits | up.row_address_bits()) % 16 ? apart_unaligned_ : apart_;
     launch_on({&input, &out, &up}, access, false, target, pdl);
   }
@@ -31,9 +31,9 @@ class Activation : public runtime::Launcher {
     ActivationParams<kTensors> p{width};
     for_rows(tensors, p.rows, [&] {
       if (fits_decode && is_decode(p.rows)) {
-        p.chunks.value = width * itemsize / 16;
-        return launch(decode_, target, {{ceil_div(p.chunks.value, kActivationBlock), p.rows.count}, kActivationBlock},
-                      p, pdl);
+        p.chunks.value = width * itemsize / 8;
+        const Dim3 grid{ceil_div(p.chunks.value, kActivationDecodeBlock), p.rows.count};
+        return launch(decode_, target, {grid, kActivationDecodeBlock}, p, pdl);
       }
       const i64 chunks = access.bytes ? width * itemsize / access.bytes : striped_chunks(width, 16 / itemsize);
       p.chunks = make_divisor<u64>(chunks);

@@ -4,7 +4,7 @@
 
 namespace jk {
 
-constexpr int kActivationBlock = 256;
+constexpr int kActivationBlock = 256, kActivationDecodeBlock = 512;
 
 template <int kTensors>
 struct ActivationParams {

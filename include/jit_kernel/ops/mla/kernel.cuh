@@ -27,13 +27,6 @@ __device__ __forceinline__ PairValues<P> turned(PairValues<P> values, const Rota
   return values;
 }
 
-// In prefill, has L2 fetch a later token's value at this place. A query's heads are too short to keep DRAM busy.
-__device__ __forceinline__ void prefetch_ahead(const MlaParams& p, const HeadGroup& group, const HeadTensor& tensor,
-                                               const char* at, bool exists) {
-  const bool wanted = exists && group.token + p.tokens_ahead < p.grid.tokens_per_batch.value;
-  ptx::prefetch_l2_if(wanted, at + p.tokens_ahead * tensor.token_stride);
-}
-
 template <int kHeads, bool kAligned>
 __device__ __forceinline__ void rotate_query(const MlaParams& p, const HeadGroup& group) {
   const u32 side_by_side = kWarp >> p.lane_shift;
@@ -53,7 +46,7 @@ __device__ __forceinline__ void rotate_query(const MlaParams& p, const HeadGroup
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) loaded[h].load(at + h * step, run_in(h));
   const int own = threadIdx.x % kHeads;
-  if constexpr (kHeads > 1) prefetch_ahead(p, group, p.query, at.side[0] + own * step, run_in(own).exists);
+  if constexpr (kHeads > 1) prefetch_ahead(p.grid, group, p.query, at.side[0] + own * step, run_in(own).exists);
   RowAhead<1> ahead;
   if constexpr (kHeads > 1) ahead.load(p.grid, group, p.positions, position_address, 1);
   const Rotation<P> rotation = columns.at(position.value());
@@ -129,7 +122,7 @@ __device__ __forceinline__ void store_latent(const MlaParams& p, const HeadGroup
   const float scale = load_float_if(kFloat8 && p.store.scale[0], p.store.scale[0], 1.0f);
   const int line = threadIdx.x * 64;
   if constexpr (kPrefill)
-    prefetch_ahead(p, group, p.latent, latent + line, line < (p.rank + 2 * p.pairs) * int(sizeof(T)));
+    prefetch_ahead(p.grid, group, p.latent, latent + line, line < (p.rank + 2 * p.pairs) * int(sizeof(T)));
   const Rotation<P> rotation = columns.at(position.value());
 
   float squares = 0;

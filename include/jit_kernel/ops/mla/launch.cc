@@ -31,7 +31,6 @@ class Mla : public runtime::Launcher {
         .weight_f32 = weight.is<float>(),
         .store = as_slots(slots, Tokens(cache, cache_lead)),
     };
-    p.tokens_ahead = ceil_div(kBytesAhead, (p.query.heads * 2 * pairs + width) * latent.itemsize());
     p.store.cache[0] = as_heads(cache, cache_lead, width);
     p.store.scale[0] = scale.data;
 
@@ -41,6 +40,7 @@ class Mla : public runtime::Launcher {
     const Tokens tokens(latent, lead);
     const bool prefill = aligned && !is_small_launch(tokens.count() * (p.query.heads * lanes + kWarp));
     p.grid = make_grid(tokens, kWarp / lanes * (prefill ? p.kPrefillHeads : 1), p.query.heads, 1, 0);
+    p.grid.tokens_ahead = tokens_ahead(tokens, (p.query.heads * 2 * pairs + width) * latent.itemsize());
     const int warps = (prefill ? kGroupedBlock : kHeadBlock) / kWarp;
     Entry& chosen = prefill ? prefill_ : aligned ? decode_ : unaligned_;
     launch(chosen, target, {ceil_div(p.grid.groups, warps), {kWarp, warps}}, p, pdl);
@@ -48,7 +48,6 @@ class Mla : public runtime::Launcher {
 
  private:
   static constexpr int kPairs = MlaParams::kPairs, kValues = MlaParams::kValues;
-  static constexpr int kBytesAhead = 2 << 20;
 
   const int query_run_ = kPairs << macro("INTERLEAVE");  // neighbouring values that a thread holds
   Entry decode_ = entry("decode"), prefill_ = entry("prefill"), unaligned_ = entry("unaligned");

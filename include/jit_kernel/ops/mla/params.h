@@ -15,8 +15,7 @@ struct MlaParams {
   AngleTable table;
   HeadTensor query, latent;
   int pairs;
-  int lane_shift;    // log2 of the threads that share a head
-  u32 tokens_ahead;  // that prefill fetches into L2
+  int lane_shift;  // log2 of the threads that share a head
   int rank;
   float inverse_rank, eps;
   const char* weight;

@@ -71,7 +71,15 @@ class AxisLookup {
 template <int kHeads, bool kAligned, bool kByAxis>
 __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
   using Thread = QkThread<T, kHeadDim, kInterleave, kHeads, kAligned, kAcross>;
-  if constexpr (Thread::kDecode) prefetch_index(p.qk.positions);
+  if constexpr (Thread::kDecode) {
+    prefetch_index(p.qk.positions);
+    for (int part = 0; part < 2; ++part) {
+      const char* const weight = p.qk.norm.weight[part];
+      ptx::prefetch_l2_if(weight && group_number() == 0 && blockIdx.y == 0,
+                          weight + threadIdx.x * (kHeadDim * sizeof(T) / kLanes));
+    }
+    if constexpr (kStores) prefetch_index(p.store.slots);
+  }
   if (!has_group<Thread::kDecode>(p.qk.grid)) return;
   Thread thread(p.qk, kExtended && kStores ? p.v_pairs : kHeadDim / 2);
   if constexpr (kExtended) thread.write_to(p.out[thread.group.part % 2]);

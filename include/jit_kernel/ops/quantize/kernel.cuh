@@ -67,10 +67,11 @@ __device__ __forceinline__ void quantize_groups(const QuantizeParams& p) {
   hoist_above_pdl_wait(piece.in, piece.up, piece.out, row.of[2], piece.span.room);
 
   wait_for_inputs();
-  float scale = load_float_if(p.scale != nullptr, p.scale, 1.0f);
+  const float given = load_float_if(p.scale != nullptr, p.scale, 1.0f);
   piece.load();
-  const float peak = piece.evaluate();
-  if (!p.scale) scale = scale_for(reduce_lanes(peak, lanes, Max{}), p.scales);
+  float peak[] = {piece.evaluate()};
+  share_peaks<N>(peak, lanes);
+  const float scale = p.scale ? given : scale_for(peak[0], p.scales);
   piece.store(scale);
   const bool leads_group = !p.scale && piece.span.valid(0) && !(threadIdx.x & (lanes - 1));
   store_scale(leads_group, row.of[2], u32(chunk) >> p.group_shift, scale, p.scales);

@@ -24,7 +24,8 @@ __device__ __forceinline__ Float32Operands float32_operands(const Params& p) {
   return kExtended ? p.f32 : Float32Operands{kAccess == Access::vectors || p.f32.weight};
 }
 
-// In decode a row has a block to itself, or its warps are dealt out over a cluster.
+// In decode a small row has a block to itself. The warps of a larger one are dealt out over a cluster, since one SM's
+// link to L2 would be the limit.
 enum class Shape { any, decode, cluster };
 
 template <Access kAccess, bool kMixedTypes = false, Shape kShape = Shape::any>
@@ -45,7 +46,7 @@ __device__ __forceinline__ void norm(const Params& p) {
   const Reduction<CentredSquares, kCluster> sum_squares(kCentred);
   if constexpr (kCluster) ptx::cluster_arrive();
   Tile<kAccess, kCount> held(p, row, f32, thread, threads, exists);
-  if constexpr (kDecode && kRowSize == RowSize::small) held.prefetch(number == 0);
+  if constexpr (kShape == Shape::decode) held.prefetch(number == 0);
   held.prepare(sum.address(), p.eps);
   float total = 0, centred = 0, squares = 0, peak = 0;
   RowStatistics statistics;
@@ -98,7 +99,7 @@ __device__ __forceinline__ void norm(const Params& p) {
 }
 
 JK_KERNEL(JK_NAME(cluster), Params, kMaxThreads / 2,
-          if constexpr (JIT_DECODES && has_clusters(JIT_KERNEL_ARCH) && kMaxThreads > kMaxThreadsWithoutCluster)
+          if constexpr (JIT_DECODES && has_clusters(JIT_KERNEL_ARCH) && kRowSize != RowSize::small)
               norm<Access::vectors, false, Shape::cluster>)
 JK_KERNEL(JK_NAME(decode), Params, kMaxThreads,
           if constexpr (JIT_DECODES && kRowSize == RowSize::small) norm<Access::vectors, false, Shape::decode>)

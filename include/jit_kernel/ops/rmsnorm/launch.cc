@@ -52,10 +52,8 @@ class Norm : public runtime::Launcher {
         const LaunchShape shape = shape_for(p.chunks, 1 << p.group_shift, p.rows.count);
         p.threads = shape.block.x;
         if (decodes_ && &chosen == &aligned_ && is_decode(p.rows) && p.threads > kWarp) {
-          const bool spreads =
-              p.threads > kMaxThreadsWithoutCluster && (!is_small_ || p.rows.count <= kSmallClusterRows);
-          if (spreads && launch_clusters(target, shape, &p, pdl)) return;
           if (is_small_) return launch(decode_, target, {{1, p.rows.count}, p.threads}, p, pdl);
+          if (launch_clusters(target, shape, &p, pdl)) return;
         }
         launch(chosen, target, shape, p, pdl);
       });
@@ -66,8 +64,6 @@ class Norm : public runtime::Launcher {
 
  private:
   static constexpr int kNarrowBlock = 128;
-  // With more small rows than this, a cluster's slower start outweighs its gain.
-  static constexpr int kSmallClusterRows = 32;
 
   // Narrow rows share a block, each within a warp and on `lanes` threads or more. A wider row has a block to itself.
   LaunchShape shape_for(int chunks, int lanes, i64 rows) const {

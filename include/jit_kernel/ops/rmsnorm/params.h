@@ -4,9 +4,6 @@
 
 namespace jk {
 
-// In decode, one SM's link to L2 is the limit. A row of more than this many threads then goes to a cluster of SMs.
-constexpr int kMaxThreadsWithoutCluster = 128;
-
 // The data-centre chips.
 JK_HOST_DEVICE constexpr bool has_clusters(int arch) { return arch >= 90 && arch < 110; }
 

@@ -233,7 +233,7 @@ class Tile {
     const u32 lanes = 1 << p_.group_shift, lane = start_[0] / N & (lanes - 1);
 #pragma unroll
     for (int c = 0; c < kCount; ++c) scales[c] = chunk_peak(c, 0);
-    reduce_lanes(scales, lanes, Max{});
+    share_peaks<N>(scales, lanes);
     float own = 0;
     u32 start = 0;
     bool stores = false;

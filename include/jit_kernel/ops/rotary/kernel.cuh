@@ -40,6 +40,7 @@ __device__ __forceinline__ void rotary(const RotaryParams& p) {
   const Cursor out = run.in<kInterleave>(group.address(target), sizeof(T));
   const i64 in_stride = source.head_stride, out_stride = target.head_stride;
   const int heads = source.heads - group.first_head;
+  if constexpr (kHeads > 1) prefetch_heads<kHeads>(p.grid, group, source, in, heads);
   const bool has_positions = !kFullTable && p.positions.data;
   const char* const position_address = group.address(p.positions);
   const TableColumns<T, kPairs, kAligned> columns(p.table, run);

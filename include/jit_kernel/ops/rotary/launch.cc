@@ -13,7 +13,8 @@ class Rotary : public runtime::Launcher {
   static constexpr int kPairs = RotaryParams::kPairs, kMaxGridY = 65535;
   const int run_ = kPairs << macro("INTERLEAVE");  // neighbouring values that a thread holds
 
-  void rotate(const Target& target, RotaryParams& p, Tokens tokens, bool aligned, bool full_table, Pdl pdl) {
+  void rotate(const Target& target, RotaryParams& p, Tokens tokens, int itemsize, bool aligned, bool full_table,
+              Pdl pdl) {
     aligned = aligned && p.pairs % kPairs == 0;
     const int per_head = ceil_div(p.pairs, kPairs);
     const i64 threads = tokens.count() * (p.in[0].heads + p.in[1].heads) * per_head;
@@ -21,6 +22,7 @@ class Rotary : public runtime::Launcher {
         aligned && !full_table && is_small_launch(threads) && per_head <= kHeadBlock && tokens.count() <= kMaxGridY;
     const bool grouped = aligned && !decode;
     p.grid = make_grid(tokens, grouped ? p.kPrefillHeads : 1, p.in[0].heads, p.in[1].heads, 0);
+    p.grid.tokens_ahead = tokens_ahead(tokens, i64(p.in[0].heads + p.in[1].heads) * p.pairs * 2 * itemsize);
     const int lanes = per_head < kHeadBlock ? per_head : kHeadBlock;
     const int groups_per_block = kHeadBlock / lanes < 64 ? kHeadBlock / lanes : 64;
     Entry& chosen = full_table ? (aligned ? full_ : full_unaligned_)
@@ -49,7 +51,7 @@ struct RotaryByPosition : Rotary {
     p.in[1] = p.out[1] = as_heads(key, lead, head_size);
     const bool aligned =
         head_size % run_ == 0 && query.is_aligned(run_) && key.is_aligned(run_) && table.is_aligned(kPairs);
-    rotate(target, p, Tokens(query, lead), aligned, false, pdl);
+    rotate(target, p, Tokens(query, lead), query.itemsize(), aligned, false, pdl);
   }
 };
 
@@ -72,7 +74,7 @@ struct RotaryByToken : Rotary {
     const bool aligned =
         x.is_aligned(run_) && out.is_aligned(run_) && cos.is_aligned(table_run) && sin.is_aligned(table_run);
     Tokens tokens(x, lead);
-    if (!row_dim || cos.size(0) == 1) return rotate(target, p, tokens, aligned, full_table, pdl);
+    if (!row_dim || cos.size(0) == 1) return rotate(target, p, tokens, x.itemsize(), aligned, full_table, pdl);
 
     // Each batch element has a table of its own. They make one long sequence where the strides allow, as they mostly
     // do.
@@ -87,7 +89,7 @@ struct RotaryByToken : Rotary {
     p.in[0].token_stride = x.stride(step_dim), p.out[0].token_stride = out.stride(step_dim);
     p.table.cos_stride = cos.stride(step_dim), p.table.sin_stride = sin.stride(step_dim);
     for (i64 batch = 0; batch < launches; ++batch) {
-      rotate(target, p, tokens, aligned, full_table, pdl);
+      rotate(target, p, tokens, x.itemsize(), aligned, full_table, pdl);
       p.in[0].data += x.stride(0), p.out[0].data += out.stride(0);
       p.table.cos += cos.stride(0), p.table.sin += sin.stride(0);
     }
