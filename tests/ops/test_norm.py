@@ -145,3 +145,15 @@ def test_the_residual_may_not_be_the_input(device):
     x = randn(3, 64, device=device)
     with pytest.raises(ValueError, match="must not overlap"):
         jk.fused_add_rmsnorm(x, x)
+
+
+@pytest.mark.parametrize("width", [8, 40, 136, 264, 504, 520, 1032, 4104, 16392])
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_a_misaligned_row_is_summed_in_the_same_order(kernel_device, width, dtype):
+    """The scale of a float8 row shows every bit of its sum, and so does a float32 result."""
+    shifted = torch.randn(5, width + 1, dtype=dtype, device=kernel_device)[:, 1:]
+    results = [
+        (jk.rmsnorm(x), jk.layernorm(x), jk.rmsnorm_quant(x, torch.ones_like(x[0]))[1])
+        for x in (shifted, shifted.clone())
+    ]
+    assert all(map(identical, *results))

@@ -49,8 +49,10 @@ class Norm : public runtime::Launcher {
           .sigmoid = sigmoid,
       };
       for_rows(tensors, p.rows, [&] {
-        const LaunchShape shape = shape_for(p.chunks, 1 << p.group_shift, p.rows.count);
+        LaunchShape shape = shape_for(p.chunks, 1 << p.group_shift, p.rows.count);
         p.threads = shape.block.x;
+        if (&chosen == &unaligned_ && !(quantizes_ && extended_))
+          shape = shape_for(p.chunks, kWarp, p.rows.count);  // for stripes
         if (decodes_ && &chosen == &aligned_ && is_decode(p.rows) && p.threads > kWarp) {
           if (is_small_) return launch(decode_, target, {{1, p.rows.count}, p.threads}, p, pdl);
           if (launch_clusters(target, shape, &p, pdl)) return;

@@ -24,7 +24,7 @@ struct NormParams {
   const char* scale;  // of the float8 output; null to compute scales
   int width;
   int chunks;
-  int threads;  // of a row
+  int threads;  // of an aligned row
   float inverse_width, eps, weight_offset;
   Float32Operands f32;
   RowMap<kTensors> rows;

@@ -9,6 +9,7 @@
 #include <jit_kernel/device/rows.cuh>
 
 #include "params.h"
+#include "sum.cuh"
 
 namespace jk {
 
@@ -26,10 +27,10 @@ constexpr int N = kVector<T>;
 using Out = Choose<kQuant, e4m3, T>;
 using Params = NormParams<kTensors>;
 
-// Which values make a chunk depends on the width alone, so a row is always summed in the same order.
+// The order in which a row is summed depends on its width alone.
 enum class Access {
   vectors,
-  scalars,  // the same chunks, where the row is not aligned
+  scalars,  // where the row is not aligned
   striped,  // for a width that is no multiple of a vector
 };
 
@@ -50,8 +51,8 @@ class Tile {
 #pragma unroll
     for (int c = 0; c < kCount; ++c) {
       const u32 chunk = first_chunk + c * threads;
-      start_[c] = kAccess == Access::striped ? striped_start<N>(chunk) : chunk * N;
-      span_[c] = {row_exists ? p.width - int(start_[c]) : 0, kAccess == Access::striped ? kWarp : 1};
+      start_[c] = kStriped ? striped_start<N>(chunk) : chunk * N;
+      span_[c] = {row_exists ? p.width - int(start_[c]) : 0, kStriped ? kWarp : 1};
     }
   }
 
@@ -84,7 +85,6 @@ class Tile {
     for (int c = 0; c < (kWeightFirst ? kCount : 0); ++c) load_weight(c);
 #pragma unroll
     for (int c = 0; c < kCount; ++c) {
-      float chunk_total = 0;
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         float& value = value_[c][i];
@@ -93,28 +93,21 @@ class Tile {
         } else {
           value = kAdd ? input[c][i] + residual[c][i] : input[c][i];
         }
-        chunk_total = kCentred ? chunk_total + value : fmaf(value, value, chunk_total);
       }
-      total += chunk_total;
       if (kAdd && store_sum) store_residual(c);
     }
+    total = add<!kCentred>(total);
   }
 
   // Subtracts the mean. What the values then add up to is its rounding error, times the width.
   __device__ __forceinline__ void centre(float mean, float& sum, float& squares) {
 #pragma unroll
     for (int c = 0; c < kCount; ++c) {
-      float chunk_sum = 0, chunk_squares = 0;
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        float& value = value_[c][i];
-        value -= span_[c].valid(kVectors ? 0 : i) ? mean : 0.0f;
-        chunk_sum += value;
-        chunk_squares = fmaf(value, value, chunk_squares);
-      }
-      sum += chunk_sum;
-      squares += chunk_squares;
+      for (int i = 0; i < N; ++i) value_[c][i] -= span_[c].valid(kVectors ? 0 : i) ? mean : 0.0f;
     }
+    sum = add<false>(sum);
+    squares = add<true>(squares);
   }
 
   __device__ __forceinline__ void weigh() {
@@ -174,6 +167,8 @@ class Tile {
 
  private:
   static constexpr bool kVectors = kAccess == Access::vectors;
+  // Stripes coalesce, but a group of float8 values needs whole chunks.
+  static constexpr bool kStriped = kAccess == Access::striped || (kAccess == Access::scalars && !(kQuant && kExtended));
   static constexpr bool kGatedSum = kAdd && kModulated;
   // Scalar weights take a register each, and a LayerNorm often has none. Those are loaded only when they are used.
   static constexpr bool kWeightFirst = kVectors && !kCentred;
@@ -189,6 +184,16 @@ class Tile {
   // An operand that is not `given` reads as zeros.
   __device__ __forceinline__ void load(Part& part, const char* row, int c, bool f32, bool given = true) const {
     part.load(row + u64(start_[c]) * value_size<T>(f32), given ? span_[c] : Span{0}, f32);
+  }
+
+  template <bool kSquares>
+  __device__ __forceinline__ float add(float total) const {
+    const auto fold = [](float sum, float value) { return kSquares ? fmaf(value, value, sum) : sum + value; };
+    if constexpr (kStriped && kAccess == Access::scalars) {
+      return add_stripes<JIT_MAX_THREADS>(total, value_, p_.threads, fold);
+    } else {
+      return add_chunks(total, value_, fold);
+    }
   }
 
   __device__ __forceinline__ void load_weight(int c) {
