@@ -6,7 +6,6 @@
 namespace jk {
 
 constexpr int kHeadBlock = 128;
-constexpr int kGroupedBlock = 64;  // where threads live longer, small blocks hand their registers on sooner
 
 // [batch, token, head, dim], strides in bytes.
 struct HeadTensor {
@@ -28,7 +27,7 @@ struct HeadGrid {
   Divisor<u32> groups_per_token;
   Divisor<u32> tokens_per_batch;
   u32 k_begin, v_begin;  // a token's first group of that part
-  u32 tokens_ahead;      // see prefetch_ahead
+  u32 tokens_ahead;      // see rows_ahead
 };
 
 // Cosines and sines by position, strides in bytes.

@@ -76,7 +76,7 @@ def _norm_obstacles(module: Any, x: Tensor, residual: Tensor | None) -> dict[str
     is_copied = residual is not None and x.dim() != 2 and not (x.is_contiguous() and residual.is_contiguous())
     return {
         "inference is to be deterministic": _must_repeat_sglangs_bits(),
-        "SGLang adds to a copy, where we would write the input": is_copied,
+        "its inputs are strided, and SGLang may add to copies of them": is_copied,
         "its tensors differ in dtype or device": not are_alike,
         "its rows have gaps": not all(map(has_dense_rows, tensors)),
         "its residual is its input, or of another shape": not residual_fits,

@@ -18,13 +18,13 @@ _HELD_BYTES = {"small": 8192, "medium": 32768}
 _OPS = {"basic": "rmsnorm", "extended": "rmsnorm", "layernorm": "layernorm", "gated": "gated_rmsnorm"}
 
 
-def _registers(row_size: str, add: bool, stages: str, chunks: int) -> int:
+def _registers(row_size: str, add: bool, quant: bool, stages: str, chunks: int) -> int:
     """The cap for aligned rows. A lower one has more threads in flight, but has addresses worked out twice."""
     if stages == "basic":  # at 64 an SM holds two of the largest blocks
         return 32 * chunks if add else 20 * chunks if row_size == "small" else 64
     if row_size == "small":
         return {1: 40, 2: 64, 4: 80}[chunks]
-    return 128 if row_size == "large" else 96 if add or stages == "gated" else 80
+    return 128 if row_size == "large" else 96 if (add and not quant) or stages == "gated" else 80
 
 
 def _macros(row_size: str, add: bool, quant: bool, stages: str, dtype: torch.dtype) -> Variant:
@@ -35,7 +35,7 @@ def _macros(row_size: str, add: bool, quant: bool, stages: str, dtype: torch.dty
     return {
         "chunks": chunks,
         "max_threads": _HELD_BYTES[row_size] // (16 * chunks) if row_size in _HELD_BYTES else 512,
-        "registers": _registers(row_size, add, stages, chunks),
+        "registers": _registers(row_size, add, quant, stages, chunks),
         "decodes": _OPS[stages] == "rmsnorm",  # so it has entry points for that
         "op": "fused_add_" * add + _OPS[stages] + "_quant" * quant,
     }

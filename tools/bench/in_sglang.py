@@ -29,6 +29,7 @@ MODELS = {
     "Qwen3-8B, 8 layers": _8B,
     "Qwen3-8B, 8 layers, float8": _8B | {"quantization_config": _FLOAT8},
 }
+_CACHES = ("SGLANG_CACHE_DIR", "SGLANG_JIT_CACHE_DIR", "TRITON_CACHE_DIR", "JIT_KERNEL_CACHE_DIR")
 _VOCABULARY, _PROMPT, _STEPS, _ROUNDS, _REPLAYS = 32000, 128, 4, 9, 50
 _OPTIONS = {
     "load-format": "dummy",
@@ -70,7 +71,8 @@ def _load(implementation: str, folder: Path) -> Any:
     os.environ.update(
         SGLANG_PLUGINS="jit_kernel" if implementation == PLUGIN else "none",
         SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=(folder / "store").as_uri(),  # rather than listen on a port
-        **{name: str(folder / name) for name in ("SGLANG_CACHE_DIR", "SGLANG_JIT_CACHE_DIR", "JIT_KERNEL_CACHE_DIR")},
+        JIT_KERNEL_READONLY_CACHE_DIRS="",
+        **{name: str(folder / name) for name in _CACHES},
     )
     from sglang.srt.plugins import load_plugins
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType

@@ -39,10 +39,12 @@ def workload(name: str, device: str, tiny: bool = False) -> tuple[Any, Callable[
     return model, lambda: model.generate(ids, **options), _NEW_TOKENS
 
 
-def _seconds(call: Callable[[], Any]) -> float:
+def _seconds(call: Callable[[], Any], calls: int = 1) -> float:
+    """Of calls back to back, as in a sampling loop."""
     torch.cuda.synchronize()
     start = time.perf_counter()
-    call()
+    for _ in range(calls):
+        call()
     torch.cuda.synchronize()
     return time.perf_counter() - start
 
@@ -80,10 +82,11 @@ def _call_first(implementation: str) -> None:
 @torch.no_grad()
 def _measure() -> dict[str, dict[str, float]]:
     times: dict[str, list[float]] = {each: [] for each in _rivals.first_call_s}
-    for _ in range(3):
+    calls = 1 if _rivals.steps > 1 else 8
+    for _ in range(5):
         for each in times:
             _rivals.become(each)
-            times[each] += [_seconds(_rivals.call) / _rivals.steps * 1e3 for _ in range(1 if _rivals.steps > 1 else 5)]
+            times[each].append(_seconds(_rivals.call, calls) / (calls * _rivals.steps) * 1e3)
     return {each: {"ms": statistics.median(times[each]), "first_call_s": _rivals.first_call_s[each]} for each in times}
 
 

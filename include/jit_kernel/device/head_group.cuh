@@ -48,11 +48,10 @@ __device__ __forceinline__ void prefetch_index(const IndexTensor& tensor) {
   ptx::prefetch_l2_if(group_number() == 0 && tensor.data, HeadGroup{blockIdx.z, blockIdx.y}.address(tensor));
 }
 
-// In prefill, has L2 fetch a later token's value at this place. That keeps more bytes in flight than registers can
-// hold.
+// In prefill, has L2 fetch a later token's value at this place.
 __device__ __forceinline__ void prefetch_ahead(const HeadGrid& grid, const HeadGroup& group, const HeadTensor& tensor,
                                                const char* at, bool exists) {
-  const bool wanted = exists && group.token + grid.tokens_ahead < grid.tokens_per_batch.value;
+  const bool wanted = exists && grid.tokens_ahead && group.token + grid.tokens_ahead < grid.tokens_per_batch.value;
   ptx::prefetch_l2_if(wanted, at + grid.tokens_ahead * tensor.token_stride);
 }
 

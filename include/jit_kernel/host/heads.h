@@ -4,6 +4,7 @@
 #include <jit_kernel/heads.h>
 #include <jit_kernel/host/entry.h>
 #include <jit_kernel/host/tensor.h>
+#include <jit_kernel/host/tuning.h>
 
 namespace jk {
 
@@ -46,13 +47,6 @@ inline KvStore as_slots(const Tensor& slots, Tokens pages) {
   return {as_indices(slots), u64(pages.count()), make_divisor<u32>(pages.count() ? pages.per_batch : 1)};
 }
 
-// How far ahead a prefill entry point fetches, if a token has this many bytes. Much further, and L2 would drop them
-// unused. A short sequence is in flight all at once, so it fetches nothing.
-inline u32 tokens_ahead(Tokens tokens, i64 token_bytes) {
-  const i64 ahead = ceil_div(3 << 20, token_bytes ? token_bytes : 1);
-  return 4 * ahead < tokens.per_batch ? ahead : tokens.per_batch;
-}
-
 inline HeadGrid make_grid(Tokens tokens, int heads_per_group, int q_heads, int k_heads, int v_heads) {
   const u32 k_begin = ceil_div(q_heads, heads_per_group);
   const u32 v_begin = k_begin + ceil_div(k_heads, heads_per_group);
@@ -89,7 +83,7 @@ template <class Params>
 void launch_qk(HeadEntry& chosen, const Target& target, Params& params, Tokens tokens, HeadLayout layout, Pdl pdl) {
   QkParams& p = params.qk;
   p.grid = make_grid(tokens, chosen.heads, p.part[0].heads, p.part[1].heads, p.part[2].heads);
-  p.grid.tokens_ahead = tokens_ahead(tokens, token_bytes(p, layout));
+  p.grid.tokens_ahead = rows_ahead(tokens.per_batch, token_bytes(p, layout));
   const int groups_per_block = chosen.block / layout.lanes;
   const Dim3 grid =
       chosen.is_decode ? decode_grid(p.grid, tokens, groups_per_block) : ceil_div(p.grid.groups, groups_per_block);

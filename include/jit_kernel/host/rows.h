@@ -19,6 +19,14 @@ inline ScaleLayout as_scale_layout(const Tensor& scales, int width, OptionalInt 
   return {scales.stride(-1), group_size.given ? int(width / group_size.value) : 1, scales.is<int>()};
 }
 
+// Whether one stride leads from each row of a tensor to the next.
+template <int N>
+bool are_evenly_spaced(const RowMap<N>& map, int tensor) {
+  const auto& inner = map.inner[0];
+  return map.inner_dims == 0 ||
+         (map.inner_dims == 1 && map.outer_stride[tensor] == inner.stride[tensor] * i64(inner.size.value));
+}
+
 // Calls `run()` with `map` set to the rows of the tensors. The first one, which has rows, gives the
 // leading dimensions; another may be None or broadcast. Dimensions that are dense in all tensors
 // merge, and only what then exceeds a RowMap takes more than one call.

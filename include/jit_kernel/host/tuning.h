@@ -17,6 +17,13 @@ bool is_decode(const RowMap<N>& rows) {
   return rows.inner_dims == 0 && rows.count <= 128;
 }
 
+// In prefill each thread also has L2 fetch a later row, which keeps more bytes in flight than registers can hold.
+// How many rows later: much further, and L2 would drop them unused. 0 for so few that all are in flight at once.
+inline u16 rows_ahead(i64 rows, i64 row_bytes) {
+  const i64 ahead = (3 << 20) / (row_bytes < 64 ? 64 : row_bytes);
+  return 4 * ahead < rows ? ahead : 0;
+}
+
 // An H100 (25 GB/s for each SM) is fastest with about 32 KB of loads in flight on each, and loses 1%
 // with twice that. An H200 (36 GB/s) needs twice that, or loses 5%.
 inline bool has_fast_memory(int index) {

@@ -62,7 +62,7 @@ class QkNormRope : public runtime::Launcher {
     const int per_block = ceil_div(std::max({part[0].heads, part[1].heads, 1}), per_warp) * per_warp;
     const auto padded = [&](int index) { return int(ceil_div(part[index].heads, per_block) * per_block); };
     params.qk.grid = make_grid(tokens, per_group, padded(0), padded(1), padded(2));
-    params.qk.grid.tokens_ahead = tokens_ahead(tokens, token_bytes(params.qk, layout_));
+    params.qk.grid.tokens_ahead = rows_ahead(tokens.per_batch, token_bytes(params.qk, layout_));
     for (int i = 0; i < 2; ++i) params.inverse_width[i] = 1.0f / (std::max(part[i].heads, 1) * head_dim_);
     const int groups = per_block / per_group;
     launch(chosen, target, {params.qk.grid.groups / groups, {layout_.lanes, groups}}, params, pdl);
@@ -72,8 +72,8 @@ class QkNormRope : public runtime::Launcher {
   const bool interleave_ = macro("INTERLEAVE");
   const HeadLayout layout_{head_dim_};
   HeadEntry decode_{entry("decode"), 1, kHeadBlock, true},
-      prefill_{entry("prefill"), layout_.prefill_heads, kGroupedBlock};
-  HeadEntry by_axis_{entry("by_axis"), layout_.prefill_heads, kGroupedBlock},
+      prefill_{entry("prefill"), layout_.prefill_heads, kHeadBlock};
+  HeadEntry by_axis_{entry("by_axis"), layout_.prefill_heads, kHeadBlock},
       unaligned_{entry("unaligned"), 1, kHeadBlock};
 };
 

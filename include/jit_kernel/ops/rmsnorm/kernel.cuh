@@ -24,6 +24,19 @@ __device__ __forceinline__ Float32Operands float32_operands(const Params& p) {
   return kExtended ? p.f32 : Float32Operands{kAccess == Access::vectors || p.f32.weight};
 }
 
+// Has L2 fetch a later row, a cache line for each thread. The gated and float8 norms fill the memory bus without it.
+__device__ __forceinline__ void prefetch_ahead(const Params& p, const Row<kTensors>& row, i64 number) {
+  if (!p.rows_ahead) return;
+  const u32 line = threadIdx.x * 128;
+  const bool wanted = number + p.rows_ahead < p.rows.count && line < p.width * sizeof(T);
+  const auto fetch = [&](NormTensor tensor) {
+    const i64 stride = p.rows.inner_dims ? p.rows.inner[0].stride[tensor] : p.rows.outer_stride[tensor];
+    ptx::prefetch_l2_if(wanted, row.of[tensor] + p.rows_ahead * stride + line);
+  };
+  fetch(kInput);
+  if constexpr (kAdd) fetch(kResidual);
+}
+
 // In decode a small row has a block to itself. The warps of a larger one are dealt out over a cluster, since one SM's
 // link to L2 would be the limit.
 enum class Shape { any, decode, cluster };
@@ -45,6 +58,7 @@ __device__ __forceinline__ void norm(const Params& p) {
   const Reduction<CentredSum, kCluster> sum_centred(kCentred);
   const Reduction<CentredSquares, kCluster> sum_squares(kCentred);
   if constexpr (kCluster) ptx::cluster_arrive();
+  if constexpr (!kDecode && !kGated && !kQuant) prefetch_ahead(p, row, number);
   Tile<kAccess, kCount> held(p, row, f32, thread, threads, exists);
   if constexpr (kShape == Shape::decode) held.prefetch(number == 0);
   held.prepare(sum.address(), p.eps);

@@ -53,6 +53,8 @@ class Norm : public runtime::Launcher {
         p.threads = shape.block.x;
         if (&chosen == &unaligned_ && !(quantizes_ && extended_))
           shape = shape_for(p.chunks, kWarp, p.rows.count);  // for stripes
+        if (p.threads > kWarp && are_evenly_spaced(p.rows, kInput) && are_evenly_spaced(p.rows, kResidual))
+          p.rows_ahead = rows_ahead(p.rows.count, i64(width) * input.itemsize() * (residual ? 2 : 1));
         if (decodes_ && &chosen == &aligned_ && is_decode(p.rows) && p.threads > kWarp) {
           if (is_small_) return launch(decode_, target, {{1, p.rows.count}, p.threads}, p, pdl);
           if (launch_clusters(target, shape, &p, pdl)) return;

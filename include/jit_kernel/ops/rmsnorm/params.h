@@ -27,6 +27,7 @@ struct NormParams {
   int threads;  // of an aligned row
   float inverse_width, eps, weight_offset;
   Float32Operands f32;
+  u16 rows_ahead;  // for prefill to fetch
   RowMap<kTensors> rows;
 
   // The basic variants read none of these.

@@ -52,8 +52,11 @@ __device__ __forceinline__ void rotary(const RotaryParams& p) {
   Loaded<kAligned> loaded[kHeads];
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) loaded[h].load(in + h * in_stride, run.only_if(h == 0 || h < heads));
+  RowAhead<kHeads> ahead;
+  if constexpr (kHeads > 1 && !kFullTable) ahead.load(p.grid, group, p.positions, position_address, has_positions);
   const Rotation<kPairs> rotation = kFullTable ? look_up_full<kAligned>(p.table, group.token, run)
                                                : columns.at(has_positions ? position.value() : group.token);
+  if constexpr (kHeads > 1 && !kFullTable) columns.prefetch(ahead.row);
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
     if (h > 0 && h >= heads) return;
