@@ -48,7 +48,7 @@ def patch(model: Any) -> PatchReport:
     Whatever is done to the model before or after, each call gives the stock result within rounding: by our ops in eager
     inference, and otherwise by the stock code. Parameters, submodules and hooks are not touched.
     """
-    from . import takeover
+    from . import ahead, takeover
 
     report = PatchReport()
     for prefix, root in _roots(model).items():
@@ -66,6 +66,9 @@ def patch(model: Any) -> PatchReport:
                     report.replaced[path] = what
             except takeover.Left as why:
                 report.left[path] = str(why)
+        ahead.build_for(
+            root, [(module, report.replaced[path]) for path, _, module in owners if path in report.replaced]
+        )
     return report
 
 

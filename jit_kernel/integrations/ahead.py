@@ -1,0 +1,70 @@
+"""Compiles side by side the kernels that a patched model's first call would wait for one after another.
+
+These are guesses. A wrong one costs only time, and a failure is reported if a call does need that kernel.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import nn
+
+from ..errors import JitKernelError
+from ..jit import resolve
+from ..jit.template import Variant
+from ..ops import activation, norm_kernel, qk_norm_rope
+from ..ops.builtin_kernel import BuiltinKernel
+from ..runtime import gpu
+from ..warmup.jobs import default_jobs
+from . import recognize, takeover
+
+Need = tuple[BuiltinKernel, Variant]
+
+
+def _width(norm: nn.Module) -> int:
+    weight = norm._parameters.get("weight")
+    return len(weight) if weight is not None else vars(norm).get("normalized_shape", (0,))[-1]
+
+
+def _norm(module: nn.Module, dtype: torch.dtype, *, add: bool) -> Iterator[Need]:
+    if kind := recognize.norm(module) or recognize.norm(module, gated=True):
+        stages = "gated" if kind.gate else "layernorm" if kind.op == "layernorm" else norm_kernel.rms_stages(add)
+        yield norm_kernel.KERNEL, norm_kernel.variant(_width(module), dtype, add=add, stages=stages)
+
+
+def _rope(module: nn.Module, dtype: torch.dtype) -> Iterator[Need]:
+    state, is_neox = vars(module), takeover.library_of(module) != "diffusers"
+    head_dim = state["inner_dim"] // state["heads"] if state.keys() >= {"inner_dim", "heads"} else state.get("head_dim")
+    if not isinstance(head_dim, int):
+        return
+    across = not is_neox and any(recognize.norm(child) and _width(child) > head_dim for child in module.children())
+    yield qk_norm_rope.KERNEL, qk_norm_rope.variant(head_dim, is_neox, dtype, None, extended=True, across_heads=across)
+
+
+def _needs(module: nn.Module, fusions: str, dtype: torch.dtype) -> Iterator[Need]:
+    """`fusions` is the module's line in the report."""
+    yield from _norm(module, dtype, add=False)
+    for child in module.children():
+        if "add + norm" in fusions:
+            yield from _norm(child, dtype, add=True)
+        if "activation" in fusions and (op := recognize.activation(child)):
+            yield activation.KERNEL, {"function": op.removesuffix("_and_mul"), "dtype": dtype}
+    if "RoPE" in fusions:
+        yield from _rope(module, dtype)
+
+
+def build_for(root: nn.Module, replaced: list[tuple[nn.Module, str]]) -> None:
+    """Does nothing for a model that is not on a GPU yet."""
+    matrix = next((each for each in root.parameters() if each.dim() == 2), None)
+    if matrix is None or (device := gpu.index_of(matrix)) is None:
+        return
+    needs = {
+        (kernel, tuple(variant.items()))
+        for module, fusions in replaced
+        for kernel, variant in _needs(module, fusions, matrix.dtype)
+    }
+    with ThreadPoolExecutor(default_jobs()) as pool:
+        for kernel, variant in needs:
+            with contextlib.suppress(ValueError, JitKernelError):  # a dtype, a head size or a GPU that we lack
+                pool.submit(resolve.resolve, kernel._spec(gpu.device_arch(device), dict(variant)), load=False)
