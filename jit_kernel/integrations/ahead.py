@@ -5,7 +5,7 @@ These are guesses. A wrong one costs only time, and a failure is reported if a c
 
 import contextlib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from ..jit.template import Variant
 from ..ops import activation, norm_kernel, qk_norm_rope
 from ..ops.builtin_kernel import BuiltinKernel
 from ..runtime import gpu
-from ..warmup.jobs import default_jobs
+from ..warmup.jobs import build_pool, default_jobs
 from . import recognize, takeover
 
 Need = tuple[BuiltinKernel, Variant]
@@ -64,7 +64,9 @@ def build_for(root: nn.Module, replaced: list[tuple[nn.Module, str]]) -> None:
         for module, fusions in replaced
         for kernel, variant in _needs(module, fusions, matrix.dtype)
     }
-    with ThreadPoolExecutor(default_jobs()) as pool:
-        for kernel, variant in needs:
-            with contextlib.suppress(ValueError, JitKernelError):  # a dtype, a head size or a GPU that we lack
-                pool.submit(resolve.resolve, kernel._spec(gpu.device_arch(device), dict(variant)), load=False)
+    specs = []
+    for kernel, variant in needs:
+        with contextlib.suppress(ValueError, JitKernelError):  # a dtype, a head size or a GPU that we lack
+            specs.append(kernel._spec(gpu.device_arch(device), dict(variant)))
+    with build_pool(default_jobs()) as pool:
+        wait([pool.submit(resolve.resolve, spec, load=False) for spec in specs])

@@ -1,10 +1,14 @@
-"""How many compiles this process may run at once, given its container's limits."""
+"""Runs compiles side by side, as many as its container's limits allow this process."""
 
 import contextlib
 import math
 import os
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from ..once import cancel_with
 
 MEMORY_PER_JOB = 300 << 20
 _MEMORY_FOR_TORCH = 512 << 20
@@ -40,3 +44,15 @@ def default_jobs(mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("
     for group in _groups(mount, membership, "memory"):
         memory += _numbers(group, "memory.max") + _numbers(group, "memory.limit_in_bytes")
     return max(1, min(*cpus, (min(memory) - _MEMORY_FOR_TORCH) // MEMORY_PER_JOB))
+
+
+@contextlib.contextmanager
+def build_pool(jobs: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads suffice, since every compiler is a process. Leaving, as by Ctrl-C, stops the builds that remain."""
+    cancelled = threading.Event()
+    pool = ThreadPoolExecutor(jobs, initializer=cancel_with, initargs=(cancelled,))
+    try:
+        yield pool
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)

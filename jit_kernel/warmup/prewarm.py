@@ -1,10 +1,9 @@
 """`prewarm`: builds kernel variants ahead of their first use."""
 
 import contextlib
-import threading
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,9 +14,8 @@ from ..jit.build.spec import Spec
 from ..jit.cache.store import writable_cache
 from ..jit.resolve import resolve, why_not_cached
 from ..jit.template import Template
-from ..once import cancel_with
 from ..ops import expect
-from .jobs import default_jobs
+from .jobs import build_pool, default_jobs
 from .selection import Filters, architectures, select
 
 
@@ -59,14 +57,12 @@ def _warm(spec: Spec, check: bool) -> Outcome:
 
 
 def warm_all(specs: list[Spec], jobs: int | None, check: bool) -> Iterator[Outcome]:
-    """Outcomes as they finish. Threads suffice, since every compiler is a process."""
+    """Outcomes as they finish."""
     settings.validate()
     if jobs is not None:
         expect.integer("jobs", jobs, 1, 4096)
     cores = default_jobs()
-    cancelled = threading.Event()
-    pool = ThreadPoolExecutor(jobs or cores, initializer=cancel_with, initargs=(cancelled,))
-    try:
+    with build_pool(jobs or cores) as pool:
         # Cubins need the host runtime. It is no variant, so it shows only if it fails.
         runtime = pool.submit(_warm, host_runtime.spec(), check) if any(spec.is_cubin for spec in specs) else None
         specs = [replace(spec, no_split_compile=len(specs) > cores) for spec in specs]
@@ -74,9 +70,6 @@ def warm_all(specs: list[Spec], jobs: int | None, check: bool) -> Iterator[Outco
             yield future.result()
         if runtime and not runtime.result().ok:
             yield runtime.result()
-    finally:
-        cancelled.set()
-        pool.shutdown(cancel_futures=True)
 
 
 def prewarm(

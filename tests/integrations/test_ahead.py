@@ -1,16 +1,21 @@
 """`patch` compiles the kernels that the first call needs."""
 
+import signal
+import threading
+
 import pytest
 import torch
 
 import jit_kernel as jk
 from jit_kernel.integrations import ahead
+from jit_kernel.once import is_cancelled
 from jit_kernel.ops.builtin_kernel import BuiltinKernel
 from jit_kernel.runtime import gpu
 from tools.bench.model_shapes import DIFFUSION_MODELS, cast, diffusion_model
 
 pytest.importorskip("transformers", reason="needs transformers")
 
+from ..core.support import wait_for
 from . import tiny
 
 
@@ -49,6 +54,24 @@ def test_a_failed_build_is_left_to_the_call_that_needs_it(emulated, monkeypatch)
 
     monkeypatch.setattr(ahead.resolve, "resolve", fail)
     assert jk.patch(tiny.language_model()).replaced and attempts
+
+
+def test_ctrl_c_stops_the_builds(emulated, monkeypatch):
+    stopped, first = [], threading.Lock()
+
+    def build(spec, load):
+        if first.acquire(blocking=False):
+            wait_for(lambda: waiting)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            wait_for(is_cancelled)
+            stopped.append(spec)
+
+    waiting, wait = [], ahead.wait
+    monkeypatch.setattr(ahead, "wait", lambda builds: waiting.append(True) or wait(builds))
+    monkeypatch.setattr(ahead.resolve, "resolve", build)
+    with pytest.raises(KeyboardInterrupt):
+        jk.patch(tiny.language_model())
+    assert stopped
 
 
 def test_a_model_on_the_cpu_compiles_nothing(cache):
