@@ -7,14 +7,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+from jit_kernel.jit.template import KERNELS
 from jit_kernel.ops.op import OPS
 
 ROOT = Path(__file__).parents[1]
+TESTS = ["tests/suite/test_emulated.py", "tests/suite/test_every_op.py", "tests/ops/test_matvec.py"]
 # By kernel: some of its text, and a wrong version of that. The last three show only on long batches.
 FAULTS = [
     ("activation", "values[i] *= up[c][i]", "values[i] *= up[c][0]"),
     ("concat", "column < p.left_width", "column <= p.left_width"),
     ("fused_qk_norm_rope", "6.283185307179586f", "6.28f"),
+    ("matvec", "(p, p.up, row)", "(p, p.first, row)"),
     ("mla", "p.inverse_rank, p.eps", "p.inverse_rank, 0.0f"),
     ("qk_norm_rope", "p.inverse_width[thread.group.part]", "p.inverse_width[0]"),
     ("qk_norm_rope", "thread.group.part == 2", "thread.group.part == 3"),
@@ -30,7 +33,7 @@ FAULTS = [
 
 
 def main() -> int:
-    if unplanted := {op.kernel.name for op in OPS.values()} - {kernel for kernel, _, _ in FAULTS}:
+    if unplanted := {name for name, _ in KERNELS} - {kernel for kernel, _, _ in FAULTS}:
         sys.exit(f"add a fault for {unplanted}")
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -43,8 +46,7 @@ def main() -> int:
             assert right in text, (kernel, right)
             file.write_text(text.replace(right, wrong))
             names = " or ".join([kernel, *(name for name, op in OPS.items() if op.kernel.name == kernel)])
-            tests = ["tests/suite/test_emulated.py", "tests/suite/test_every_op.py", "-k", f"emulated and ({names})"]
-            command = [sys.executable, "-m", "pytest", "-xq", "-rf", "--tb=no", *tests]
+            command = [sys.executable, "-m", "pytest", "-xq", "-rf", "--tb=no", *TESTS, "-k", f"emulated and ({names})"]
             result = subprocess.run(command, cwd=folder, env=os.environ, capture_output=True, text=True)
             failed = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
             print(f"{kernel}, {wrong!r}: {failed[0] if failed else 'MISSED'}", flush=True)

@@ -11,6 +11,7 @@ import torch
 import jit_kernel as jk
 from jit_kernel.jit.template import KERNELS
 from jit_kernel.ops.op import OPS
+from tests.ops import test_matvec
 from tests.suite.harness import Call
 
 _SEEDS = 24
@@ -18,6 +19,9 @@ _SEEDS = 24
 
 def launch_all(kernel: str) -> None:
     names = [name for name, op in OPS.items() if op.kernel.name == kernel]
+    for seed in range(_SEEDS) if kernel == "matvec" else ():  # which has no public op
+        for layout in ("odd", "dense"):
+            test_matvec.check_case(seed, "cuda", layout)
     for name in names:
         for seed in range(max(_SEEDS // len(names), _SEEDS // 2)):
             Call(name, seed, "cuda", "odd").run()

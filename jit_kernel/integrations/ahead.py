@@ -13,11 +13,11 @@ from torch import nn
 from ..errors import JitKernelError
 from ..jit import resolve
 from ..jit.template import Variant
-from ..ops import activation, norm_kernel, qk_norm_rope
+from ..ops import activation, matvec, norm_kernel, qk_norm_rope
 from ..ops.builtin_kernel import BuiltinKernel
 from ..runtime import gpu
 from ..warmup.jobs import build_pool, default_jobs
-from . import recognize, takeover
+from . import recognize, takeover, transformers
 
 Need = tuple[BuiltinKernel, Variant]
 
@@ -52,6 +52,8 @@ def _needs(module: nn.Module, fusions: str, dtype: torch.dtype) -> Iterator[Need
             yield activation.KERNEL, {"function": op.removesuffix("_and_mul"), "dtype": dtype}
     if "RoPE" in fusions:
         yield from _rope(module, dtype)
+    if transformers.PRODUCTS in fusions:
+        yield matvec.KERNEL, {"dtype": dtype}
 
 
 def build_for(root: nn.Module, replaced: list[tuple[nn.Module, str]]) -> None:

@@ -12,10 +12,13 @@ from torch import Tensor
 from ..runtime.torch_internals import version_of
 
 
-def noted(cos: Tensor, sin: Tensor, dtype: torch.dtype, note: object) -> tuple[Tensor, Tensor]:
-    """Copies in `dtype`, for which `note_on` gives the note."""
+def copies(cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):  # or they would not count their writes
-        cos, sin = cos.to(dtype, copy=True), sin.to(dtype, copy=True)
+        return cos.to(dtype, copy=True), sin.to(dtype, copy=True)
+
+
+def noted(cos: Tensor, sin: Tensor, note: object) -> tuple[Tensor, Tensor]:
+    """Takes a pair of `copies`, for which `note_on` then gives the note."""
     vars(cos)["_jit_kernel_note"] = (sin, version_of(cos), version_of(sin), note)
     return cos, sin
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import reference
 from . import fused, recognize
-from .angles import note_on, noted
+from .angles import copies, note_on, noted
 from .rules import Rule
 from .subclass import stock_class
 
@@ -256,7 +256,7 @@ def paired(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Each angle stands twice in a row. Notes our table, which has it once."""
     if type(cos) is not Tensor:
         return cos, sin
-    return noted(cos, sin, cos.dtype, torch.cat([cos[:, ::2], sin[:, ::2]], -1))
+    return noted(*copies(cos, sin, cos.dtype), torch.cat([cos[:, ::2], sin[:, ::2]], -1))
 
 
 def _is_flux_rope(function: Callable[..., Tensor]) -> bool:

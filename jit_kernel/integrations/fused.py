@@ -105,10 +105,13 @@ def try_norm(module: nn.Module, x: Any, gate: Any = None) -> Tensor | None:
     return out if done else None
 
 
+def gated_op(act: Any) -> str | None:
+    """The op that can stand for this activation as a gate."""
+    return recognize.activation(act) if can_skip(act) else None
+
+
 def _op_for(act: Any, a: Any, b: Any) -> Callable[..., Any] | None:
-    """The gated op that can stand for this activation, if both operands are plain tensors."""
-    name = recognize.activation(act) if type(a) is type(b) is Tensor and can_skip(act) else None
-    return _OPS[name] if name else None
+    return _OPS[name] if type(a) is type(b) is Tensor and (name := gated_op(act)) else None
 
 
 def gated(act: Any, gate: Any, up: Any) -> Any:

@@ -18,6 +18,7 @@ ROLES = {
     "NORM": r"\w+\.\w*(norm|ln_)\w*",
     "ACT": r"\w+\.\w*act\w*",
     "ROPE": r"\w*(rotary|rope)\w*",  # and a global, since a method or a closure has state that a trial cannot see
+    "LINEAR": r"\w+\.\w*(proj|dense)\w*",
     "GATE": r".*gate.*",
     "DEF": r"def .*",  # a whole statement
 }

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from ..runtime.torch_internals import is_any_autocast_enabled
+
 _STOCK: dict[type, type] = {}
 
 
@@ -64,8 +66,7 @@ def new_subclass(stock: Any, name: str, fast: Callable[..., Any]) -> type:
         # torch.compile fuses the stock code itself, and autocast changes which dtypes that gives.
         if is_compiling() or torch.is_grad_enabled() or current is not original or type(self) is not subclass:
             return current(self, *args, **kwargs)
-        is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-        return (current if is_autocast else fast)(self, *args, **kwargs)
+        return (current if is_any_autocast_enabled() else fast)(self, *args, **kwargs)
 
     def deepcopy(self: Any, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = object.__new__(type(self))

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from . import diffusers, fused, recognize, subclass, transformers
+from . import diffusers, fused, products, recognize, subclass, transformers
 from .rewrite import Rewritten, Unreadable, rewrite
 from .rules import Match
 
@@ -47,7 +47,8 @@ def _norm_class(stock: Any, forward: Callable[..., Any]) -> type:
 def _rewritten(library: str, method: Callable[..., Any]) -> Rewritten | None:
     """Code from elsewhere, such as a model's own on the Hub, is mostly derived from transformers."""
     ours = LIBRARIES.get(library, transformers)
-    return rewrite(method, ours.RULES, {"ours": ours, "fused": fused})
+    found = rewrite(method, ours.RULES, {"ours": ours, "fused": fused, "products": products})
+    return found if found and any(match.what != transformers.PRODUCTS for match in found.matches) else None
 
 
 @functools.cache
@@ -88,8 +89,8 @@ def _choose(owner: Any, module: nn.Module) -> tuple[type, str] | None:
             raise Left(f"its {name}: {why}")
         return None
     unknown = {match.what: _unknown_operand(match, module, method) for match in reversed(found.matches)}
-    if all(unknown.values()):
-        raise Left(next(iter(unknown.values())))
+    if all(reasons := [why for what, why in unknown.items() if what != transformers.PRODUCTS]):
+        raise Left(reasons[0])
     fusions = (what if why is None else f"not {what}, since {why}" for what, why in sorted(unknown.items()))
     return _rewritten_class(stock, name, found.function, library_of(owner)), "; ".join(fusions)
 

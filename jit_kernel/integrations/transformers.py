@@ -12,15 +12,20 @@ from . import angles, fused, recognize
 from .rules import Rule
 
 VERSIONS = ((5, 0), (6, 0))  # from, and up to
+PRODUCTS = "one-token products"  # no reason by themselves to take a module over
 
 _ANGLES = """
     E = torch.cat((F, F), dim=-1)
     C = E.cos() * FACTOR
     S = E.sin() * FACTOR
 """
+_OUR_ANGLES = """
+    E = torch.cat((F, F), dim=-1)
+    C, S = ours.cos_and_sin(E, FACTOR)
+"""
 _RETURN = "return C.to(dtype=DTYPE), S.to(dtype=DTYPE)"
 _RETURN_TABLE = "return ours.with_table(C, S, FACTOR, DTYPE)"
-_IN_CONTEXT = f"with CONTEXT:\n    F = ANGLES{_ANGLES}"
+_IN_CONTEXT = "with CONTEXT:\n    F = ANGLES"
 
 RULES = [
     Rule(
@@ -52,8 +57,8 @@ RULES = [
         """,
     ),
     Rule("RoPE", "Q, K = ROPE(Q, K, C, S)", "Q, K = ours.rope(ROPE, Q, K, C, S)"),
-    Rule("RoPE table", f"{_ANGLES}    {_RETURN}", f"{_ANGLES}    {_RETURN_TABLE}"),
-    Rule("RoPE table", _IN_CONTEXT + _RETURN, _IN_CONTEXT + _RETURN_TABLE),
+    Rule("RoPE table", f"{_ANGLES}    {_RETURN}", f"{_OUR_ANGLES}    {_RETURN_TABLE}"),
+    Rule("RoPE table", _IN_CONTEXT + _ANGLES + _RETURN, _IN_CONTEXT + _OUR_ANGLES + _RETURN_TABLE),
     Rule(
         "add + norm",
         """
@@ -63,9 +68,16 @@ RULES = [
         """,
         "H, R = fused.add_norm(NORM, R, ADDEND)",
     ),
+    Rule("gated activation", "ACT(LINEAR1(X)) * LINEAR2(X)", "products.gated(ACT, LINEAR1, LINEAR2, X)"),
     Rule("gated activation", "ACT(INPUT) * UP", "fused.gated(ACT, INPUT, UP)"),
     Rule("gated activation", "U * ACT(G)", "fused.gated(ACT, G, U)"),
+    Rule(PRODUCTS, "LINEAR(INPUT)", "products.linear(LINEAR, INPUT)"),
 ]
+
+
+def cos_and_sin(turns: Tensor, factor: Any) -> tuple[Tensor, Tensor]:
+    cos, sin = turns.cos(), turns.sin()
+    return (cos, sin) if type(factor) is float and factor == 1 else (cos * factor, sin * factor)
 
 
 def with_table(cos: Tensor, sin: Tensor, factor: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -73,9 +85,10 @@ def with_table(cos: Tensor, sin: Tensor, factor: Any, dtype: torch.dtype) -> tup
     if type(cos) is not Tensor or cos.dim() != 3 or isinstance(factor, Tensor):  # which could differ between the halves
         return cos.to(dtype), sin.to(dtype)
     batch, tokens, width = cos.shape
-    table = torch.cat([cos[..., : width // 2], sin[..., : width // 2]], -1).flatten(0, 1).to(dtype)
+    cos, sin = angles.copies(cos, sin, dtype)
+    table = torch.cat((cos, sin), -1).flatten(0, 1).narrow(1, width // 2, width)
     positions = None if batch == 1 else torch.arange(batch * tokens, device=cos.device).view(batch, tokens)
-    return angles.noted(cos, sin, dtype, (positions, table))
+    return angles.noted(cos, sin, (positions, table))
 
 
 class _Rope(NamedTuple):

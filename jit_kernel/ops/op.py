@@ -113,7 +113,8 @@ class Op:
             registered(*args)
 
         self.routes: Routes = {False: self._call_in_python, True: traced}
-        OPS[self.name] = self
+        if not name.startswith("_"):  # else it is for this package's own use
+            OPS[name] = self
 
     def is_written(self, args: Sequence[Any]) -> list[bool]:
         """For each argument of a call."""

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys
 from torch.autograd import forward_ad
+from torch.nn.modules import linear as torch_linear
+from torch.nn.modules import module as torch_module
 
 log = logging.getLogger("jit_kernel")
 
@@ -88,9 +90,19 @@ def version_of(tensor: Tensor) -> int:
 
 def is_watched(module: torch.nn.Module) -> bool:
     """Whether calling it runs more than its class's forward: a hook, or what another library put in its place."""
-    everywhere = torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks
-    is_replaced = "forward" in vars(module) or type(module).__call__ is not torch.nn.Module.__call__
-    return bool(module._forward_hooks or module._forward_pre_hooks or everywhere or is_replaced)
+    state = module.__dict__
+    everywhere = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+    is_replaced = "forward" in state or type(module).__call__ is not torch_module.Module._wrapped_call_impl
+    return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or everywhere or is_replaced)
+
+
+def has_stock_linear() -> bool:
+    """False if a library has replaced `nn.Linear.forward` or `F.linear`."""
+    is_own = getattr(torch_linear.Linear.forward, "__globals__", None) is torch_linear.__dict__
+    return is_own and torch_linear.F.linear is torch._C._nn.linear
+
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def _offset_of(words: list[tuple[int, int]], size: int) -> int:

@@ -9,7 +9,7 @@ from ..jit.template import Template, Variant
 from ..models import families, layers
 from ..models.config import ModelConfig, head_dim
 from ..models.rope import RopeConfig
-from ..ops import activation, copy, fused_qk_norm_rope, mla, norm_kernel, qk_norm_rope, quantize, rotary
+from ..ops import activation, copy, fused_qk_norm_rope, matvec, mla, norm_kernel, qk_norm_rope, quantize, rotary
 from ..ops.expect import FLOAT8, FLOATS, HALVES, either
 from ..ops.heads import HEAD_DIMS
 
@@ -121,6 +121,7 @@ def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
     for dtype in dtypes:
         needs += _norm_needs(config, [size for size, _ in ropes], dtype, is_float8)
         needs += [(activation.KERNEL, {"function": function, "dtype": dtype})] * bool(function)
+        needs += [(matvec.KERNEL, {"dtype": dtype})] * (dtype in HALVES)  # for patch
         if is_float8:
             needs += [(quantize.KERNEL, {"gated": gated, "dtype": dtype}) for gated in {False, function == "silu"}]
         needs += [need for size, scalars in ropes for need in _rope_needs(config, size, scalars, dtype)]

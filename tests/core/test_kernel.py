@@ -9,10 +9,10 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel.jit.template import KERNELS
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.builtin_kernel import OWNER
 from jit_kernel.runtime import gpu
 
-BUILT_IN = {op.kernel.name: op.kernel for op in OPS.values()}
+BUILT_IN = {name: kernel for (name, owner), kernel in KERNELS.items() if owner == OWNER}
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from . import tiny
 def model_and_call(name):
     if name not in DIFFUSION_MODELS:
         model = tiny.language_model(name)
-        return model, lambda: model(tiny.tokens())
+        return model, lambda: model.generate(tiny.tokens(1), min_new_tokens=2, max_new_tokens=2)
     pytest.importorskip("diffusers", reason="needs diffusers")
     model, arguments = diffusion_model(name, device="cpu", tiny=True)
     return cast(model, torch.float16), lambda: model(**arguments(torch.float16))

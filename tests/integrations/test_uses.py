@@ -361,7 +361,7 @@ def test_the_report():
     model = language_model(hidden_act="relu")
     model.model.norm.forward = lambda x: x
     report = jk.patch(model)
-    assert report.replaced["model.layers.1.self_attn"] == "QK norm + RoPE"
+    assert report.replaced["model.layers.1.self_attn"] == "QK norm + RoPE; one-token products"
     assert "2 x Qwen3MLP: self.act_fn is no activation that we have" in str(report)
     assert report.left["model.norm"] == "another library has replaced its forward"
 
