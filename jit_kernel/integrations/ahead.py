@@ -1,25 +1,15 @@
-"""Compiles side by side the kernels that a patched model's first call would wait for one after another.
+"""Guesses the kernels of a patched model, so that its first call need not compile them one after another."""
 
-These are guesses. A wrong one costs only time, and a failure is reported if a call does need that kernel.
-"""
-
-import contextlib
 from collections.abc import Iterator
-from concurrent.futures import wait
 
 import torch
 from torch import nn
 
-from ..errors import JitKernelError
-from ..jit import resolve
-from ..jit.template import Variant
 from ..ops import activation, matvec, norm_kernel, qk_norm_rope
-from ..ops.builtin_kernel import BuiltinKernel
 from ..runtime import gpu
-from ..warmup.jobs import build_pool, default_jobs
+from ..warmup.needs import Need
+from ..warmup.prewarm import build_guesses
 from . import recognize, takeover, transformers
-
-Need = tuple[BuiltinKernel, Variant]
 
 
 def _width(norm: nn.Module) -> int:
@@ -61,14 +51,5 @@ def build_for(root: nn.Module, replaced: list[tuple[nn.Module, str]]) -> None:
     matrix = next((each for each in root.parameters() if each.dim() == 2), None)
     if matrix is None or (device := gpu.index_of(matrix)) is None:
         return
-    needs = {
-        (kernel, tuple(variant.items()))
-        for module, fusions in replaced
-        for kernel, variant in _needs(module, fusions, matrix.dtype)
-    }
-    specs = []
-    for kernel, variant in needs:
-        with contextlib.suppress(ValueError, JitKernelError):  # a dtype, a head size or a GPU that we lack
-            specs.append(kernel._spec(gpu.device_arch(device), dict(variant)))
-    with build_pool(default_jobs()) as pool:
-        wait([pool.submit(resolve.resolve, spec, load=False) for spec in specs])
+    needs = (need for module, fusions in replaced for need in _needs(module, fusions, matrix.dtype))
+    build_guesses({(kernel, *variant.values()): (kernel, variant) for kernel, variant in needs}.values(), device)

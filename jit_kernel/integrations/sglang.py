@@ -1,6 +1,8 @@
 """All that the plugin knows of SGLang. Each hook wraps one of its methods, and leaves to it what we lack."""
 
+import functools
 import logging
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,8 +11,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..ops import activation, norm, norm_quant, qk_norm_rope, quantize
+from ..ops import activation, norm, norm_kernel, norm_quant, qk_norm_rope, quantize
+from ..ops.builtin_kernel import BOTH
 from ..ops.expect import has_dense_rows
+from ..runtime import gpu
+from ..warmup.needs import Need
+from ..warmup.prewarm import build_guesses
 
 log = logging.getLogger("jit_kernel")
 
@@ -109,14 +115,34 @@ def _project(linear: Any, x: Any) -> Tensor:
     return linear(quantized if meant_for is linear else x)[0]
 
 
-def _link_norms(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
+@functools.cache
+def _start_builds(device: int, dtype: torch.dtype, width: int, head_dim: int, is_neox: bool, is_float8: bool) -> None:
+    """Compiles a layer's kernels while SGLang loads the weights."""
+    needs: list[Need] = [(activation.KERNEL, {"function": "silu", "dtype": dtype})]
+    needs += [(qk_norm_rope.KERNEL, qk_norm_rope.variant(head_dim, is_neox, dtype, cache)) for cache in (None, dtype)]
+    norms = [norm_kernel.variant(width, dtype, add=add) for add in BOTH]
+    if is_float8:
+        needs.append((quantize.KERNEL, {"gated": True, "dtype": dtype}))
+        norms += [norm_kernel.variant(width, dtype, add=add, quant=True, stages="extended") for add in BOTH]
+    needs += [(norm_kernel.KERNEL, variant) for variant in norms]
+    threading.Thread(target=build_guesses, args=(needs, device)).start()
+
+
+def _new_layer(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
     """Tells a decoder layer's norms which projection each feeds."""
     from sglang.srt.models.qwen3 import Qwen3DecoderLayer
 
     original(layer, *args, **kwargs)
-    if type(layer) is Qwen3DecoderLayer:
-        vars(layer.input_layernorm)["_jit_kernel_feeds"] = layer.self_attn.qkv_proj
-        vars(layer.post_attention_layernorm)["_jit_kernel_feeds"] = layer.mlp.gate_up_proj
+    if type(layer) is not Qwen3DecoderLayer:
+        return
+    attention, weight = layer.self_attn, layer.input_layernorm.weight
+    vars(layer.input_layernorm)["_jit_kernel_feeds"] = attention.qkv_proj
+    vars(layer.post_attention_layernorm)["_jit_kernel_feeds"] = layer.mlp.gate_up_proj
+    if (device := gpu.index_of(weight)) is not None:
+        is_float8 = bool(getattr(attention.qkv_proj.quant_method, "weight_block_size", None))
+        _start_builds(
+            device, weight.dtype, len(weight), attention.head_dim, attention.rotary_emb.is_neox_style, is_float8
+        )
 
 
 def _rmsnorm(
@@ -250,7 +276,7 @@ HOOKS: dict[str, Callable[..., Any]] = {
     "layers.activation.GeluAndMul.forward_cuda": _activation,
     "models.qwen2.Qwen2MLP.forward": _mlp,
     "models.qwen3.Qwen3Attention.forward": _attention,
-    "models.qwen3.Qwen3DecoderLayer.__init__": _link_norms,
+    "models.qwen3.Qwen3DecoderLayer.__init__": _new_layer,
 }
 
 

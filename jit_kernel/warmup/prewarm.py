@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import as_completed
+from concurrent.futures import as_completed, wait
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,7 +15,9 @@ from ..jit.cache.store import writable_cache
 from ..jit.resolve import resolve, why_not_cached
 from ..jit.template import Template
 from ..ops import expect
+from ..runtime import gpu
 from .jobs import build_pool, default_jobs
+from .needs import Need
 from .selection import Filters, architectures, select
 
 
@@ -70,6 +72,16 @@ def warm_all(specs: list[Spec], jobs: int | None, check: bool) -> Iterator[Outco
             yield future.result()
         if runtime and not runtime.result().ok:
             yield runtime.result()
+
+
+def build_guesses(needs: Iterable[Need], device: int) -> None:
+    """Kernels that calls will probably need. A wrong guess costs only time, and a failure is left to those calls."""
+    specs = set()
+    for kernel, variant in needs:
+        with contextlib.suppress(ValueError, JitKernelError):  # a dtype, a head size or a GPU that we lack
+            specs.add(kernel._spec(gpu.device_arch(device), variant))
+    with build_pool(default_jobs()) as pool:
+        wait([pool.submit(resolve, spec, load=False) for spec in specs])
 
 
 def prewarm(

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.integrations import ahead
 from jit_kernel.once import is_cancelled
 from jit_kernel.ops.builtin_kernel import BuiltinKernel
 from jit_kernel.runtime import gpu
+from jit_kernel.warmup import prewarm
 from tools.bench.model_shapes import DIFFUSION_MODELS, cast, diffusion_model
 
 pytest.importorskip("transformers", reason="needs transformers")
@@ -37,7 +37,7 @@ def test_it_guesses_the_kernels_of_the_first_call(name, emulated, monkeypatch):
         return launcher(kernel, name, fields, device, variant)
 
     with monkeypatch.context() as patch:
-        patch.setattr(ahead.resolve, "resolve", lambda spec, load: built.add(spec.title))
+        patch.setattr(prewarm, "resolve", lambda spec, load: built.add(spec.title))
         jk.patch(model)
     monkeypatch.setattr(BuiltinKernel, "launcher", noted)
     call()
@@ -52,7 +52,7 @@ def test_a_failed_build_is_left_to_the_call_that_needs_it(emulated, monkeypatch)
         attempts.append(spec)
         raise jk.CompileError("no luck")
 
-    monkeypatch.setattr(ahead.resolve, "resolve", fail)
+    monkeypatch.setattr(prewarm, "resolve", fail)
     assert jk.patch(tiny.language_model()).replaced and attempts
 
 
@@ -66,9 +66,9 @@ def test_ctrl_c_stops_the_builds(emulated, monkeypatch):
             wait_for(is_cancelled)
             stopped.append(spec)
 
-    waiting, wait = [], ahead.wait
-    monkeypatch.setattr(ahead, "wait", lambda builds: waiting.append(True) or wait(builds))
-    monkeypatch.setattr(ahead.resolve, "resolve", build)
+    waiting, wait = [], prewarm.wait
+    monkeypatch.setattr(prewarm, "wait", lambda builds: waiting.append(True) or wait(builds))
+    monkeypatch.setattr(prewarm, "resolve", build)
     with pytest.raises(KeyboardInterrupt):
         jk.patch(tiny.language_model())
     assert stopped

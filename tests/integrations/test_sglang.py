@@ -3,6 +3,7 @@
 import importlib
 import logging
 import sys
+import threading
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
@@ -11,8 +12,9 @@ import torch
 from torch import nn
 
 import jit_kernel as jk
+from jit_kernel.ops.builtin_kernel import BuiltinKernel
 
-from ..core.support import python
+from ..core.support import python, wait_for
 from ..suite.draw import randn
 from ..suite.maker import identical
 
@@ -70,7 +72,7 @@ def plugin(monkeypatch):
             "get_forward": lambda: server,
         },
         ".srt.plugins.hook_registry": {"HookRegistry": mock.Mock(), "HookType": mock.Mock()},
-        ".srt.models.qwen3": {"Qwen3Attention": Attention},
+        ".srt.models.qwen3": {"Qwen3Attention": Attention, "Qwen3DecoderLayer": SimpleNamespace},
         ".srt.layers.activation": {"SiluAndMul": nn.SiLU},
         ".srt.layers.layernorm": {"RMSNorm": Norm, "_fp8_static_input_scale": lambda linear: linear.input_scale},
         ".srt.layers.linear": dict.fromkeys(
@@ -176,6 +178,27 @@ def test_attention_stores_all_but_the_padding_slot(plugin, kernel_device, stores
     assert layer.attn.call_args.kwargs == {"save_kv_cache": not stores}
     for cache, heads in ((layer.attn.k_buffer, k), (layer.attn.v_buffer, v)):
         assert identical(cache[[5, 1]], heads[[0, 2]]) == stores and not cache[[0, 2, 3, 4]].any()
+
+
+@pytest.mark.parametrize("method", [None, Fp8(w8a8_block_fp8_linear="triton")])
+def test_new_layers_have_their_kernels_built_once_and_meanwhile(plugin, emulated, monkeypatch, method):
+    attention, norm, (x, residual) = attention_layer("cpu"), Norm(256, "cpu"), randn(2, 4, 256, device="cpu")
+    attention.qkv_proj.quant_method, builds, used = method, [], []
+    up, down = Linear(randn(4, 512, device="cpu"), method), Linear("done", method)
+    mlp = SimpleNamespace(gate_up_proj=up, down_proj=down, act_fn=nn.SiLU(), dual_gemm=SimpleNamespace(mode=None))
+    layer = SimpleNamespace(self_attn=attention, mlp=mlp, input_layernorm=norm, post_attention_layernorm=norm)
+    monkeypatch.setattr(plugin, "build_guesses", lambda needs, _: builds.append((threading.current_thread(), needs)))
+    for _ in range(2):
+        plugin._new_layer(original, layer)
+    wait_for(lambda: builds)
+
+    launcher = BuiltinKernel.launcher
+    monkeypatch.setattr(BuiltinKernel, "launcher", lambda *args: used.append((args[0], args[-1])) or launcher(*args))
+    plugin._rmsnorm(original, norm, x), plugin._rmsnorm(original, norm, x, residual)
+    plugin._attention(original, attention, torch.arange(4), x, SimpleNamespace(out_cache_loc=torch.arange(4)))
+    plugin._mlp(lambda *_: plugin._activation(original, nn.SiLU(), x), mlp, x)
+    [(thread, needs)] = builds
+    assert thread is not threading.current_thread() and len(used) == 4 and all(need in needs for need in used)
 
 
 def test_slots_are_worked_out_anew_in_each_pass(plugin):
