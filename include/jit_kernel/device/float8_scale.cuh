@@ -6,7 +6,7 @@
 
 namespace jk {
 
-constexpr int kLargestGroup = 128;
+constexpr int kLargestGroup = 128;  // of GROUP_SIZES in jit_kernel/ops/float8.py
 constexpr float kLargestE4m3 = 448.0f;
 constexpr float kSmallestScale = 1e-12f;
 

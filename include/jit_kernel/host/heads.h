@@ -60,7 +60,7 @@ inline HeadGrid make_grid(Tokens tokens, int heads_per_group, int q_heads, int k
 // An entry point of a QK kernel, with the heads in a group and the threads in a block.
 struct HeadEntry {
   Entry entry;
-  int heads, block;
+  int heads, block = kHeadBlock;
   bool is_decode = false;
 };
 

@@ -87,8 +87,7 @@ class FusedQkNormRope : public runtime::Launcher {
   const bool interleave_ = macro("INTERLEAVE"), yarn_ = macro("YARN"), fast_memory_ = has_fast_memory();
   const HeadLayout layout_{head_dim_};
   HeadEntry decode_{entry("decode"), 1, kHeadBlock, true}, two_heads_{entry("two_heads"), 2, kTwoHeadBlock};
-  HeadEntry prefill_{entry("prefill"), layout_.prefill_heads, kHeadBlock},
-      unaligned_{entry("unaligned"), 1, kHeadBlock};
+  HeadEntry prefill_{entry("prefill"), layout_.prefill_heads}, unaligned_{entry("unaligned"), 1};
 };
 
 JK_LAUNCHER(FusedQkNormRope)

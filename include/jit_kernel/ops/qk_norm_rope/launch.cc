@@ -71,10 +71,8 @@ class QkNormRope : public runtime::Launcher {
   const int head_dim_ = macro("HEAD_DIM");
   const bool interleave_ = macro("INTERLEAVE");
   const HeadLayout layout_{head_dim_};
-  HeadEntry decode_{entry("decode"), 1, kHeadBlock, true},
-      prefill_{entry("prefill"), layout_.prefill_heads, kHeadBlock};
-  HeadEntry by_axis_{entry("by_axis"), layout_.prefill_heads, kHeadBlock},
-      unaligned_{entry("unaligned"), 1, kHeadBlock};
+  HeadEntry decode_{entry("decode"), 1, kHeadBlock, true}, prefill_{entry("prefill"), layout_.prefill_heads};
+  HeadEntry by_axis_{entry("by_axis"), layout_.prefill_heads}, unaligned_{entry("unaligned"), 1};
 };
 
 JK_LAUNCHER(QkNormRope)

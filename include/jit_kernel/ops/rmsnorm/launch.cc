@@ -51,8 +51,8 @@ class Norm : public runtime::Launcher {
       for_rows(tensors, p.rows, [&] {
         LaunchShape shape = shape_for(p.chunks, 1 << p.group_shift, p.rows.count);
         p.threads = shape.block.x;
-        if (&chosen == &unaligned_ && !(quantizes_ && extended_))
-          shape = shape_for(p.chunks, kWarp, p.rows.count);  // for stripes
+        if (&chosen == &unaligned_ && stripes_unaligned_rows(quantizes_, extended_))
+          shape = shape_for(p.chunks, kWarp, p.rows.count);
         if (p.threads > kWarp && are_evenly_spaced(p.rows, kInput) && are_evenly_spaced(p.rows, kResidual))
           p.rows_ahead = rows_ahead(p.rows.count, i64(width) * input.itemsize() * (residual ? 2 : 1));
         if (decodes_ && &chosen == &aligned_ && is_decode(p.rows) && p.threads > kWarp) {

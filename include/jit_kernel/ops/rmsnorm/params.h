@@ -7,6 +7,9 @@ namespace jk {
 // The data-centre chips.
 JK_HOST_DEVICE constexpr bool has_clusters(int arch) { return arch >= 90 && arch < 110; }
 
+// Whether unaligned rows are read in stripes. Those coalesce, but a group of float8 values needs whole chunks.
+JK_HOST_DEVICE constexpr bool stripes_unaligned_rows(bool quantizes, bool extended) { return !(quantizes && extended); }
+
 // The basic variants have only the first kBasicTensors.
 enum NormTensor { kInput, kOutput, kResidual, kFloat8Scales, kResidualOut, kGate, kScale, kShift, kNormOut };
 constexpr int kBasicTensors = kResidualOut, kAllTensors = kNormOut + 1;

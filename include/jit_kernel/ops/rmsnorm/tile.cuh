@@ -167,8 +167,8 @@ class Tile {
 
  private:
   static constexpr bool kVectors = kAccess == Access::vectors;
-  // Stripes coalesce, but a group of float8 values needs whole chunks.
-  static constexpr bool kStriped = kAccess == Access::striped || (kAccess == Access::scalars && !(kQuant && kExtended));
+  static constexpr bool kStriped =
+      kAccess == Access::striped || (kAccess == Access::scalars && stripes_unaligned_rows(kQuant, kExtended));
   static constexpr bool kGatedSum = kAdd && kModulated;
   // Scalar weights take a register each, and a LayerNorm often has none. Those are loaded only when they are used.
   static constexpr bool kWeightFirst = kVectors && !kCentred;
