@@ -4,6 +4,7 @@ The libraries' RoPEs take two angles for a pair of values, and ours one. That th
 that makes them, so it holds only for these very tensors, and until one of them is written.
 """
 
+import contextlib
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from ..runtime.torch_internals import version_of
 
 
 def copies(cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    with torch.inference_mode(False):  # or they would not count their writes
+    """Outside inference mode, in which they would not count their writes."""
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         return cos.to(dtype, copy=True), sin.to(dtype, copy=True)
 
 

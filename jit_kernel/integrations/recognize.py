@@ -111,11 +111,11 @@ def _of_module(module: nn.Module, find: Callable[..., T], facts: tuple[Any, ...]
     forward = stock.forward
     if state["_modules"] or state["_buffers"] or type(forward) is not FunctionType:
         return None
-    names, of_class = _reads(stock, forward).names, vars(stock).copy()  # a dict is quicker to read than its proxy
+    names, of_class = _reads(stock, forward).names, stock.__dict__
     while True:
         count = len(names)
-        key = (find, stock, forward, facts, *map(of_class.get, names), *map(state.get, names))
-        answer = remembered(key, find, module)
+        shared = None if of_class.keys().isdisjoint(names) else tuple(map(of_class.get, names))  # which takes longer
+        answer = remembered((find, stock, forward, facts, shared, *map(state.get, names)), find, module)
         if len(names) == count:  # else the trial read something that the key lacks
             return answer
 

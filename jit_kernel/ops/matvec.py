@@ -9,7 +9,7 @@ from . import expect
 from .builtin_kernel import BuiltinKernel
 from .op import Arguments, Op
 
-# Of a weight. A larger one keeps the GPU busy for longer than torch's call takes.
+# Of a weight. A larger one keeps the GPU busy for longer than torch's call takes, which leaves little to gain.
 MAX_VALUES = 1 << 26
 GATED_OPS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")  # in the order of the kernel's `Function`
 

@@ -93,13 +93,18 @@ def is_watched(module: torch.nn.Module) -> bool:
     state = module.__dict__
     everywhere = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
     is_replaced = "forward" in state or type(module).__call__ is not torch_module.Module._wrapped_call_impl
-    return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or everywhere or is_replaced)
+    is_compiled = "_compiled_call_impl" in state
+    return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or everywhere or is_replaced or is_compiled)
 
 
 def has_stock_linear() -> bool:
-    """False if a library has replaced `nn.Linear.forward` or `F.linear`."""
-    is_own = getattr(torch_linear.Linear.forward, "__globals__", None) is torch_linear.__dict__
-    return is_own and torch_linear.F.linear is torch._C._nn.linear
+    """False if a library has replaced `nn.Linear.forward`."""
+    return getattr(torch_linear.Linear.forward, "__globals__", None) is torch_linear.__dict__
+
+
+def overrides_linear(x: Tensor) -> bool:
+    """Whether a library has replaced `F.linear`, or a function mode would see its call."""
+    return torch_linear.F.linear is not torch._C._nn.linear or torch._C._has_torch_function_unary(x)
 
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled

@@ -1,6 +1,7 @@
 """A patched model's linear layers run our kernel for one token, unless something would notice."""
 
 import pkgutil
+from unittest import mock
 
 import pytest
 import torch
@@ -56,6 +57,11 @@ def biases_as_attributes(model):
         layer.bias = torch.randn(layer.out_features).to(layer.weight)
 
 
+def shadowed_weights(model):
+    for layer in linears(model):
+        vars(layer)["weight"] = layer.weight.flip(0)
+
+
 def biases_that_broadcast(model):
     for layer in linears(model):
         layer.bias = nn.Parameter(layer.weight.new_ones(1))
@@ -93,7 +99,7 @@ CHANGES = {
         for change in (
             lora, merged_lora, new_weights, new_parameters, quantised, pre_hooks, replaced_forward,
             biases_as_attributes, biases_that_broadcast, weights_in_columns, parametrized, subclassed,
-            another_activation,
+            shadowed_weights, another_activation,
         )
     },
 }  # fmt: skip
@@ -101,10 +107,14 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_takes_effect(change, kernel_device, calls):
+    def changed(model):
+        torch.manual_seed(1)
+        return (change(model) or model).to(kernel_device)
+
     models = [model.to(kernel_device) for model in pair(language_model())]
     before = decode(models[1])
     assert calls["matvec"]
-    wanted, got = (torch.manual_seed(1) and decode((change(model) or model).to(kernel_device)) for model in models)
+    wanted, got = (decode(changed(model)) for model in models)
     assert_close(got, wanted)
     assert error(wanted, before) > 0.03, "the change must be one that shows"
 
@@ -124,6 +134,14 @@ def test_torch_is_changed_afterwards(target, kernel_device, monkeypatch):
     original = pkgutil.resolve_name(target)
     monkeypatch.setattr(target, lambda *args: original(*args).roll(1, -1))
     assert_close(decode(patched), decode(stock))
+
+
+def test_a_layer_that_was_compiled_runs_compiled():
+    patched = pair(language_model())[1]
+    with mock.patch("torch.compile", lambda function, **_: mock.Mock(wraps=function)):
+        (layer := linears(patched)[0]).compile()
+    decode(patched)
+    assert layer._compiled_call_impl.call_count == 2
 
 
 def test_a_function_mode_sees_every_product(kernel_device):
