@@ -76,6 +76,7 @@ def test_prewarm_for_a_model(run, tmp_path):
     assert sorted(item["variant"].removesuffix(" dtype=bfloat16 sm_90") for item in report["variants"]) == [
         "activation function=silu",
         "fused_qk_norm_rope head_dim=128 interleave=0 yarn=0",
+        "matvec",
         *(
             f"qk_norm_rope head_dim=128 interleave=0 kv_cache={kind} stages={stages}"
             for kind, stages in (("fp8", "basic"), ("none", "basic"), ("none", "extended"), ("same", "basic"))

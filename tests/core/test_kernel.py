@@ -105,7 +105,7 @@ def test_after_a_true_probe_nothing_compiles(monkeypatch, cache):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("share", range(2))
-def test_variants_compile_for_sm_90(name, share):
+def test_variants_compile_for_sm_90(name, share, caplog):
     """Every basic variant, and each of the others in one of its dtypes."""
     kernel = BUILT_IN[name]
     dtypes = kernel.axes.get("dtype", ())
@@ -117,6 +117,7 @@ def test_variants_compile_for_sm_90(name, share):
     ]
     for variant in chosen[share::2] or chosen:
         assert len(jk.prewarm(kernel, arch=90, where=variant)) == 1
+    assert "warning" not in caplog.text
 
 
 @pytest.mark.parametrize("arch", [80, 86, 89, 100, 120, "nvcc"])

@@ -330,6 +330,7 @@ def test_what_models_need():
         ("quantize", True),
     }
     mla = CONFIGS["yarn mscale"] | {"kv_lora_rank": 512, "dtype": "bfloat16"}
-    assert {kernel.name for kernel, _ in select([], {}, mla)} == {"activation", "concat", "mla", "rmsnorm", "rotary"}
+    names = {kernel.name for kernel, _ in select([], {}, mla)}
+    assert names == {"activation", "concat", "matvec", "mla", "rmsnorm", "rotary"}
     with pytest.raises(ValueError, match="choose one with --dtype"):
         select([], {}, CONFIGS["llama3"])

@@ -1,8 +1,5 @@
 """`patch` compiles the kernels that the first call needs."""
 
-import signal
-import threading
-
 import pytest
 import torch
 
@@ -57,21 +54,22 @@ def test_a_failed_build_is_left_to_the_call_that_needs_it(emulated, monkeypatch)
 
 
 def test_ctrl_c_stops_the_builds(emulated, monkeypatch):
-    stopped, first = [], threading.Lock()
+    started, stopped = [], []
 
     def build(spec, load):
-        if first.acquire(blocking=False):
-            wait_for(lambda: waiting)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            wait_for(is_cancelled)
-            stopped.append(spec)
+        started.append(spec)
+        wait_for(is_cancelled)
+        stopped.append(spec)
 
-    waiting, wait = [], prewarm.wait
-    monkeypatch.setattr(prewarm, "wait", lambda builds: waiting.append(True) or wait(builds))
+    def interrupted(builds):
+        wait_for(lambda: started)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(prewarm, "wait", interrupted)
     monkeypatch.setattr(prewarm, "resolve", build)
     with pytest.raises(KeyboardInterrupt):
         jk.patch(tiny.language_model())
-    assert stopped
+    assert len(stopped) == len(started) > 0
 
 
 def test_a_model_on_the_cpu_compiles_nothing(cache):

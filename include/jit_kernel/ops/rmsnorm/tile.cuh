@@ -136,7 +136,7 @@ class Tile {
       weigh();
       add_bias();
     }
-    float float8_scales[kCount];
+    [[maybe_unused]] float float8_scales[kCount];
     if constexpr (kQuant && kExtended) {
       if (has(kNormOut)) store_norm(row.factor);
 #pragma unroll
@@ -152,7 +152,7 @@ class Tile {
         load(scale[next], row_.of[kScale], next, f32_.scale, has(kScale));
         load(shift[next], row_.of[kShift], next, f32_.shift, has(kShift));
       }
-      float factor = row.factor;
+      [[maybe_unused]] float factor = row.factor;
       if constexpr (kQuant && kExtended) factor *= ptx::reciprocal(float8_scales[c]);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
