@@ -81,7 +81,7 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
         "speed": lambda: speed.run(names, implementations),
         "layer": lambda: in_a_layer.run(names, implementations),
         "accuracy": lambda: accuracy.run(implementations).items(),
-        "models": lambda: models.run().items(),
+        "models": models.run,
         "sglang": lambda: in_sglang.run().items(),
     }
     multiprocessing.set_forkserver_preload(["tools.bench.speed"])

@@ -8,8 +8,8 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -55,7 +55,6 @@ class _Rivals:
     def __init__(self, name: str) -> None:
         self.model, self.call, self.steps = workload(name, "cuda")
         self.stock, self.compiled = self.model.forward, torch.compile(self.model.forward)
-        self.first_call_s: dict[str, float] = {}
         torch.cuda.empty_cache()
 
     def become(self, implementation: str) -> None:
@@ -75,40 +74,26 @@ def _start(name: str, folder: str) -> None:
 
 
 @torch.no_grad()
-def _call_first(implementation: str) -> None:
-    _rivals.first_call_s[implementation] = _seconds(functools.partial(_rivals.become, implementation))
-
-
-@torch.no_grad()
-def _measure() -> dict[str, dict[str, float]]:
-    times: dict[str, list[float]] = {each: [] for each in _rivals.first_call_s}
+def _measure(name: str) -> dict[str, dict[str, float]]:
+    # A growing KV cache would make torch.compile recompile, which is another use than eager generation.
+    rivals = ("stock", "patched", *["torch.compile"] * (name != GENERATE))
+    first_call_s = {each: _seconds(functools.partial(_rivals.become, each)) for each in rivals}
+    times: dict[str, list[float]] = {each: [] for each in rivals}
     calls = 1 if _rivals.steps > 1 else 8
     for _ in range(5):
         for each in times:
             _rivals.become(each)
             times[each].append(_seconds(_rivals.call, calls) / (calls * _rivals.steps) * 1e3)
-    return {each: {"ms": statistics.median(times[each]), "first_call_s": _rivals.first_call_s[each]} for each in times}
+    return {each: {"ms": statistics.median(times[each]), "first_call_s": first_call_s[each]} for each in times}
 
 
-def _finish(jobs: list[Future[None]]) -> None:
-    for job in jobs:
-        job.result()
-
-
-def run() -> dict[str, Any]:
-    """All make their first calls side by side, and are then timed one at a time."""
+def run() -> Iterator[tuple[str, Any]]:
+    """One model at a time, since compiles side by side would compete for the cores."""
     names = (GENERATE, PREFILL, *(DIFFUSION_MODELS if importlib.util.find_spec("diffusers") else ()))
     with contextlib.ExitStack() as stack:
         folder, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("forkserver")
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
-        _finish([workers[name].submit(_start, name, f"{folder}/{index}") for index, name in enumerate(names)])
-        for each in ("stock", "patched", "torch.compile"):
-            # A growing KV cache would make torch.compile recompile, which is another use than eager generation.
-            _finish(
-                [
-                    workers[name].submit(_call_first, each)
-                    for name in names
-                    if (name, each) != (GENERATE, "torch.compile")
-                ]
-            )
-        return {name: worker.submit(_measure).result() for name, worker in workers.items()}
+        for start in [workers[name].submit(_start, name, f"{folder}/{index}") for index, name in enumerate(names)]:
+            start.result()
+        for name, worker in workers.items():
+            yield name, worker.submit(_measure, name).result()
