@@ -17,7 +17,7 @@ FAULTS = [
     ("activation", "values[i] *= up[c][i]", "values[i] *= up[c][0]"),
     ("concat", "column < p.left_width", "column <= p.left_width"),
     ("fused_qk_norm_rope", "6.283185307179586f", "6.28f"),
-    ("matvec", "(p, p.up, row)", "(p, p.first, row)"),
+    ("matvec", "(p, p.layers[1], row)", "(p, p.layers[0], row)"),
     ("mla", "p.inverse_rank, p.eps", "p.inverse_rank, 0.0f"),
     ("qk_norm_rope", "p.inverse_width[thread.group.part]", "p.inverse_width[0]"),
     ("qk_norm_rope", "thread.group.part == 2", "thread.group.part == 3"),

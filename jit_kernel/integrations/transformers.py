@@ -27,7 +27,23 @@ _RETURN = "return C.to(dtype=DTYPE), S.to(dtype=DTYPE)"
 _RETURN_TABLE = "return ours.with_table(C, S, FACTOR, DTYPE)"
 _IN_CONTEXT = "with CONTEXT:\n    F = ANGLES"
 
+_QKV = """
+    Q = {q}
+    K = {k}
+    V = {v}.view(S).transpose(1, 2)
+"""
+
+
+def _joined_qkv(heads: str) -> Rule:
+    """`heads` makes Q's or K's from a projection."""
+    old = _QKV.format(q=heads.format("LINEAR1(X)", 1), k=heads.format("LINEAR2(X)", 2), v="LINEAR3(X)")
+    new = _QKV.format(q=heads.format("Q", 1), k=heads.format("K", 2), v="V")
+    return Rule(PRODUCTS, old, f"    Q, K, V = products.qkv(LINEAR1, LINEAR2, LINEAR3, X){new}")
+
+
 RULES = [
+    _joined_qkv("{0}.view(S).transpose(1, 2)"),
+    _joined_qkv("MODULE{1}({0}.view(S)).transpose(1, 2)"),
     Rule(
         "QK norm + RoPE",
         """

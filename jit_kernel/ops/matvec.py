@@ -1,4 +1,4 @@
-"""One token through a linear layer, for `patch` alone. In eager decode, torch's call takes longer than the product."""
+"""One token through linear layers, for `patch` alone. In eager decode, torch's call takes longer than the product."""
 
 from dataclasses import dataclass
 
@@ -22,39 +22,53 @@ class Matvec(Arguments):
     out: Tensor
     weight: Tensor
     bias: Tensor | None
-    up_weight: Tensor | None
-    up_bias: Tensor | None
-    function: int
+    weight2: Tensor | None
+    bias2: Tensor | None
+    weight3: Tensor | None
+    bias3: Tensor | None
+    gate: int | None
 
     kernel, launcher = KERNEL, "Matvec"
 
     def check(self) -> None:
-        input, weight = self.input, self.weight
+        input, outputs = self.input, 0
         expect.dtype("input", input, *expect.HALVES)
-        expect.rank("weight", weight, [2], "[outputs, inputs]")
-        expect.integer("the size of weight", weight.numel(), 1, MAX_VALUES)
-        expect.integer("function", self.function, 0, len(GATED_OPS) - 1)
-        (rows, width), ones = weight.shape, [1] * (input.dim() - 1)
-        shapes = {"input": [*ones, width], "out": [*ones, rows], "bias": [rows], "up_bias": [rows]}
-        for name, value in vars(self).items():
-            if isinstance(value, Tensor):
-                expect.dtype(name, value, input.dtype)
-                expect.shape(name, value, shapes.get(name, [rows, width]), "weight", weight)
+        expect.rows("input", input)
+        for suffix in ("", "2", "3"):
+            if (weight := getattr(self, f"weight{suffix}")) is None:
+                continue
+            expect.dtype(f"weight{suffix}", weight, input.dtype)
+            expect.shape(f"weight{suffix}", weight, [*weight.shape[:1], input.shape[-1]], "input", input)
+            expect.integer(f"the size of weight{suffix}", weight.numel(), 1, MAX_VALUES)
+            if (bias := getattr(self, f"bias{suffix}")) is not None:
+                expect.dtype(f"bias{suffix}", bias, input.dtype)
+                expect.shape(f"bias{suffix}", bias, weight.shape[:1], "its weight", weight)
+            outputs += len(weight)
+        if self.gate is not None:
+            expect.integer("gate", self.gate, 0, len(GATED_OPS) - 1)
+            if self.weight2 is None or self.weight2.shape != self.weight.shape or self.weight3 is not None:
+                raise ValueError("a gate needs two weights of one shape")
+            outputs //= 2
+        ones = [1] * (input.dim() - 1)
+        if input.numel() != input.shape[-1]:
+            expect.refuse_shape("input", input, [*ones, input.shape[-1]], ", of one token")
+        expect.dtype("out", self.out, input.dtype)
+        expect.shape("out", self.out, [*ones, outputs], "the weights and input", input)
 
     def variant(self) -> Variant:
         return {"dtype": self.input.dtype}
 
 
 OP = Op(
-    "_matvec(Tensor input, Tensor(a1!) out, Tensor weight, Tensor? bias, Tensor? up_weight, Tensor? up_bias, "
-    "int function)",
+    "_matvec(Tensor input, Tensor(a1!) out, Tensor weight, Tensor? bias, Tensor? weight2, Tensor? bias2, "
+    "Tensor? weight3, Tensor? bias3, int? gate)",
     Matvec,
 )
 
 
 def matvec(
-    input: Tensor, out: Tensor, weight: Tensor, bias: Tensor | None,
-    up_weight: Tensor | None = None, up_bias: Tensor | None = None, function: int = 0,
+    input: Tensor, out: Tensor, weight: Tensor, bias: Tensor | None, weight2: Tensor | None = None,
+    bias2: Tensor | None = None, weight3: Tensor | None = None, bias3: Tensor | None = None, gate: int | None = None,
 ) -> None:  # fmt: skip
-    """`linear(input, weight, bias)`, or `GATED_OPS[function]` of that and the second layer's. Only on a GPU."""
-    OP.routes[False](input, out, weight, bias, up_weight, up_bias, function)
+    """The layers' results one after another, or `GATED_OPS[gate]` of the first two. Only on a GPU."""
+    OP.routes[False](input, out, weight, bias, weight2, bias2, weight3, bias3, gate)

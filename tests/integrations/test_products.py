@@ -22,12 +22,12 @@ def decode(model, batch=1):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gemma3_text"])
-def test_a_layer_takes_six_launches_and_no_activation(name, kernel_device, calls):
+def test_a_layer_takes_four_launches_and_no_activation(name, kernel_device, calls):
     stock, patched = (model.to(kernel_device) for model in pair(language_model(name)))
     for _ in range(2):  # the second pass is native
         calls.clear()
         assert_close(decode(patched), decode(stock))
-    assert calls["matvec"] == 2 * 6 and calls["silu_and_mul"] + calls["gelu_tanh_and_mul"] == 2  # those of the prompt
+    assert calls["matvec"] == 2 * 4 and calls["silu_and_mul"] + calls["gelu_tanh_and_mul"] == 2  # those of the prompt
 
 
 def test_a_batch_and_float32_are_left_to_torch(kernel_device, calls):
@@ -93,7 +93,7 @@ def another_activation(model):
 
 
 CHANGES = {
-    **{f"hooks on {suffix}": hooks(suffix) for suffix in ("k_proj", "gate_proj", "up_proj", "act_fn")},
+    **{f"hooks on {suffix}": hooks(suffix) for suffix in ("q_proj", "v_proj", "gate_proj", "up_proj", "act_fn")},
     **{
         change.__name__: change
         for change in (

@@ -21,14 +21,16 @@ def check_case(seed, device, layout, shape=None):
     m = Maker(seed, device, layout)
     dtype, ones = m.pick(torch.bfloat16, torch.float16), [1] * m.pick(0, 1, 2)
     rows, width = shape or (m.pick(37, 64, 130), m.pick(1, 8, 100, 256, 1032, 2309))
-    x, out = m.normal([*ones, width], dtype), m.normal([*ones, rows], dtype)
-    layers = [(m.normal([rows, width], dtype, std=width**-0.5), m.pick(None, m.normal([rows], dtype))) for _ in "ab"]
-    first, up = (functional.linear(*(t if t is None else t.cpu().double() for t in (x, *layer))) for layer in layers)
-    if gate := [None, *GATES][seed % 4]:
-        matvec(x, out, *layers[0], *layers[1], GATED_OPS.index(gate))
-    else:
-        matvec(x, out, *layers[0])
-    assert_accurate(out, GATES[gate](first) * up if gate else first)
+    x, gate = m.normal([*ones, width], dtype), [None, None, None, *GATES][seed % 6]
+    sizes = [rows, rows] if gate else [rows, m.pick(1, 6, 32), m.pick(3, 16)][: seed % 6 + 1]
+    layers = [
+        (m.normal([size, width], dtype, std=width**-0.5), m.pick(None, m.normal([size], dtype))) for size in sizes
+    ]
+    parts = [functional.linear(*(t if t is None else t.cpu().double() for t in (x, *layer))) for layer in layers]
+    exact = GATES[gate](parts[0]) * parts[1] if gate else torch.cat(parts, -1)
+    out = m.normal(exact.shape, dtype)
+    matvec(x, out, *(each for layer in layers for each in layer), gate=gate and GATED_OPS.index(gate))
+    assert_accurate(out, exact)
     assert m.unchanged_except([out])
     return out
 
@@ -42,26 +44,23 @@ def test_random_cases_give_the_same_bits_in_any_layout(kernel_device, seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(3072, 1024), (4096, 14336)])
 def test_real_shapes(shape):
-    for seed in range(2):
+    for seed in (2, 3):
         check_case(seed, "cuda", "dense", shape)
+
+
+SHAPES = {"input": (1, 16), "out": (1, 12), "weight": (8, 16), "bias": (8,), "weight2": (4, 16), "bias2": (4,)}
 
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [
-        ("input", (2, 16)),
-        ("input", (1, 8)),
-        ("out", (1, 16)),
-        ("weight", (16,)),
-        ("bias", (1,)),
-        ("up_weight", (9, 16)),
-    ],
+    [("input", (2, 16)), ("out", (1, 8)), ("weight", (16,)), ("weight2", (4, 8)), ("bias", (1,)), ("bias2", (8,))],
 )
 def test_what_torch_would_broadcast_or_refuse_is_refused(kernel_device, name, shape):
-    shapes = {"input": (1, 16), "out": (1, 8), "weight": (8, 16), "bias": (8,), "up_weight": (8, 16)}
-    arguments = {key: randn(*each, device=kernel_device).half() for key, each in shapes.items()}
+    arguments = {key: randn(*each, device=kernel_device).half() for key, each in SHAPES.items()}
     matvec(**arguments)
     with pytest.raises(ValueError, match=f"{name} must have shape"):
         matvec(**arguments | {name: randn(*shape, device=kernel_device).half()})
     with pytest.raises(TypeError, match=r"must be .*float16, got float32"):
         matvec(**arguments | {name: arguments[name].float()})
+    with pytest.raises(ValueError, match="a gate needs two weights of one shape"):
+        matvec(**arguments, gate=0)

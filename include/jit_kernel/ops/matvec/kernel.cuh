@@ -1,4 +1,4 @@
-// One token through a linear layer, or through the two of a gated MLP. Each warp makes one output value.
+// One token through up to three linear layers, or the two of a gated MLP. Each warp makes one output value.
 #include <jit_kernel/device/activate.cuh>
 #include <jit_kernel/device/chunk.cuh>
 #include <jit_kernel/device/reduce.cuh>
@@ -34,18 +34,20 @@ __device__ __forceinline__ float project(const MatvecParams& p, const MatvecPara
 
 template <bool kAligned>
 __device__ __forceinline__ void matvec(const MatvecParams& p) {
-  const int row = blockIdx.x * MatvecParams::kWarps + threadIdx.y;
-  if (row >= p.rows) return;
+  const int output = blockIdx.x * MatvecParams::kWarps + threadIdx.y;
+  if (output >= p.outputs) return;
+  int layer = 0, row = output;
+  while (row >= p.layers[layer].rows) row -= p.layers[layer++].rows;
 
   wait_for_inputs();
-  float value[] = {project<kAligned>(p, p.first, row)};
-  if (p.up.weight) {
+  float value[] = {project<kAligned>(p, p.layers[layer], row)};
+  if (p.gated) {
     const float gate = Function(p.function) == Function::silu   ? activate<Function::silu, T>(value[0])
                        : Function(p.function) == Function::gelu ? activate<Function::gelu, T>(value[0])
                                                                 : activate<Function::gelu_tanh, T>(value[0]);
-    value[0] = gate * project<kAligned>(p, p.up, row);
+    value[0] = gate * project<kAligned>(p, p.layers[1], row);
   }
-  Chunk<T, 1, false>::rounded(value).store(p.out + row * sizeof(T), Span{threadIdx.x == 0});
+  Chunk<T, 1, false>::rounded(value).store(p.out + output * sizeof(T), Span{threadIdx.x == 0});
 }
 
 JK_KERNEL(JK_NAME(aligned), MatvecParams, kBlock, matvec<true>)

@@ -9,20 +9,24 @@ class Matvec : public runtime::Launcher {
   using Launcher::Launcher;
 
   void run(const Target& target, const Tensor& input, const Tensor& out, const Tensor& weight, const Tensor& bias,
-           const Tensor& up_weight, const Tensor& up_bias, i64 function) {
+           const Tensor& weight2, const Tensor& bias2, const Tensor& weight3, const Tensor& bias3, OptionalInt gate) {
+    const int width = input.size(-1), vector = 16 / input.itemsize();
+    bool aligned = width % vector == 0 && input.is_aligned(vector);
+    const auto layer = [&](const Tensor& matrix, const Tensor& added) -> MatvecParams::Linear {
+      if (!matrix) return {};
+      aligned = aligned && matrix.is_aligned(vector);
+      return {matrix.data, matrix.stride(0), added.data, int(matrix.size(0))};
+    };
     const MatvecParams p{
         .input = input.data,
         .out = out.data,
-        .width = int(weight.size(1)),
-        .rows = int(weight.size(0)),
-        .first = {weight.data, weight.stride(0), bias.data},
-        .up = {up_weight.data, up_weight ? up_weight.stride(0) : 0, up_bias.data},
-        .function = int(function),
+        .width = width,
+        .outputs = int(out.size(-1)),
+        .gated = gate.given,
+        .function = int(gate.value),
+        .layers = {layer(weight, bias), layer(weight2, bias2), layer(weight3, bias3)},
     };
-    const int vector = 16 / input.itemsize();
-    const bool aligned =
-        p.width % vector == 0 && input.is_aligned(vector) && weight.is_aligned(vector) && up_weight.is_aligned(vector);
-    launch(aligned ? aligned_ : unaligned_, target, {ceil_div(p.rows, p.kWarps), {kWarp, p.kWarps}}, p, Pdl{});
+    launch(aligned ? aligned_ : unaligned_, target, {ceil_div(p.outputs, p.kWarps), {kWarp, p.kWarps}}, p, Pdl{});
   }
 
  private:

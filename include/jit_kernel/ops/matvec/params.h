@@ -11,13 +11,15 @@ struct MatvecParams {
     const char* weight;
     i64 stride;        // in bytes, between its rows
     const char* bias;  // null for none
+    int rows;
   };
 
   const char* input;
   char* out;
-  int width, rows;
-  Linear first, up;  // `up` has no weight unless it is gated by the first
-  int function;      // that gate's activation, a Function
+  int width, outputs;
+  bool gated;    // whether the first layer gates the second; else their results follow each other
+  int function;  // the gate's activation, a Function
+  Linear layers[3];
 };
 
 }  // namespace jk
