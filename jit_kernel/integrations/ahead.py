@@ -51,5 +51,4 @@ def build_for(root: nn.Module, replaced: list[tuple[nn.Module, str]]) -> None:
     matrix = next((each for each in root.parameters() if each.dim() == 2), None)
     if matrix is None or (device := gpu.index_of(matrix)) is None:
         return
-    needs = (need for module, fusions in replaced for need in _needs(module, fusions, matrix.dtype))
-    build_guesses({(kernel, *variant.values()): (kernel, variant) for kernel, variant in needs}.values(), device)
+    build_guesses((need for module, fusions in replaced for need in _needs(module, fusions, matrix.dtype)), device)

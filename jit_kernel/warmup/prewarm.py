@@ -76,10 +76,10 @@ def warm_all(specs: list[Spec], jobs: int | None, check: bool) -> Iterator[Outco
 
 def build_guesses(needs: Iterable[Need], device: int) -> None:
     """Kernels that calls will probably need. A wrong guess costs only time, and a failure is left to those calls."""
-    specs = set()
-    for kernel, variant in needs:
+    specs = []
+    for kernel, variant in {(kernel, tuple(variant.items())) for kernel, variant in needs}:
         with contextlib.suppress(ValueError, JitKernelError):  # a dtype, a head size or a GPU that we lack
-            specs.add(kernel._spec(gpu.device_arch(device), variant))
+            specs.append(kernel._spec(gpu.device_arch(device), dict(variant)))
     with build_pool(default_jobs()) as pool:
         wait([pool.submit(resolve, spec, load=False) for spec in specs])
 
