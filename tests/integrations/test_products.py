@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 pytest.importorskip("transformers", reason="needs transformers")
 
-from .test_uses import each, hooks, lora, merged_lora, new_parameters, new_weights, quantised
+from .test_uses import each, hooks, lora, merged_lora, new_parameters, new_weights, quantised, replaced_forward
 from .tiny import assert_close, error, language_model, pair, tokens
 
 
@@ -46,9 +46,8 @@ def pre_hooks(model):
         layer.register_forward_pre_hook(lambda module, args: args[0].flip(-1))
 
 
-def replaced_forward(model):
-    for layer in linears(model):
-        layer.forward = lambda x, inner=layer.forward: inner(x).roll(1, -1)
+def replaced_linear_forward(model):
+    replaced_forward(model, "_proj")
 
 
 def biases_as_attributes(model):
@@ -92,12 +91,13 @@ def another_activation(model):
         mlp.act_fn = nn.Tanh()
 
 
+HOOKED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "act_fn")
 CHANGES = {
-    **{f"hooks on {suffix}": hooks(suffix) for suffix in ("q_proj", "v_proj", "gate_proj", "up_proj", "act_fn")},
+    **{f"hooks on {suffix}": hooks(suffix) for suffix in HOOKED},
     **{
         change.__name__: change
         for change in (
-            lora, merged_lora, new_weights, new_parameters, quantised, pre_hooks, replaced_forward,
+            lora, merged_lora, new_weights, new_parameters, quantised, pre_hooks, replaced_linear_forward,
             biases_as_attributes, biases_that_broadcast, weights_in_columns, parametrized, subclassed,
             shadowed_weights, another_activation,
         )

@@ -92,9 +92,9 @@ def other_eps(model):
         norm.variance_epsilon = 5.0
 
 
-def replaced_forward(model):
-    for norm in each(model, "norm"):
-        norm.forward = lambda x, inner=norm.forward: inner(x).roll(1, -1)
+def replaced_forward(model, suffix="norm"):
+    for module in each(model, suffix):
+        module.forward = lambda x, inner=module.forward: inner(x).roll(1, -1)
 
 
 def parametrized(model):
