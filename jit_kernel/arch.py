@@ -20,6 +20,12 @@ def arch_number(arch: str) -> int:
     return int(arch.rstrip("af"))
 
 
+def specific_arch(arch: str) -> str:
+    """The target that has this architecture's own instructions. Those before sm_90 have no such target."""
+    number = arch_number(arch)
+    return str(number) if number < 90 else arch if arch.endswith("f") else f"{number}a"
+
+
 def compatible_archs(arch: str) -> list[str]:
     """The other targets whose cubins run on a GPU of this architecture, best first."""
     if not arch.isdigit():

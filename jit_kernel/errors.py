@@ -19,3 +19,9 @@ class CompileError(JitKernelError):
 
 class CacheError(JitKernelError):
     """The cache cannot be used, or lacks a module while compiling is switched off."""
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether trying again may succeed with nothing changed."""
+    lacks_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"  # torch's, or CuPy's
+    return getattr(error, "transient", lacks_memory or isinstance(error, OSError))

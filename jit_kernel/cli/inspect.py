@@ -2,12 +2,11 @@
 
 import argparse
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from ..jit.resolve import resolve
-from ..warmup.jobs import default_jobs
+from ..warmup.jobs import side_by_side
 from ..warmup.prewarm import specs_for
 from . import options
 
@@ -39,22 +38,19 @@ def run(args: argparse.Namespace) -> int:
     # Of a kernel with its own launcher, only the device code matters here.
     cubins = [replace(spec, cpp_files=(), cflags=()) for spec in specs]
     report = {}
-    with ThreadPoolExecutor(default_jobs()) as pool:
-        for found in pool.map(lambda spec: resolve(spec, load=False), cubins):
-            title, resources = found.manifest.title, found.manifest.resources
-            report[title] = resources
-            if args.output:
-                args.output.mkdir(parents=True, exist_ok=True)
-                (args.output / (re.sub(r"[^\w.=-]+", "_", title)[:240] + ".cubin")).write_bytes(found.binary)
-            if not args.json:
-                width = max(map(len, [*resources, "entry point"]))
-                print(
-                    title,
-                    f"  {'entry point':<{width}}" + "".join(f"{label:>14}" for label in _COLUMNS.values()),
-                    sep="\n",
-                )
-                for name, used in resources.items():
-                    print(f"  {name:<{width}}" + "".join(f"{used[column]:>14}" for column in _COLUMNS))
+    built = dict(side_by_side(lambda spec: (spec, resolve(spec, load=False)), cubins))
+    for found in map(built.__getitem__, cubins):
+        title, resources = found.manifest.title, found.manifest.resources
+        report[title] = resources
+        if args.output:
+            args.output.mkdir(parents=True, exist_ok=True)
+            (args.output / (re.sub(r"[^\w.=-]+", "_", title)[:240] + ".cubin")).write_bytes(found.binary)
+        if not args.json:
+            width = max(map(len, [*resources, "entry point"]))
+            print(title)
+            print(f"  {'entry point':<{width}}" + "".join(f"{label:>14}" for label in _COLUMNS.values()))
+            for name, used in resources.items():
+                print(f"  {name:<{width}}" + "".join(f"{used[column]:>14}" for column in _COLUMNS))
     if args.json:
         options.print_json(report)
     return 0

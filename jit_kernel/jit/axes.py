@@ -64,7 +64,24 @@ def checked_axis(name: str, values: Iterable[AxisValue], types: Types) -> tuple[
         raise ValueError(
             f"axis {name} must list ints, finite floats, bools, strings or dtypes ({dtypes}), got {values!r}"
         )
+    first_equal: dict[AxisValue, AxisValue] = {}
+    for value in choices:
+        if spell(other := first_equal.setdefault(value, value)) != spell(value):
+            raise ValueError(
+                f"axis {name} has {other!r} and {value!r}, which Python takes for equal and C++ does not; "
+                "give them as strings"
+            )
     return choices
+
+
+def refuse_shared_macros(axes: Iterable[str], options: Iterable[tuple[str, str]]) -> None:
+    """An axis whose macro is also set by something else would not select the variant."""
+    owners = dict.fromkeys(("JIT_KERNEL_ARCH", "JIT_KERNEL_ENTRY"), "the loader")
+    owners |= {value.partition("=")[0]: f"the flag {flag}{value}" for flag, value in options if flag in ("-D", "-U")}
+    for axis in axes:
+        if (macro := f"JIT_{axis.upper()}") in owners:
+            raise ValueError(f"axis {axis} becomes the macro {macro}, which {owners[macro]} sets too; rename it")
+        owners[macro] = f"axis {axis}"
 
 
 def macro_flags(values: dict[str, AxisValue], types: Types) -> tuple[str, ...]:

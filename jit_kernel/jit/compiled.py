@@ -103,8 +103,9 @@ class CompiledKernel(Launchable):
             values = arguments.checked_arguments(names, self._parameters, args)
             device = gpu.device_index(arguments.device_of(names, values))
         handle, accept = self._on_device(device)
+        torch_internals.announce_writes(written := arguments.written(self._parameters, values))
         accept(shape, *values)
-        increment_version(arguments.written(self._parameters, values))
+        increment_version(written)
         return handle
 
     def _launch_in_python(self, shape: Any, /, *args: Any) -> None:

@@ -3,7 +3,9 @@
 The wheel's build imports this module without torch.
 """
 
+import contextlib
 import shutil
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,18 @@ def load() -> Any:
     module = resolve(spec(), load=True).module
     assert module
     return native.bind(module.functions())
+
+
+@cache_once
+def load_meanwhile() -> None:
+    """Start `load` in a thread, to overlap it with a compile. If that fails, `load` fails again for its caller."""
+
+    def load_quietly() -> None:
+        with contextlib.suppress(Exception):
+            load()
+
+    with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, or is out of threads
+        threading.Thread(target=load_quietly, name="jit-kernel host runtime").start()
 
 
 def copy_into(cache: Cache, found: Resolved) -> None:

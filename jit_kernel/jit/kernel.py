@@ -3,8 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,21 +74,22 @@ class Kernel(Template, Launchable):
             header_only=False,
             entry=None if launchers else as_flags("entry", [name if entry is None else entry])[0],
             compiler=compiler,
+            arch_specific=bool(arch_specific),
         )
         if not base.has_device_code:
             raise ValueError(f"the kernel {name} needs source or device_files")
         # A string kernel may be declared again with other code, as when a notebook cell is edited.
         owner = "" if launchers else sys._getframe(1).f_globals.get("__name__", "")
-        self.__setstate__((owner, base, dict(axes or {}), valid, bool(arch_specific)))
+        self.__setstate__((owner, base, dict(axes or {}), valid))
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._owner, self._base, self.axes, self._valid, self._arch_specific
+        return self._owner, self._base, self.axes, self._valid
 
     def __setstate__(self, declaration: tuple[Any, ...]) -> None:
-        self._owner, base, axes, valid, arch_specific = declaration
+        self._owner, base, axes, valid = declaration
         types = CUDA_TYPES if base.is_cubin else STORAGE_TYPES
         Launchable.__init__(self)
-        Template.__init__(self, base, axes, types, valid=valid, arch_specific=arch_specific)
+        Template.__init__(self, base, axes, types, valid=valid)
         known = KERNELS.get((self.name, self._owner))
         if known and not base.is_cubin and known._base.files != base.files:
             raise ValueError(f"a kernel named {self.name} is declared already, with other files")
@@ -122,16 +121,15 @@ class Kernel(Template, Launchable):
         self._remember(self._for_device(device, values)._check_and_launch(shape, args), variant)
 
     def _load_for_arch(self, arch: str, values: tuple[AxisValue, ...], or_compatible: bool = False) -> Any:
-        spec = replace(self._spec(arch, self._variant(values)), in_process=self._base.is_cubin)
+        spec = self._spec(arch, self._variant(values))
         found = resolve.load(spec, or_compatible=or_compatible)
         return found.module or CompiledKernel(spec, found)
 
     def _load_for_device(self, device: Device, values: tuple[AxisValue, ...]) -> Any:
         index = gpu.device_index(device)
-        with ThreadPoolExecutor(1) as pool:
-            if self._base.is_cubin:  # meanwhile; if it fails, it fails again below
-                pool.submit(host_runtime.load)
-            loaded = self._for_arch(gpu.device_arch(index), values, True)
+        if self._base.is_cubin:
+            host_runtime.load_meanwhile()
+        loaded = self._for_arch(gpu.device_arch(index), values, True)
         if isinstance(loaded, CompiledKernel):
             loaded._on_device(index)
         elif loaded.implements_function("jit_kernel_prepare"):

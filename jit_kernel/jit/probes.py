@@ -10,6 +10,7 @@ from typing import Any, ParamSpec
 
 from torch.compiler import is_dynamo_compiling
 
+from ..errors import is_transient
 from ..runtime import gpu
 from ..runtime.torch_internals import constant_when_traced
 
@@ -38,12 +39,11 @@ def probe(load: Callable[P, object]) -> Callable[P, bool]:
                 load(*args, **kwargs)
                 known, answers[key] = None, (None, math.inf)
         except Exception as error:
-            transient = getattr(error, "transient", isinstance(error, (OSError, MemoryError)))
             if str(error) != known:
                 shown = [*map(repr, args), *(f"{keyword}={value!r}" for keyword, value in kwargs.items())]
                 log.warning("%s(%s) is False: %s", name, ", ".join(shown), error)
             known = str(error)
-            answers[key] = (known, time.monotonic() + RETRY_AFTER_S if transient else math.inf)
+            answers[key] = (known, time.monotonic() + RETRY_AFTER_S if is_transient(error) else math.inf)
         return known
 
     @constant_when_traced

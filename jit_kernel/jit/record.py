@@ -1,12 +1,13 @@
 """Record files: the modules that runs have loaded, a line of JSON each, for `prewarm --from` to build."""
 
+import contextlib
 import fcntl
 import json
 import logging
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,14 @@ from .build.spec import INCLUDE_DIR, PATH_OPTIONS, Option, Spec, parse_options
 
 log = logging.getLogger("jit_kernel")
 
-FORMAT = 1
+FORMAT = 2  # which only adds fields to format 1
 _HEADER = "jit_kernel_record"
 _PATHS = ("cpp_files", "cuda_files", "device_files", "include_paths")
 _FLAGS = ("cflags", "cuda_cflags", "ldflags")
 _WRAPPERS = ("cpp_wrappers", "cuda_wrappers")
 _SCALARS: dict[str, tuple[type, ...]] = {
     "arch": (str,), "entry": (str,), "compiler": (str,), "header_only": (bool,), "builtin": (bool,),
+    "arch_specific": (bool,),
 }  # fmt: skip
 
 _noted: set[tuple[Path, Spec]] = set()
@@ -53,7 +55,6 @@ def _words(options: Iterable[Option], move: Callable[[str], str]) -> list[str]:
 def _encode(spec: Spec) -> str:
     if spec.builtin:  # by name alone, so that the record outlives an upgrade
         return json.dumps({"builtin": True, "markers": spec.markers, "arch": spec.arch})
-    spec = replace(spec, in_process=False)
     line = {
         field.name: asdict(spec)[field.name] for field in fields(spec) if getattr(spec, field.name) != field.default
     }
@@ -96,17 +97,20 @@ def _check_header(path: Path, line: str) -> None:
         version = json.loads(line)[_HEADER]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise ValueError(f"{path} is not a record file, which a run with JIT_KERNEL_RECORD=FILE writes") from None
-    if version != FORMAT:
-        raise ValueError(f"{path} is a record file of format {version!r}, and this release reads format {FORMAT}")
+    if version not in (1, FORMAT):
+        raise ValueError(f"{path} is a record file of format {version!r}, and this release reads formats 1 to {FORMAT}")
+
+
+def _text(path: Path, data: bytes) -> str:
+    with contextlib.suppress(UnicodeError):
+        if "\0" not in (text := data.decode("utf-8-sig"))[:4]:
+            return text
+    raise ValueError(f"{path} is not UTF-8, which a record file must be; save it as that")
 
 
 def read(path: Path) -> list[Spec]:
     """Each module once. A built-in kernel's spec has only its markers and architecture."""
-    lines = [
-        (number, line)
-        for number, line in enumerate(path.read_text("utf-8-sig", "replace").split("\n"), 1)
-        if line.strip()
-    ]
+    lines = [(number, line) for number, line in enumerate(_text(path, path.read_bytes()).split("\n"), 1) if line.strip()]
     _check_header(path, lines[0][1] if lines else "")
     specs = []
     for number, line in lines:
@@ -123,18 +127,20 @@ def read(path: Path) -> list[Spec]:
 
 
 def _append(path: Path, line: str) -> None:
-    with open(path, "a+", encoding="utf-8", errors="replace") as file:
+    with open(path, "a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX)
         except OSError as error:  # appending is atomic on a local disk anyway
             log.info("recording without a lock: %s", error)
         file.seek(0)
-        text = file.read().removeprefix("\ufeff")
+        text = _text(path, file.read())
         if text.strip():
             _check_header(path, text.lstrip().partition("\n")[0])
-        if line not in text.split("\n"):
-            start = "\n" * (not text.endswith("\n")) if text.strip() else json.dumps({_HEADER: FORMAT}) + "\n"
-            file.write(f"{start}{line}\n")
+        # A file that an earlier release began gets our header too, before our lines.
+        if line not in (known := text.splitlines()):
+            missing = [each for each in (json.dumps({_HEADER: FORMAT}), line) if each not in known]
+            start = "\n" if text and not text.endswith("\n") else ""
+            file.write((start + "".join(f"{each}\n" for each in missing)).encode())
 
 
 def note(spec: Spec) -> None:

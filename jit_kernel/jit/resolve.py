@@ -12,13 +12,13 @@ from .. import settings
 from ..arch import compatible_archs
 from ..errors import CacheError, CompileError, ToolchainError
 from . import record
-from .build import diagnostics
+from .build import diagnostics, nvrtc
 from .build.inputs import Inputs, fingerprint
 from .build.plan import LIBRARY
 from .build.run import BuildFailure, build
 from .build.scan import SETTLED_NS, Stamp, stamp
 from .build.spec import INCLUDE_DIR, Spec
-from .build.toolchain import Toolchain, driver_objection, find_toolchain
+from .build.toolchain import Toolchain, buildable_arch, driver_objection, find_toolchain
 from .cache.entry import Damaged, Manifest, digest, entry_name, format_of, read_manifest, read_payload
 from .cache.lock import build_lock
 from .cache.store import PREBUILT, Cache, Store, readonly_caches, writable_cache
@@ -217,8 +217,13 @@ def _attempt(request: _Request, *, match_toolchain: bool) -> Resolved:
     try:
         tools = request.find_tools()
     except ToolchainError as error:
+        if arch := buildable_arch(request.spec):
+            log.info("building %s for sm_%s: %s", request.spec.title, arch, error)
+            return resolve(replace(request.spec, arch=arch), load=request.load, match_toolchain=match_toolchain)
         message = f"{request.not_cached()} and cannot be compiled: {error}. Or {_PREWARM_HINT}"
         raise ToolchainError(message, transient=error.transient) from None
+    if tools.device and tools.device.kind == "NVRTC":
+        nvrtc.start(tools.device.path)  # it loads while we import filelock and take the lock
     cache = writable_cache()
     store = request.store_in(cache)
     try:
@@ -267,4 +272,7 @@ def load(spec: Spec, *, or_compatible: bool = False) -> Resolved:
 def why_not_cached(spec: Spec) -> str | None:
     """None if a sound entry exists, "" if there is none, or else what is wrong. Builds, loads and writes nothing."""
     request = _Request(spec, load=False)
-    return None if request.search() else "; ".join(request.unusable())
+    if request.search():
+        return None
+    arch = buildable_arch(spec)
+    return why_not_cached(replace(spec, arch=arch)) if arch else "; ".join(request.unusable())

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..arch import OLDEST_ARCH, arch_number
+from ..arch import OLDEST_ARCH, arch_number, specific_arch
 from ..errors import ToolchainError
 from . import host_runtime
-from .axes import IDENTIFIER, AxisValue, Types, checked_axis, macro_flags, spell
-from .build.spec import Spec
+from .axes import IDENTIFIER, AxisValue, Types, checked_axis, macro_flags, refuse_shared_macros, spell
+from .build.spec import Spec, parse_options
 
 Variant = dict[str, Any]
 
@@ -25,13 +25,13 @@ class Template:
         types: Types,
         *,
         valid: Callable[..., bool] | None = None,
-        arch_specific: bool = False,
     ) -> None:
         [self.name] = base.markers
         if not (isinstance(self.name, str) and IDENTIFIER.fullmatch(self.name)):
             raise ValueError(f"a kernel's name must be an identifier, got {self.name!r}")
         self.axes = {axis: checked_axis(axis, values, types) for axis, values in axes.items()}
-        self._base, self._types, self._valid, self._arch_specific = base, types, valid, arch_specific
+        refuse_shared_macros(self.axes, [*parse_options(base.cflags), *parse_options(base.cuda_cflags)])
+        self._base, self._types, self._valid = base, types, valid
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
@@ -49,9 +49,10 @@ class Template:
             if variant[axis] not in choices:
                 expected = ", ".join(map(spell, choices))
                 raise ValueError(f"{self.name}: {axis} must be one of {expected}, got {variant[axis]!r}")
-        if self._valid and not self._valid(**variant):
+        values = tuple(choices[choices.index(variant[axis])] for axis, choices in self.axes.items())
+        if self._valid and not self._valid(**self._variant(values)):
             raise ValueError(f"{self.name}: its `valid` function rules out {dict(variant)}")
-        return tuple(choices[choices.index(variant[axis])] for axis, choices in self.axes.items())
+        return values
 
     def _variant(self, values: tuple[AxisValue, ...]) -> Variant:
         return dict(zip(self.axes, values, strict=True))
@@ -64,8 +65,8 @@ class Template:
         number = arch_number(arch)
         if number < OLDEST_ARCH:
             raise ToolchainError(f"{self.name} needs sm_{OLDEST_ARCH} (Ampere) or later, got sm_{arch}")
-        if self._arch_specific and number >= 90:  # earlier ones have no such target
-            return arch if arch.endswith("f") else f"{number}a"
+        if self._base.arch_specific:
+            return specific_arch(arch)
         return str(number) if self._base.is_cubin else arch
 
     def _spec(self, arch: str, variant: Mapping[str, Any]) -> Spec:

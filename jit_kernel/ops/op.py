@@ -187,6 +187,7 @@ class Op:
         launcher = self.kernel.launcher(arguments.launcher, len(vars(arguments)), device, arguments.variant())
         # While debugging nothing is remembered, so that every call comes here and is logged.
         dims = None if debug else token_dims(values, is_written, self._variant_of)
+        torch_internals.announce_writes(written)
         (self._accept or self._bind())(launcher, dims, *values)
         increment_version(written)
 

@@ -59,7 +59,7 @@ class _UserOp:
             raise ValueError(f"the op {name} exists already; choose another op_name")
         is_builtin = name in _libraries and (name not in _user_ops or f"{name}.{_BESIDE_BUILTIN}" in _libraries)
         schema = torch.library.infer_schema(fn, mutates_args=mutated)
-        self.op = define_op(f"{name}.{_BESIDE_BUILTIN}" if is_builtin else name, schema, self.run, self._trace)
+        self.op = define_op(f"{name}.{_BESIDE_BUILTIN}" if is_builtin else name, schema, self._dispatched, self._trace)
         _user_ops[name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -68,7 +68,16 @@ class _UserOp:
     def _written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         return list(_tensors(args[place] if place < len(args) else kwargs.get(name) for place, name in self._places))
 
+    def _refuse_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Below the dispatcher gradients are still on only if the op has no backward."""
+        native.refuse_gradients(self.name, _tensors((*args, *kwargs.values())))
+
+    def _dispatched(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_gradients(args, kwargs)
+        return self.run(*args, **kwargs)
+
     def _trace(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_gradients(args, kwargs)
         torch_internals.keep_view_offsets(self._written(args, kwargs))
         return self.fake(*args, **kwargs)
 
@@ -83,7 +92,9 @@ class _UserOp:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Call the function as the dispatcher would call a kernel."""
         args = (*map(self._prepared, self._parameters, args), *args[len(self._parameters) :])
-        return self.run_plain(args, {name: self._prepared(name, value) for name, value in kwargs.items()})
+        kwargs = {name: self._prepared(name, value) for name, value in kwargs.items()}
+        torch_internals.announce_writes(self._written(args, kwargs))
+        return self.run_plain(args, kwargs)
 
     def run_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self.fn(*args, **kwargs)
@@ -96,6 +107,9 @@ class _UserOp:
             return self.run_plain(args, kwargs)
         tensors = list(_tensors((*args, *kwargs.values())))
         native.refuse_tangents(self.name, tensors)
+        needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        if needs_gradient and torch_internals.has_backward(self.op):
+            return self.op(*args, **kwargs)
         if torch_internals.is_transformed():
             native.refuse_gradients(self.name, tensors)
         return (self.op if torch_internals.needs_dispatcher(tensors) else self.run)(*args, **kwargs)

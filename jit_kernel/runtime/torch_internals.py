@@ -1,12 +1,13 @@
 """Every private torch API that the package uses. `make test-torch` tries them on another torch version."""
 
+import contextlib
 import ctypes
 import logging
 import os
 import struct
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys
 from torch.autograd import forward_ad
 from torch.nn.modules import linear as torch_linear
 from torch.nn.modules import module as torch_module
+from torch.utils import _python_dispatch as python_dispatch
+from torch.utils import _pytree as pytree
 
 log = logging.getLogger("jit_kernel")
 
@@ -38,6 +41,7 @@ _PLAIN_TENSOR_KEYS = _keys(
 _PLAIN_THREAD_KEYS = _keys(
     "BackendSelect", "ADInplaceOrView", "PythonDispatcher", "PythonTLSSnapshot", "FuncTorchDynamicLayerBackMode"
 )
+_MODE_KEY = _keys("Python")
 _SIGN_KEYS = _keys("Negative", "Conjugate")
 _THREAD_KEYS_SYMBOL = b"_ZN3c104impl26raw_local_dispatch_key_setE"
 
@@ -45,7 +49,73 @@ _THREAD_KEYS_SYMBOL = b"_ZN3c104impl26raw_local_dispatch_key_setE"
 def is_traced() -> bool:
     """Whether a tracer, a dispatch mode or a torch.func transform is on in this thread."""
     included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-    return bool(included.raw_repr() & ~excluded.raw_repr() & ~_PLAIN_THREAD_KEYS)
+    keys = included.raw_repr() & ~excluded.raw_repr() & ~_PLAIN_THREAD_KEYS
+    if keys == _MODE_KEY:
+        return not all(isinstance(mode, _WriteMode) for mode in python_dispatch._get_current_dispatch_mode_stack())
+    return bool(keys)
+
+
+class WriteWatcher(Protocol):
+    def will_write(self, tensors: Iterable[Tensor]) -> None: ...
+    def will_draw(self) -> None: ...
+    def has_allocated(self, tensors: Iterable[Tensor]) -> None: ...
+
+
+def _tensors_of(values: Iterable[object]) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(list(values)) if isinstance(leaf, Tensor)]
+
+
+class _WriteMode(python_dispatch.TorchDispatchMode):
+    """Only watches, so it does not count as tracing. It does send our launches through Python."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, watcher: WriteWatcher) -> None:
+        super().__init__()
+        self.watcher = watcher
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, OpOverload):
+            return op(*args, **kwargs)
+        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+        written = (each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
+        self.watcher.will_write(_tensors_of(map(given.get, written)))
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.watcher.will_draw()
+        result = op(*args, **kwargs)
+        old = {each.untyped_storage().data_ptr() for each in _tensors_of(given.values()) if has_own_memory(each)}
+        made = (each for each in _tensors_of([result]) if has_own_memory(each))
+        self.watcher.has_allocated(each for each in made if each.untyped_storage().data_ptr() not in old)
+        return result
+
+
+@contextlib.contextmanager
+def watching_writes(watcher: WriteWatcher) -> Iterator[None]:
+    """For this thread alone. Entering the mode would also set flags for the whole process."""
+    python_dispatch._push_mode(_WriteMode(watcher))
+    try:
+        yield
+    finally:
+        python_dispatch._pop_mode()
+
+
+unwatched = python_dispatch._disable_current_modes
+
+
+def announce_writes(tensors: Sequence[Tensor]) -> None:
+    """Call this before a write that torch's dispatcher does not see."""
+    for mode in python_dispatch._get_current_dispatch_mode_stack():
+        if isinstance(mode, _WriteMode):
+            mode.watcher.will_write(tensors)
 
 
 def is_transformed() -> bool:
@@ -123,7 +193,7 @@ def native_internals() -> dict[str, Any] | None:
     None if this torch is laid out otherwise. Python then checks every call, which is slower but as right.
     """
     with (
-        torch.utils._python_dispatch._disable_current_modes(),
+        unwatched(),
         torch._C._DisableFuncTorch(),
         torch._C.DisableTorchFunction(),
     ):
@@ -161,6 +231,12 @@ def native_internals() -> dict[str, Any] | None:
         "level_name": "_current_level",
         "no_torch_function": torch._C._disabled_torch_function_impl,
     }
+
+
+def has_backward(op: OpOverload) -> bool:
+    """Whether `torch.library.register_autograd`, or the like, has given it one."""
+    keys = ("Autograd", "AutogradCUDA", "AutogradCPU")
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
 
 
 def destroy(library: torch.library.Library) -> None:

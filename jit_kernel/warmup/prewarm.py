@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import as_completed, wait
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -16,7 +15,7 @@ from ..jit.resolve import resolve, why_not_cached
 from ..jit.template import Template
 from ..ops import expect
 from ..runtime import gpu
-from .jobs import build_pool, default_jobs
+from .jobs import default_jobs, side_by_side
 from .needs import Need
 from .selection import Filters, architectures, select
 
@@ -63,15 +62,18 @@ def warm_all(specs: list[Spec], jobs: int | None, check: bool) -> Iterator[Outco
     settings.validate()
     if jobs is not None:
         expect.integer("jobs", jobs, 1, 4096)
-    cores = default_jobs()
-    with build_pool(jobs or cores) as pool:
-        # Cubins need the host runtime. It is no variant, so it shows only if it fails.
-        runtime = pool.submit(_warm, host_runtime.spec(), check) if any(spec.is_cubin for spec in specs) else None
-        specs = [replace(spec, no_split_compile=len(specs) > cores) for spec in specs]
-        for future in as_completed([pool.submit(_warm, spec, check) for spec in specs]):
-            yield future.result()
-        if runtime and not runtime.result().ok:
-            yield runtime.result()
+    is_large = len(specs) > default_jobs()
+    # Cubins need the host runtime. It is no variant, so it shows only if it fails.
+    runtime = [host_runtime.spec()] if any(spec.is_cubin for spec in specs) else []
+    builds = runtime + [replace(spec, no_split_compile=is_large) for spec in specs]
+    for spec, outcome in side_by_side(lambda spec: (spec, _warm(spec, check)), builds, jobs):
+        if spec not in runtime or not outcome.ok:
+            yield outcome
+
+
+def _build_quietly(spec: Spec) -> None:
+    with contextlib.suppress(JitKernelError, OSError, ValueError):
+        resolve(spec, load=False)
 
 
 def build_guesses(needs: Iterable[Need], device: int) -> None:
@@ -80,8 +82,7 @@ def build_guesses(needs: Iterable[Need], device: int) -> None:
     for kernel, variant in {(kernel, tuple(variant.items())) for kernel, variant in needs}:
         with contextlib.suppress(ValueError, JitKernelError):  # a dtype, a head size or a GPU that we lack
             specs.append(kernel._spec(gpu.device_arch(device), dict(variant)))
-    with build_pool(default_jobs()) as pool:
-        wait([pool.submit(resolve, spec, load=False) for spec in specs])
+    list(side_by_side(_build_quietly, specs))
 
 
 def prewarm(

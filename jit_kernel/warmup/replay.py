@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..arch import arch_number
+from ..arch import arch_number, specific_arch
 from ..jit import record
 from ..jit.build.spec import Spec
 from ..jit.template import KERNELS
@@ -27,9 +27,10 @@ def _retargeted(recorded: Spec, archs: Sequence[str]) -> Iterator[Spec]:
     for arch in archs or [recorded.arch]:
         if recorded.builtin:
             yield from _builtin_specs(recorded, arch)
-        else:  # as the program will ask for it there: with "a" if it had that here
-            number = arch_number(arch)
-            yield replace(recorded, arch=f"{number}{recorded.arch.lstrip('0123456789') * (number >= 90)}")
+        else:  # as the program will ask for it there
+            number, suffix = arch_number(arch), recorded.arch.lstrip("0123456789")
+            wanted = f"{number}f" if suffix == "f" and number >= 100 else str(number)
+            yield replace(recorded, arch=specific_arch(wanted) if suffix or recorded.arch_specific else wanted)
 
 
 def recorded_specs(path: Path, archs: Sequence[str]) -> list[Spec]:

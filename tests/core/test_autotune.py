@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import jit_kernel as jk
 from jit_kernel.jit import autotune
 from jit_kernel.jit.cache import upkeep
 from jit_kernel.jit.cache.store import writable_cache
+from jit_kernel.jit.tuning import journal
 from jit_kernel.runtime import gpu
 
 from .support import in_processes, only_entry
@@ -102,6 +104,136 @@ def test_if_every_config_fails_the_error_comes_through(scripted):
     assert x.tolist() == [1, 1]
 
 
+def tune(body, **options):
+    """`body(*args)` as a function with three configs, of which the second is the fastest."""
+
+    @jk.autotune(configs=[{"unroll": n} for n in COSTS], key=lambda *args, **kwargs: 0, **options)
+    def step(*args, unroll, **kwargs):
+        body(*args, **kwargs)
+        return COSTS[unroll]
+
+    return step
+
+
+HOLDERS = {
+    "itself": (lambda x: x, lambda held: held),
+    "list": (lambda x: [None, (x,)], lambda held: held[1][0]),
+    "dict": (lambda x: {"a": x}, lambda held: held["a"]),
+    "object": (lambda x: SimpleNamespace(parts=[x]), lambda held: held.parts[0]),
+}
+
+
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_every_trial_starts_from_the_callers_values(scripted, holder, named, mode):
+    hold, take = HOLDERS[holder]
+
+    def append(out, *, held):
+        out[int(cursor := take(held))] = 5
+        cursor += 1
+
+    with mode():
+        out, cursor = torch.zeros(1), torch.zeros((), dtype=torch.int64)
+        assert tune(append, restore=["kwargs"] * named)(out, held=hold(cursor)) == 10
+    assert (out.tolist(), cursor) == ([5], 1)
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_write_that_torch_does_not_see_is_undone(scripted, holder):
+    hold, take = HOLDERS[holder]
+    x = torch.ones(2)
+    tune(lambda held: take(held).numpy().__imul__(2), restore=["args"] * (holder == "object"))(hold(x))
+    assert x.tolist() == [2, 2]
+
+
+def test_defaults_closures_overlapping_views_and_random_numbers_come_out_as_after_one_call(scripted):
+    def run(decorate):
+        torch.manual_seed(1)
+        x, total, default = torch.ones(4), torch.zeros(1), torch.zeros(1)
+
+        def body(x, out, count=default):
+            torch.mul(x, 2, out=out), x[1:].add_(1), total.data.add_(torch.rand(1)), count.add_(1)
+
+        decorate(body)(x, out=x)
+        return x.tolist(), total, default, torch.rand(1)
+
+    assert run(tune) == run(lambda body: body)
+
+
+def test_kernels_and_ops_announce_what_they_write(scripted, emulated):
+    kernel = jk.Kernel("bump", source="__global__ void bump(int* x) { ++*x; }")
+    with torch.inference_mode():
+        count, x, residual = torch.zeros(1, dtype=torch.int32), torch.ones(1, 8), torch.ones(1, 8)
+        step = lambda: (kernel[1, 1](count), jk.fused_add_rmsnorm(x, residual, out=torch.empty(1, 8)))  # noqa: E731
+        step()  # so that native code knows both calls
+        assert tune(step)() == 10
+    assert (count, residual[0, 0]) == (2, 3)
+
+
+def test_what_is_filled_on_first_use_stays_filled(scripted):
+    table, made = torch.zeros(1), []
+
+    def body(out):
+        if not made:
+            table.fill_(3), made.append(torch.empty(1).fill_(4))
+        out.copy_(table + made[0])
+
+    tune(body)(out := torch.zeros(1))
+    assert out == 7
+
+
+def test_a_gradient_passes_through_once(scripted):
+    tune(lambda y: y.mul_(3))(y := (x := torch.ones(1, requires_grad=True)) * 2)
+    y.backward()
+    assert (y, x.grad) == (6, 6)
+
+
+def test_with_no_room_for_a_copy_the_first_config_runs_once(scripted, monkeypatch, caplog):
+    def no_room(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(journal, "_Copy", no_room)
+    assert tune(lambda x: x.mul_(2))(x := torch.ones(1)) == 30 and x == 2
+    assert "too large to copy" in caplog.text and not writable_cache().entries()
+    assert tune(lambda x: x * 2)(x) == 10  # what is only read needs no copy
+
+
+def failing(errors):
+    """The config `n` raises what `errors[n]` holds, one by one, after it has written."""
+
+    @jk.autotune(configs=[{"unroll": n} for n in COSTS], key=lambda x: 0)
+    def step(x, *, unroll):
+        x.mul_(2)
+        if errors.get(unroll):
+            raise errors[unroll].pop()
+        return COSTS[unroll]
+
+    return step
+
+
+def test_a_stored_winner_that_now_raises_is_tuned_again(scripted):
+    assert failing({})(torch.ones(1)) == 10
+    assert failing({2: [KeyError()] * 9})(x := torch.ones(1)) == 20 and x == 2
+    assert failing({})(x) == 20
+
+
+@pytest.mark.parametrize("error", [jk.CacheError("the disk is full", transient=True), torch.OutOfMemoryError()])
+def test_after_a_transient_failure_nothing_is_stored(scripted, error):
+    step = failing({2: [error]})
+    assert step(torch.ones(1)) == 20 and not writable_cache().entries()
+    assert step(torch.ones(1)) == 10 and only_entry()
+
+
+def test_with_no_compile_and_no_result_the_first_config_that_was_prewarmed_serves(scripted, monkeypatch):
+    monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
+    missing = [jk.CacheError("not in the cache", transient=True)]
+    assert failing({1: missing * 9})(x := torch.ones(1)) == 10 and x == 2
+    script_the_gpu(monkeypatch, capturing=True)
+    with pytest.raises(jk.CacheError):  # the graph holds its write already
+        failing({1: missing * 9})(x)
+
+
 def test_off_the_gpu_the_first_config_serves(cache):
     assert tuned([])(torch.ones(2)) == 30 and not cache.exists()
 
@@ -139,3 +271,13 @@ def test_on_a_gpu_inside_a_custom_op(cache):
     assert x.tolist() == [1, 200000]
     torch.compile(step, fullgraph=True, backend="aot_eager")(x)
     assert x.tolist() == [2, 1000]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_cursor_never_passes_the_end(cache):
+    kernel = jk.Kernel("push", source="__global__ void push(int* out, int* cursor) { out[cursor[0]++] = 7; }")
+    with torch.inference_mode():
+        memory, state = torch.zeros(64, dtype=torch.int32, device="cuda"), SimpleNamespace()
+        state.cursor = memory.new_zeros(1)
+        tune(lambda out: kernel[1, 1](out, state.cursor))(memory[:1])
+    assert memory.tolist() == [7] + [0] * 63 and state.cursor == 1

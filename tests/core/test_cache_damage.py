@@ -1,5 +1,6 @@
 """Damaged entries and hostile surroundings."""
 
+import errno
 import json
 import os
 import shlex
@@ -13,9 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jit_kernel as jk
+from jit_kernel.cli import main
 from jit_kernel.jit import dynlib
 from jit_kernel.jit.cache import upkeep
 from jit_kernel.jit.cache.entry import digest, read_manifest, write_entry
+from jit_kernel.jit.cache.store import writable_cache
 
 from .support import Project, in_processes, only_entry, python, snapshot, wait_for
 
@@ -227,3 +230,14 @@ def test_read_only_caches_are_searched_first_and_never_written(project, compiler
 def test_a_short_round_of_the_stress_tool():
     result = subprocess.run([sys.executable, "-m", "tools.stress", "--faults", "100"], capture_output=True, text=True)
     assert result.returncode == 0 and "100 faults" in result.stdout, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("words", [["clear"], ["prune", "--max-size", "1"]])
+def test_a_full_disk_can_be_cleared(project, monkeypatch, words):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    project.load()
+    monkeypatch.setattr(os, "mkdir", full)
+    monkeypatch.setattr(os, "rename", full)
+    assert main(["cache", *words]) == 0 and not writable_cache().entries()

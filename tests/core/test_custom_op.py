@@ -98,3 +98,39 @@ def test_bad_registrations(options, words):
 
     with pytest.raises(ValueError, match=words):
         jk.register_custom_op(function, **options)
+
+
+def times_six(name):
+    @jk.register_custom_op(op_name=f"tests::{name}", out_shape="x")
+    def op(x: Tensor) -> Tensor:
+        return jk.gelu_quick(x).new_tensor([6 * value for value in x.tolist()])
+
+    return op
+
+
+WAYS = {
+    "eager": lambda step: step,
+    "compiled": lambda step: torch.compile(step, backend="aot_eager"),
+    "whole graph": lambda step: torch.compile(step, backend="aot_eager", fullgraph=True),
+    "torch.ops": lambda step: lambda x: torch.ops.tests.no_backward(x) + x,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_with_no_backward_a_gradient_is_refused_not_dropped(way):
+    torch.compiler.reset()
+    op = times_six("no_backward")
+    step = WAYS[way](lambda x: op(x) + x)
+    with pytest.raises(RuntimeError, match="requires a gradient"):
+        step(torch.ones(1, requires_grad=True))
+    with torch.no_grad():
+        assert step(torch.ones(1, requires_grad=True)) == 7
+
+
+@pytest.mark.parametrize("way", ["eager", "whole graph"])
+def test_a_backward_that_torch_was_given_is_used(way):
+    name = way.replace(" ", "_")
+    op = times_six(name)
+    torch.library.register_autograd(f"tests::{name}", lambda context, gradient: 6 * gradient)
+    WAYS[way](lambda x: op(x) + x)(x := torch.ones(1, requires_grad=True)).backward()
+    assert x.grad == 7

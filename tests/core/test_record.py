@@ -32,11 +32,11 @@ def program(project, arch):
     return project.answer(extra_cflags=["-DA=a b", "-I", str(project.inner.parent), "-O1"], extra_ldflags=["-lm"])
 
 
-@pytest.mark.parametrize("arch", [90, 80, 100])
-def test_a_replay_builds_all_that_the_run_needs(project, file, tmp_path, monkeypatch, capsys, arch):
-    program(project, 90)
+@pytest.mark.parametrize(("recorded", "arch"), [(90, 90), (90, 80), (90, 100), (80, 90)])
+def test_a_replay_builds_all_that_the_run_needs(project, file, tmp_path, monkeypatch, capsys, recorded, arch):
+    program(project, recorded)
     monkeypatch.setenv("JIT_KERNEL_CACHE_DIR", str(tmp_path / "image"))
-    words = ["prewarm", "--from", str(file), *(["--arch", str(arch)] if arch != 90 else [])]
+    words = ["prewarm", "--from", str(file), *(["--arch", str(arch)] if arch != recorded else [])]
     assert [main([*words, "--check"]), main(words), main([*words, "--check"])] == [1, 0, 0]
     assert "3 built" in capsys.readouterr().out
     monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
@@ -93,7 +93,7 @@ def test_a_file_that_was_edited_or_joined_reads_the_same_and_takes_more(project,
     [
         ("", "is not a record file"),
         ('{"model_type": "llama"}', "is not a record file"),
-        ('{"jit_kernel_record": 2}', "of format 2"),
+        ('{"jit_kernel_record": 3}', "of format 3"),
         ('HEAD{"markers": ["m"], "cpp_sou', "line 2, is damaged"),
         ('HEAD{"markers": ["m"], "cpp_sources": "x"}', "cpp_sources must be a list"),
         ('HEAD{"markers": ["m"], "novelty": ["x"]}', "line 2, is damaged"),
@@ -111,3 +111,10 @@ def test_a_damaged_or_foreign_file_is_refused(file, cache, capsys, text, words):
 def test_a_foreign_file_is_not_written(project, file, caplog):
     file.write_text("my notes")
     assert project.answer() == 42 and file.read_text() == "my notes" and "is not a record file" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_a_file_in_another_encoding_is_refused_and_left_alone(project, file, capsys, caplog, encoding):
+    file.write_bytes(saved := '{"jit_kernel_record": 1}\n{"markers": ["é"]}\n'.encode(encoding))
+    assert main(["prewarm", "--from", str(file)]) == 2 and "is not UTF-8" in capsys.readouterr().err
+    assert project.answer() == 42 and file.read_bytes() == saved and "is not UTF-8" in caplog.text

@@ -9,7 +9,7 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel import settings
-from jit_kernel.jit.build import process, toolchain
+from jit_kernel.jit.build import nvrtc, toolchain
 from jit_kernel.jit.build.workspace import Workspace
 from jit_kernel.jit.resolve import resolve, why_not_cached
 from jit_kernel.ops import norm_kernel as norm
@@ -27,16 +27,14 @@ def spec():
 def builds(monkeypatch, spec):
     if toolchain.find_toolchain(spec).device.version < (12, 8):
         pytest.skip("needs CUDA 12.8")
-    seen, run = [], process.run
+    seen, compile_unit = [], nvrtc.compile_unit
 
-    def record(command, timeout, cwd=None):
-        status, output = run(command, timeout, cwd)
-        if cwd:
-            split = FLAG in command
-            seen.append(SimpleNamespace(split=split, cubin=(cwd / "device.cubin").read_bytes(), output=output))
-        return status, output
+    def record(library, folder, unit, options, timeout):
+        result = compile_unit(library, folder, unit, options, timeout)
+        seen.append(SimpleNamespace(split=FLAG in options, cubin=result.cubin, output=result.log))
+        return result
 
-    monkeypatch.setattr(process, "run", record)
+    monkeypatch.setattr(nvrtc, "compile_unit", record)
     return seen
 
 

@@ -1,11 +1,9 @@
 """A user's kernel from one source: declaring, building, and launching with checked arguments."""
 
 import math
-import multiprocessing
 import pickle
 import shutil
 import struct
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -18,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import jit_kernel as jk
 from jit_kernel.jit.arguments import parameter_names
-from jit_kernel.jit.build import nvrtc_main, toolchain
+from jit_kernel.jit.build import toolchain
 from jit_kernel.jit.build.cubin import Cubin
 from jit_kernel.jit.build.inputs import fingerprint
 from jit_kernel.jit.cache import upkeep
@@ -279,6 +277,11 @@ def test_axes_take_floats_and_integer_dtypes_and_leave_out_what_is_not_valid(cac
         ({"source": " "}, "not empty"),
         ({"compiler": "gcc"}, "nvrtc, nvcc"),
         ({"axes": {"x": [math.nan]}}, "finite floats"),
+        ({"axes": {"x": [2, 2.0]}}, "2 and 2.0"),
+        ({"axes": {"x": [0.0, -0.0]}}, "takes for equal"),
+        ({"axes": {"k": [1], "K": [2]}}, "JIT_K, which axis k sets too"),
+        ({"axes": {"kernel_arch": [1]}}, "the loader sets"),
+        ({"axes": {"k": [1]}, "extra_cuda_cflags": ["-DJIT_K=2"]}, "-DJIT_K=2 sets too"),
         ({"extra_cflags": ["-O1"]}, "extra_cuda_cflags"),
         ({"entry": "a\nb"}, "line break"),
     ],
@@ -302,19 +305,6 @@ def test_a_damaged_cubin_entry_is_seen_and_rebuilt(cache, caplog, damage):
     assert upkeep.damage(only_entry())
     assert jk.Kernel("count", source=COUNT).load(arch=90)._binary == binary and len(caplog.messages) == 1
     assert not upkeep.damage(only_entry())
-
-
-def test_a_compile_in_this_process_has_a_time_limit_and_a_child_forked_meanwhile_compiles_too(cache, monkeypatch):
-    release, compile_file = threading.Event(), nvrtc_main.compile_file
-    monkeypatch.setattr(nvrtc_main, "compile_file", lambda *args: release.wait(60) and compile_file(*args))
-    with monkeypatch.context() as patch, pytest.raises(jk.CompileError, match="JIT_KERNEL_COMPILE_TIMEOUT"):
-        patch.setenv("JIT_KERNEL_COMPILE_TIMEOUT", "0.2")
-        jk.Kernel("count", source=COUNT, compiler="nvrtc").load(arch=90)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: jk.Kernel("count", source=COUNT, compiler="nvrtc").load(arch=90)
-    )
-    child.start(), child.join(50), release.set()
-    assert child.exitcode == 0 and only_entry()
 
 
 def test_ordinary_cuda_headers(cache, caplog):

@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import metadata
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel.jit.build import toolchain
+from jit_kernel.jit.build.spec import Spec
 from jit_kernel.jit.cache.entry import read_manifest
 from jit_kernel.warmup.jobs import default_jobs
 
@@ -79,6 +81,16 @@ def test_a_compiler_that_has_dropped_an_architecture_is_passed_over(bare, monkey
     fake_nvrtc(bare / "site" / "nvidia" / "cuda_nvrtc", "12.8")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert [toolchain.find_cuda(arch, "NVRTC").version for arch in ("90", "101")] == [(13, 0), (12, 8)]
+
+
+@pytest.mark.parametrize(("gpu_arch", "target"), [("103", "100"), ("121", "120")])
+def test_a_compiler_too_old_for_a_gpu_builds_for_an_earlier_one_that_runs_there(cache, monkeypatch, gpu_arch, target):
+    monkeypatch.setitem(toolchain._CUDA_FOR_ARCH, int(gpu_arch), ((99, 0), None))
+    kernel = jk.Kernel("k", source=f"__global__ void k() {{ static_assert(__CUDA_ARCH__ == {target}0); }}")
+    assert kernel.load(arch=gpu_arch) and read_manifest(only_entry()).arch == target
+    assert jk.prewarm(kernel, arch=gpu_arch, check=True) == {f"k sm_{gpu_arch}": "cached"}
+    with pytest.raises(jk.ToolchainError, match="too old"):
+        jk.Kernel("k", source="__global__ void k() {}", arch_specific=True).load(arch=gpu_arch)
 
 
 def test_compilers_are_asked_about_an_architecture_that_we_do_not_know():
@@ -172,3 +184,12 @@ def test_jobs_follow_the_containers_limits(tmp_path, monkeypatch, membership, fi
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert default_jobs(tmp_path, tmp_path / "membership") == jobs
+
+
+def test_jobs_are_fewer_for_builds_that_run_nvcc(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16))
+    (tmp_path / "membership").write_text("0::/\n")
+    (tmp_path / "memory.max").write_text(str(4 << 30))
+    small, heavy = Spec(("k",), "90", device_sources=("x",)), Spec(("m",), "90", cuda_sources=("x",))
+    mixes = ([small] * 20, [heavy] * 20, [heavy] + [small] * 20, [replace(small, compiler="nvcc")] * 20)
+    assert [default_jobs(tmp_path, tmp_path / "membership", specs=specs) for specs in mixes] == [11, 2, 7, 2]

@@ -1,50 +1,77 @@
-"""Compiles one file to a cubin: `nvrtc_main.py LIBRARY SOURCE OUTPUT [OPTION...]`.
+"""The process in which NVRTC runs: `nvrtc_main.py LIBRARY`, with a socket as its standard input.
 
-A process of its own gives NVRTC a time limit, and keeps its memory and its locks out of the server.
-It imports next to nothing, because start-up is on the critical path.
+It answers each marshalled request with a marshalled dict, and exits when the socket closes, also in the middle of a
+compile. It imports next to nothing, because its start-up is part of a first call.
 """
 
+import _thread
 import ctypes
+import marshal
 import os
+import select
 import sys
 
 
-def _fetch(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> bytes:
-    size = ctypes.c_size_t()
-    getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-    buffer = ctypes.create_string_buffer(size.value)
-    getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-    return buffer.raw
+class Nvrtc:
+    def __init__(self, library: str) -> None:
+        self._api = ctypes.CDLL(library)
+        self._api.nvrtcGetErrorString.restype = ctypes.c_char_p
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self._api.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+        # NVRTC opens this by name alone, which fails outside the loader's search path.
+        ctypes.CDLL(os.path.join(os.path.dirname(library), f"libnvrtc-builtins.so.{major.value}.{minor.value}"))
+
+    def architectures(self) -> dict:
+        count = ctypes.c_int()
+        self._api.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+        self._api.nvrtcGetSupportedArchs(numbers := (ctypes.c_int * count.value)())
+        return {"numbers": list(numbers)}
+
+    def compile(self, folder: bytes, unit: bytes, options: list) -> dict:
+        os.chdir(folder)
+        program, outputs = ctypes.c_void_p(), {"log": b""}
+        with open(unit, "rb") as file:
+            status = self._api.nvrtcCreateProgram(ctypes.byref(program), file.read(), unit, 0, None, None)
+        if not status:
+            status = self._api.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
+            outputs["log"] = self._fetch(program, "ProgramLog").rstrip(b"\0")
+        if status:
+            outputs["log"] += b"\nerror: " + self._api.nvrtcGetErrorString(status) + b"\n"
+        else:
+            outputs.update(cubin=self._fetch(program, "CUBIN"), ptx=self._fetch(program, "PTX").rstrip(b"\0"))
+        self._api.nvrtcDestroyProgram(ctypes.byref(program))
+        os.chdir("/")  # or the cache's file system would stay busy
+        return outputs
+
+    def _fetch(self, program: ctypes.c_void_p, what: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(self._api, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(self._api, f"nvrtcGet{what}")(program, buffer)
+        return buffer.raw
 
 
-def compile_file(library: str, source: str, output: str, *options: str) -> tuple[int, bytes]:
-    """An exit status and the log."""
-    nvrtc = ctypes.CDLL(library)
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    # NVRTC opens this by name alone, which fails outside the loader's search path.
-    ctypes.CDLL(os.path.join(os.path.dirname(library), f"libnvrtc-builtins.so.{major.value}.{minor.value}"))
+def _exit_on_hang_up() -> None:
+    poller = select.poll()
+    poller.register(0, select.POLLRDHUP)
+    poller.poll()
+    os._exit(0)
 
-    program, log = ctypes.c_void_p(), b""
-    with open(source, "rb") as file:
-        status = nvrtc.nvrtcCreateProgram(ctypes.byref(program), file.read(), os.fsencode(source), 0, None, None)
-    if not status:
-        words = (ctypes.c_char_p * len(options))(*map(os.fsencode, options))
-        status = nvrtc.nvrtcCompileProgram(program, len(options), words)
-        log = _fetch(nvrtc, program, "ProgramLog").rstrip(b"\0")
-    if status:
-        nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
-        log += b"\nerror: " + nvrtc.nvrtcGetErrorString(status) + b"\n"
-    else:
-        with open(output + ".part", "wb") as cubin:
-            cubin.write(_fetch(nvrtc, program, "CUBIN"))
-        os.rename(output + ".part", output)  # its existence means success, where the exit status is lost
-    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return int(bool(status)), log
+
+def serve(library: str) -> None:
+    failure = None
+    try:
+        _thread.start_new_thread(_exit_on_hang_up, ())
+        nvrtc = Nvrtc(library)
+    except (OSError, RuntimeError, MemoryError) as error:
+        failure = {"failure": str(error) or "out of memory"}
+    with open(0, "rb", closefd=False) as requests, open(0, "wb", closefd=False) as replies:
+        while True:
+            method, *arguments = marshal.load(requests)
+            message = marshal.dumps(failure or getattr(nvrtc, method)(*arguments), 4)
+            replies.write(len(message).to_bytes(8, "little") + message)
+            replies.flush()
 
 
 if __name__ == "__main__":
-    exit_status, printed = compile_file(*sys.argv[1:])
-    sys.stdout.buffer.write(printed)
-    sys.stdout.flush()
-    os._exit(exit_status)  # NVRTC's destructors only take time
+    serve(sys.argv[1])

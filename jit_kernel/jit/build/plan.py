@@ -28,11 +28,9 @@ class Plan:
         self._space, self._cxx = space, space.tools.cxx.command
         self._steps = ["rule run\n  command = $words\n  description = $out\n"]
 
-    def write(self, device_command: Sequence[str] | None) -> None:
-        """Without a `device_command`, a spec's cubin is there already."""
+    def write(self) -> None:
+        """A spec's cubin is there already."""
         space, spec = self._space, self._space.spec
-        if device_command:
-            self._step(CUBIN, ["device.cu"], device_command)
         objects = []
         for unit in self._units(spec.cpp_files, spec.cpp_sources, spec.cpp_wrappers, "cc"):
             words = [*self._cxx, "-c", *CXX_FLAGS, *space.compile_words(unit, f"{unit}.o")]

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,13 @@ from ... import settings
 from ...errors import CompileError, ToolchainError
 from . import diagnostics, process
 from .cubin import Cubin
-from .device import CUBIN, compile_here, device_command
+from .device import CUBIN, compile_device_code
 from .plan import LIBRARY, Plan
 from .spec import Spec
 from .toolchain import Toolchain
 from .workspace import SHELL_SPECIAL, KeepSource, Workspace
+
+UNITS_AT_A_TIME = 4  # of one library
 
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _KILLED = re.compile(r"\bKilled\b|signal 9|code=137|out of memory|Cannot allocate memory|OUT_OF_MEMORY|bad_alloc")
@@ -77,14 +80,13 @@ def _headers(space: Workspace) -> set[str]:
 
 
 def _compile(space: Workspace, limit: float) -> tuple[int, str]:
-    tools, command, status, output = space.tools, None, 0, ""
-    if tools.device and not (command := device_command(space, tools.device)):
-        status, output = compile_here(space, tools.device, limit)
+    tools, deadline = space.tools, time.monotonic() + limit
+    status, output = compile_device_code(space, tools.device, limit) if tools.device else (0, "")
     if space.spec.is_cubin or status:
-        return process.run(command, limit, cwd=space.folder) if command else (status, output)
+        return status, output
     assert tools.ninja
-    Plan(space).write(command)
-    status, more = process.run([tools.ninja, "-j4"], limit, cwd=space.folder)
+    Plan(space).write()
+    status, more = process.run([tools.ninja, f"-j{UNITS_AT_A_TIME}"], deadline - time.monotonic(), cwd=space.folder)
     return status, output + more
 
 

@@ -69,7 +69,7 @@ class Spec:
     lineinfo: bool = False
     # The rest is no part of the key.
     no_split_compile: bool = False  # other builds fill the cores
-    in_process: bool = False  # someone waits for a small compile
+    arch_specific: bool = False  # asks for sm_90a and the like where there is such a target
     builtin: bool = False
 
     @property

@@ -1,7 +1,6 @@
 """Finds the compilers, and says what to install when they are missing or unfit."""
 
 import contextlib
-import ctypes
 import itertools
 import os
 import re
@@ -10,7 +9,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from ... import arch as archs
 from ... import settings
 from ...errors import ToolchainError
 from ...once import cache_once, no_fork
-from . import process
+from . import nvrtc, process
 from .spec import Spec
 
 SYSTEM_TOOLKIT = Path("/usr/local/cuda")
@@ -75,10 +74,7 @@ class Cuda:
         """Asked only about an architecture that we do not know, since it takes a while."""
         if self.kind == "nvcc":
             return [int(number) for number in re.findall(r"sm_(\d+)", _output(str(self.path), "--list-gpu-code"))]
-        nvrtc, count = ctypes.CDLL(str(self.path)), ctypes.c_int()
-        nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
-        nvrtc.nvrtcGetSupportedArchs(numbers := (ctypes.c_int * count.value)())
-        return list(numbers)
+        return nvrtc.architectures(self.path)
 
 
 @dataclass(frozen=True)
@@ -180,14 +176,14 @@ def _runtime_major(include: Path) -> int | None:
     return None
 
 
-def nvrtc_header_dirs(nvrtc: Cuda) -> list[Path]:
+def nvrtc_header_dirs(compiler: Cuda) -> list[Path]:
     """CUDA's headers and CCCL: from beside this NVRTC, then from a toolkit of its major version."""
-    [own] = nvrtc.include_dirs
+    [own] = compiler.include_dirs
     # CUDA 12's wheels have a folder each.
     siblings = ("cuda_runtime", "cuda_nvcc", "cuda_cccl") if own.parent.name == "cuda_nvrtc" else ()
     folders = [own, *(own.parents[1] / name / "include" for name in siblings)]
     toolkits = (folder for root in _toolkit_folders() for folder in (root / "include", *root.glob("targets/*/include")))
-    folders += itertools.islice((folder for folder in toolkits if _runtime_major(folder) == nvrtc.version[0]), 1)
+    folders += itertools.islice((folder for folder in toolkits if _runtime_major(folder) == compiler.version[0]), 1)
     return [path for folder in dict.fromkeys(folders) for path in (folder, folder / "cccl") if path.is_dir()]
 
 
@@ -264,3 +260,14 @@ def find_toolchain(spec: Spec, *, computed_device_include: bool = False) -> Tool
     if device and device.kind == "nvcc":  # which preprocesses with it
         cxx = cxx or find_cxx()
     return Toolchain(None if spec.is_cubin else find_ninja(), cxx, nvcc, device)
+
+
+def buildable_arch(spec: Spec) -> str | None:
+    """An earlier target whose code runs on the spec's GPU, if the compilers are too old for its own but have that."""
+    compatible = archs.compatible_archs(spec.arch) if spec.arch else []
+    others = [arch for arch in compatible if arch.isdigit() and int(arch) in _CUDA_FOR_ARCH]
+    for arch in (spec.arch, *others) if others else ():
+        with contextlib.suppress(ToolchainError):
+            find_toolchain(replace(spec, arch=arch))
+            return None if arch == spec.arch else arch
+    return None

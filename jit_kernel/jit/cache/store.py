@@ -122,8 +122,15 @@ class Store:
 
     def remove(self, name: str) -> None:
         """Rename first, so that no reader sees half an entry."""
-        with self.staging() as folder, contextlib.suppress(FileNotFoundError):
-            self.entry(name).rename(folder / "old")
+        try:
+            with self.staging() as folder, contextlib.suppress(FileNotFoundError):
+                self.entry(name).rename(folder / "old")
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # That needs room. Without it a reader may meet half an entry, which its checksums make a miss.
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self.entry(name))
 
     def _put(self, path: Path, data: bytes) -> Path:
         _make_folder(path.parent)
