@@ -6,6 +6,7 @@
 namespace jk {
 
 constexpr int kHeadBlock = 128;
+constexpr int kMaxPartBlock = 512;  // for a norm across heads, one block has all of a token's Q or K
 
 // [batch, token, head, dim], strides in bytes.
 struct HeadTensor {

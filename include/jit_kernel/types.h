@@ -44,6 +44,11 @@ using Choose = typename Choice<kFirst, A, B>::Type;
 
 constexpr int kWarp = 32;
 
+// In a built-in kernel's parameters: whether the next kernel may start before this one ends. `launch` sets it.
+struct Release {
+  bool early;
+};
+
 // Elements in the widest memory access.
 template <class T>
 constexpr int kVector = 16 / sizeof(T);

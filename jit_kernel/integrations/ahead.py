@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from ..ops import activation, matvec, norm_kernel, qk_norm_rope
+from ..ops import activation, matvec, model_rope, norm_kernel
 from ..runtime import gpu
 from ..warmup.needs import Need
 from ..warmup.prewarm import build_guesses
@@ -29,7 +29,7 @@ def _rope(module: nn.Module, dtype: torch.dtype) -> Iterator[Need]:
     if not isinstance(head_dim, int):
         return
     across = not is_neox and any(recognize.norm(child) and _width(child) > head_dim for child in module.children())
-    yield qk_norm_rope.KERNEL, qk_norm_rope.variant(head_dim, is_neox, dtype, None, extended=True, across_heads=across)
+    yield model_rope.KERNEL, model_rope.variant(head_dim, is_neox, dtype, across)
 
 
 def _needs(module: nn.Module, fusions: str, dtype: torch.dtype) -> Iterator[Need]:

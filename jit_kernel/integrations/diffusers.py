@@ -3,20 +3,18 @@
 Attention itself is not touched, so each of the library's back ends stays in use.
 """
 
-import contextlib
-import copy
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import reference
+from ..ops.expect import FLOATS
+from ..ops.model_rope import rotate
 from . import fused, recognize
-from .angles import copies, note_on, noted
 from .rules import Rule
 from .subclass import stock_class
+from .trial import agree, random
 
 VERSIONS = ((0, 36), (1, 0))  # from, and up to
 
@@ -47,29 +45,6 @@ _FLUX = [
             V = torch.cat([V2.unflatten(-1, HEADS), V], dim=1)
         else:
             Q, K = ours.flux_rope(F, R, (NORM1, NORM2, Q, K))
-        """,
-    ),
-    Rule(
-        "RoPE table",
-        """
-        for I in range(AXES):
-            C, S = get_1d_rotary_pos_embed(
-                SIZE, POSITIONS, theta=THETA, repeat_interleave_real=True, use_real=True, freqs_dtype=DTYPE
-            )
-            C1.append(C)
-            S1.append(S)
-        C2 = torch.cat(C1, dim=-1).to(DEVICE)
-        S2 = torch.cat(S1, dim=-1).to(DEVICE)
-        return C2, S2
-        """,
-        """
-        for I in range(AXES):
-            C, S = get_1d_rotary_pos_embed(
-                SIZE, POSITIONS, theta=THETA, repeat_interleave_real=True, use_real=True, freqs_dtype=DTYPE
-            )
-            C1.append(C)
-            S1.append(S)
-        return ours.paired(torch.cat(C1, dim=-1).to(DEVICE), torch.cat(S1, dim=-1).to(DEVICE))
         """,
     ),
     Rule(
@@ -217,33 +192,31 @@ RULES = [*_FLUX, *_QWEN_IMAGE, *_WAN, Rule("gated add", "H = H + GATE * A", "H =
 Stream = tuple[Any, Any, Any, Any]  # the norms of Q and of K, then Q and K as [batch, tokens, heads, head_dim]
 
 
-def register(stock: type, subclass: type) -> None:
-    """The library's step caches and layer skipping look a block or a processor up by its exact class."""
-    from diffusers.hooks._helpers import AttentionProcessorRegistry, TransformerBlockRegistry
-
-    for registry in (AttentionProcessorRegistry, TransformerBlockRegistry):
-        with contextlib.suppress(ValueError):  # the stock class is not in there either
-            registry.register(subclass, copy.copy(registry.get(stock)))
+Angles = tuple[Tensor, Tensor]  # cosines and sines, [tokens, columns]
 
 
-def _turns_pairs(turn: Callable[[Tensor, Tensor, Tensor], Tensor]) -> bool:
-    """Whether `turn(x, cos, sin)` rotates neighbouring values, and keeps a 16-bit dtype."""
-    x, (cos, sin) = recognize.random(2, 5, 3, 64), recognize.random(2, 5, 32)
-    right = recognize.agree(turn(x.clone(), cos, sin), reference.apply_rotary_embedding(x, cos, sin))
-    return right and turn(x.bfloat16(), cos, sin).dtype == torch.bfloat16
+def _turns_pairs(turn: Callable[[Tensor, Tensor, Tensor], Tensor], *, by_value: bool = False) -> bool:
+    """Whether `turn(x, cos, sin)` rotates neighbouring values, and keeps the dtype."""
+    cos, sin = random(2, 5, 64 if by_value else 32, seed=1)
+    for x in (random(2, 5, 3, 64).to(dtype) for dtype in FLOATS):
+        wanted = rotate(x, cos[None], sin[None], False, by_value).to(x.dtype)
+        if not (agree(turn(given := x.clone(), cos, sin), wanted) and torch.equal(given, x)):
+            return False
+    return True
 
 
-def _try_joint(streams: tuple[Stream, ...], tables: list[Tensor], **options: bool) -> tuple[Tensor, Tensor] | None:
+def _try_joint(
+    streams: tuple[Stream, ...], angles: list[Angles], *, by_value: bool = False, across_heads: bool = False
+) -> tuple[Tensor, Tensor] | None:
     """The streams' Q and K, each straight into its part of the joint sequence."""
-    first = streams[0][2]
-    for (*_, q, k), table in zip(streams, tables, strict=True):
-        if not fused.takes_heads(q, k) or table.shape != (q.shape[1], q.shape[3]):
+    for (*_, q, k), (cos, _) in zip(streams, angles, strict=True):
+        if not fused.takes_heads(q, k) or cos.shape != (q.shape[1], q.shape[3] if by_value else q.shape[3] // 2):
             return None
     lengths = [q.shape[1] for *_, q, _ in streams]
-    joint = [x.new_empty((len(first), sum(lengths), *x.shape[2:])) for x in streams[0][2:]]
-    for stream, table, q_out, k_out in zip(streams, tables, *(x.split(lengths, 1) for x in joint), strict=True):
-        norms, (q, k) = stream[:2], stream[2:]
-        if not fused.try_qk_norm_rope(norms, q, k, None, table, is_neox=False, q_out=q_out, k_out=k_out, **options):
+    joint = [x.new_empty((len(x), sum(lengths), *x.shape[2:])) for x in streams[0][2:]]
+    for stream, (cos, sin), *outputs in zip(streams, angles, *(x.split(lengths, 1) for x in joint), strict=True):
+        (q, k), (q_out, k_out) = stream[2:], outputs
+        if not fused.try_rope(stream[:2], q, k, cos[None], sin[None], q_out, k_out, False, by_value, across_heads):
             return None
     return joint[0], joint[1]
 
@@ -252,39 +225,31 @@ def _normed(stream: Stream) -> list[Any]:
     return [x if norm is None else norm(x) for norm, x in zip(stream[:2], stream[2:], strict=True)]
 
 
-def paired(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Each angle stands twice in a row. Notes our table, which has it once."""
-    if type(cos) is not Tensor:
-        return cos, sin
-    return noted(*copies(cos, sin, cos.dtype), torch.cat([cos[:, ::2], sin[:, ::2]], -1))
-
-
 def _is_flux_rope(function: Callable[..., Tensor]) -> bool:
-    return _turns_pairs(
-        lambda x, *angles: function(x, [each.repeat_interleave(2, -1) for each in angles], sequence_dim=1)
-    )
+    return _turns_pairs(lambda x, *angles: function(x, angles, sequence_dim=1), by_value=True)
 
 
 def flux_rope(function: Callable[..., Tensor], angles: Any, *streams: Stream) -> Any:
-    table = note_on(*angles) if angles is not None and len(angles) == 2 else None
-    if table is not None and recognize.remembered((_is_flux_rope, function), _is_flux_rope, function):
-        lengths = [q.shape[1] for *_, q, _ in streams]
-        if len(table) == sum(lengths) and (found := _try_joint(streams, list(table.split(lengths)))):
+    lengths = [q.shape[1] for *_, q, _ in streams]
+    fits = isinstance(angles, (tuple, list)) and len(angles) == 2
+    fits = fits and all(type(each) is Tensor and each.shape[:-1] == (sum(lengths),) for each in angles)
+    if fits and recognize.of_function(_is_flux_rope, function):
+        parts = list(zip(angles[0].split(lengths), angles[1].split(lengths), strict=True))
+        if found := _try_joint(streams, parts, by_value=True):
             return found
     joint = [torch.cat(parts, 1) if len(parts) > 1 else parts[0] for parts in zip(*map(_normed, streams), strict=True)]
     return joint if angles is None else [function(x, angles, sequence_dim=1) for x in joint]
 
 
-def _is_qwen_rope(function: Callable[..., Tensor], options: dict[str, bool]) -> bool:
-    return _turns_pairs(lambda x, cos, sin: function(x, torch.complex(cos, sin), **options))
+def _is_qwen_rope(function: Callable[..., Tensor], *options: tuple[str, bool]) -> bool:
+    return _turns_pairs(lambda x, cos, sin: function(x, torch.complex(cos, sin), **dict(options)))
 
 
 def qwen_rope(function: Callable[..., Tensor], angles: Any, text: Stream, image: Stream, **options: bool) -> Any:
     turns: Any = (None, None) if angles is None else angles[::-1]
     is_complex = all(type(each) is Tensor and each.dtype == torch.complex64 for each in turns)
-    key = (_is_qwen_rope, function, *options.items())
-    if is_complex and recognize.remembered(key, _is_qwen_rope, function, options):
-        tables = [torch.cat([each.real, each.imag], -1) for each in turns]
+    if is_complex and recognize.of_function(_is_qwen_rope, function, *options.items()):
+        tables: Any = [torch.stack([each.real, each.imag]).unbind() for each in turns]
         if found := _try_joint((text, image), tables):
             return found
     parts = [
@@ -295,9 +260,11 @@ def qwen_rope(function: Callable[..., Tensor], angles: Any, text: Stream, image:
 
 
 def _is_modulation(method: Callable[..., Any]) -> bool:
-    x, parameters = recognize.random(2, 5, 8), recognize.random(2, 24, seed=1)
-    shift, scale, gate = parameters[:, None].chunk(3, -1)
-    return recognize.agree(method(None, x, parameters, None), (x * (1 + scale) + shift, gate))
+    for x, parameters in ((random(2, 5, 64).to(dtype), random(2, 192, seed=1).to(dtype)) for dtype in FLOATS):
+        shift, scale, gate = parameters[:, None].chunk(3, -1)
+        if not agree(method(None, x.clone(), parameters.clone(), None), (x * (1 + scale) + shift, gate)):
+            return False
+    return True
 
 
 def qwen_modulate(
@@ -306,7 +273,7 @@ def qwen_modulate(
     """The modulated norm of `hidden + gate * addend`, the next gate, and that sum."""
     method = stock_class(block)._modulate
     is_usual = index is None and "_modulate" not in vars(block) and parameters.dim() == 2
-    if is_usual and recognize.remembered((_is_modulation, method), _is_modulation, method):
+    if is_usual and recognize.of_function(_is_modulation, method):
         shift, scale, next_gate = parameters[:, None].chunk(3, -1)
         if addend is None:
             return fused.modulated(norm, hidden, scale, shift), next_gate, hidden
@@ -316,21 +283,22 @@ def qwen_modulate(
     return *block._modulate(normed, parameters, *[index] * (index is not None)), total
 
 
-def _turn_as_wan(function: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """With other numbers in the columns that it should not read."""
-    wide_cos, wide_sin = torch.stack([cos, cos + 1], -1), torch.stack([sin + 1, sin], -1)
-    return function(x, wide_cos.view(1, 5, 1, 64), wide_sin.view(1, 5, 1, 64))
+def _is_wan_rope(function: Callable[..., Tensor]) -> bool:
+    def turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """With other numbers in the columns that it should not read."""
+        wide_cos, wide_sin = torch.stack([cos, cos + 1], -1), torch.stack([sin + 1, sin], -1)
+        return function(x, wide_cos.view(1, 5, 1, 64), wide_sin.view(1, 5, 1, 64))
+
+    return _turns_pairs(turn)
 
 
 def wan_rope(function: Any, angles: Any, heads: tuple[int, int], q_norm: Any, k_norm: Any, q: Any, k: Any) -> Any:
     fits = all(
         type(each) is Tensor and each.dtype != torch.float64 and each.shape[:3] == (1, q.shape[1], 1) for each in angles
     )
-    # The function is made anew in each call.
-    turn, key = functools.partial(_turn_as_wan, function), (_turn_as_wan, function.__code__)
-    if fits and not function.__closure__ and recognize.remembered(key, _turns_pairs, turn):
-        table = torch.cat([angles[0][0, :, 0, ::2], angles[1][0, :, 0, 1::2]], -1)
+    if fits and recognize.of_local_function(_is_wan_rope, function):
+        table: Any = torch.stack([angles[0][0, :, 0, ::2], angles[1][0, :, 0, 1::2]]).unbind()
         stream = (q_norm, k_norm, q.unflatten(2, heads), k.unflatten(2, heads))
-        if found := _try_joint((stream,), [table], norm_across_heads=True):
+        if found := _try_joint((stream,), [table], across_heads=True):
             return found
     return [function(x.unflatten(2, heads), *angles) for x in (q_norm(q), k_norm(k))]

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from ..errors import JitKernelError
 from ..jit.probes import RETRY_AFTER_S
-from ..ops import activation, gated_norm, layernorm, norm, qk_norm_rope
+from ..ops import activation, gated_norm, layernorm, norm
 from ..ops.expect import HALVES
 from ..ops.heads import HEAD_DIMS
+from ..ops.model_rope import model_rope
 from ..runtime import gpu, native, torch_internals
 from . import recognize
 
@@ -195,16 +196,17 @@ def takes_heads(q: Any, k: Any) -> bool:
     return type(q) is type(k) is Tensor and q.dim() == 4 and q.dtype in HALVES and q.shape[-1] in HEAD_DIMS
 
 
-def try_qk_norm_rope(
-    norms: tuple[Any, Any] | None, q: Tensor, k: Tensor, positions: Tensor | None, table: Tensor, **options: Any
-) -> bool:
-    """For `[batch, tokens, heads, head_dim]`. `options` has the outputs and the pairing."""
+def try_rope(
+    norms: tuple[Any, Any] | None, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_out: Tensor, k_out: Tensor,
+    is_neox: bool, by_value: bool, across_heads: bool = False,
+) -> bool:  # fmt: skip
+    """The norms, if any, and then RoPE. The other arguments are those of `model_rope`."""
     if norms is None:
-        return attempt(qk_norm_rope.qk_norm_rope, q, k, positions, table, norm=False, **options)
+        return attempt(model_rope, q, k, cos, sin, q_out, k_out, is_neox, by_value)
     of_q, of_k = can_skip(norms[0]) and _norm_of(norms[0], q), can_skip(norms[1]) and _norm_of(norms[1], k)
     if not (of_q and of_k and (kind := of_q[0]) == of_k[0] and _have(q.dtype, of_q[1], of_k[1])):
         return False
     return kind.op != "layernorm" and attempt(
-        qk_norm_rope.qk_norm_rope, q, k, positions, table, eps=kind.eps, q_weight=of_q[1], k_weight=of_k[1],
-        weight_offset=float(kind.op == "gemma_rmsnorm"), **options,
+        model_rope, q, k, cos, sin, q_out, k_out, is_neox, by_value, True, across_heads, kind.eps, of_q[1], of_k[1],
+        float(kind.op == "gemma_rmsnorm"),
     )  # fmt: skip

@@ -25,7 +25,7 @@ def _operands(module: Any) -> Operands | None:
 
 def _is_one_token(x: Any) -> bool:
     fits = type(x) is Tensor and not x.is_nested and len(shape := x.shape) == 3 and shape[0] == shape[1] == 1
-    return fits and x.dtype in HALVES and gpu.index_of(x) is not None and not torch_internals.overrides_linear(x)
+    return fits and x.dtype in HALVES and gpu.index_of(x) is not None and not torch_internals.overrides_linear()
 
 
 def _rows(weight: Tensor) -> int:

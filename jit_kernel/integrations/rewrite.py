@@ -4,10 +4,11 @@ import ast
 import functools
 import inspect
 import linecache
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from .purity import code_objects
 from .rules import HELPER_PREFIX, Match, Rule, apply
 
 
@@ -20,19 +21,14 @@ class Unreadable(Exception):
     """A method whose source or decorators we cannot follow."""
 
 
-def _code_objects(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _code_objects(constant)
-
-
 def _definition(function: FunctionType) -> ast.FunctionDef:
     code = function.__code__
     try:
         lines, first = inspect.getsourcelines(code)
-        # As a class body, since dedenting would fail on a docstring that starts a line.
-        definition = ast.parse("\n" * (first - 2) + "class _:\n" + "".join(lines)).body[0].body[0]  # type: ignore[attr-defined]
+        # A method is parsed as a class body, since dedenting would fail on a docstring that starts a line.
+        is_method = lines[0][0].isspace()
+        definition: Any = ast.parse("\n" * (first - 2) + ("class _:\n" if is_method else "\n") + "".join(lines)).body[0]
+        definition = definition.body[0] if is_method else definition
     except (OSError, SyntaxError):
         raise Unreadable("its source cannot be read") from None
     if not isinstance(definition, ast.FunctionDef):
@@ -42,7 +38,7 @@ def _definition(function: FunctionType) -> ast.FunctionDef:
 
 @functools.lru_cache(4)
 def _compiled_file(name: str, text: str) -> list[CodeType]:
-    return list(_code_objects(compile(text, name, "exec", dont_inherit=True)))
+    return list(code_objects(compile(text, name, "exec", dont_inherit=True)))
 
 
 def _compiled(definition: ast.FunctionDef, like: FunctionType, helpers: Mapping[str, Any]) -> FunctionType:
@@ -52,12 +48,12 @@ def _compiled(definition: ast.FunctionDef, like: FunctionType, helpers: Mapping[
         raise Unreadable("its source file is not the code that runs")
     cells = dict(zip(old.co_freevars, like.__closure__ or (), strict=True))
     cells |= {HELPER_PREFIX + name: CellType(helper) for name, helper in helpers.items()}
-    owner = like.__qualname__.split(".")[-2]  # private names are mangled with it
+    owner = f"_.{like.__qualname__}".split(".")[-2].strip("<>")  # private names are mangled with it
     outer: Any = ast.parse(f"def outer({', '.join(cells)}):\n class {owner}: pass")
     outer.body[0].body[0].body = [definition]
     if owner in old.co_names:
         outer.body[0].body.insert(0, ast.copy_location(ast.Global([owner]), outer.body[0]))
-    found = _code_objects(compile(outer, old.co_filename, "exec", dont_inherit=True))
+    found = code_objects(compile(outer, old.co_filename, "exec", dont_inherit=True))
     code = next(each for each in found if each.co_name == old.co_name)
     return _function(like, code, [cells[name] for name in code.co_freevars])
 

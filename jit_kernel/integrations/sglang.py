@@ -219,10 +219,15 @@ def _slots_less_one(forward_batch: Any, layer_id: int) -> Tensor:
 def _kv_store(attention: Any, v: Tensor, forward_batch: Any) -> dict[str, Tensor]:
     """The arguments of our store, or none if SGLang's attention is to do it."""
     from sglang.srt.layers.attention import fused_set_kv_buffer as store
+    from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 
+    pool = store.get_token_to_kv_pool()
+    # A subclass may translate slots, and another layout has no row for each slot.
+    is_plain = type(pool) is MHATokenToKVPool and pool.kv_cache_layout == "nhd" and not pool.is_quantized_kv_cache
     layer, slots = attention.attn, forward_batch.out_cache_loc
     has_scales = layer.k_scale is not None or layer.v_scale is not None
     obstacles = {
+        "the cache is not the plain pool with a row for each slot": not is_plain,
         "this kind of cache has no fused store": not store.enable_fused_set_kv_buffer(forward_batch),
         "the cache has scales or another dtype": has_scales or v.dtype != torch.bfloat16,
         "not every token has a slot": slots is None or slots.shape != v.shape[:1],

@@ -2,25 +2,31 @@
 
 import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
-from ..runtime.torch_internals import is_any_autocast_enabled
+from ..runtime.torch_internals import has_function_mode, is_any_autocast_enabled
 
-_STOCK: dict[type, type] = {}
+_STOCK, _METHOD = "_jit_kernel_stock", "_jit_kernel_method"
+
+
+def _stock_of(kind: type) -> Any:
+    """None unless it is one of our subclasses. A further subclass of that is not."""
+    return kind.__dict__.get(_STOCK)
 
 
 def stock_class(owner: object) -> Any:
-    return _STOCK.get(type(owner), type(owner))
+    return type(owner).__dict__.get(_STOCK) or type(owner)
 
 
 def is_patched(owner: object) -> bool:
-    return type(owner) in _STOCK
+    return _stock_of(type(owner)) is not None
 
 
 def method_name(owner: object) -> str:
@@ -39,34 +45,67 @@ def obstacle(owner: object) -> str | None:
 
 
 def _is_own_forward(owner: Any, method: Any) -> bool:
-    function = getattr(method, "__func__", None)
-    ours = any(function is vars(each).get("forward") for each, stock in _STOCK.items() if stock is stock_class(owner))
+    function: Any = getattr(method, "__func__", None)
+    ours = any(
+        function is vars(kind)[_METHOD][1] for kind in type.__subclasses__(stock_class(owner)) if _stock_of(kind)
+    )
     return getattr(method, "__self__", None) is owner and (ours or function is stock_class(owner).forward)
 
 
-def set_class(owner: Any, new: type) -> None:
+def set_class(owner: Any, new: Any) -> None:
     # accelerate's hooks hold the bound method, and leave it behind when they are removed.
     bound = [name for name in ("forward", "_old_forward") if _is_own_forward(owner, vars(owner).get(name))]
     owner.__class__ = new
     for name in bound:
-        setattr(owner, name, MethodType(type(owner).forward, owner))
+        setattr(owner, name, MethodType(new.forward, owner))
 
 
 def _state(owner: object) -> dict[str, Any]:
     return {name: value for name, value in vars(owner).items() if name != "_compiled_call_impl"}  # as nn.Module does
 
 
+def _set_on_stock(kind: Any, attribute: str, value: Any) -> None:
+    if not (stock := _stock_of(kind)):
+        return type.__setattr__(kind, attribute, value)
+    name, ours, original = vars(kind)[_METHOD]
+    if attribute == name and value is ours:  # put back, as by a mock
+        type.__setattr__(kind, name, ours)
+        value = original
+    elif attribute == name and name in vars(kind):  # the new one may call ours, which then stands for the original
+        type.__delattr__(kind, name)
+    setattr(stock, attribute, value)
+
+
+@functools.cache
+def _stand_in(metaclass: type) -> type:
+    """By which `type(module)` acts as the stock class: it equals it, and what is set on it is set there."""
+    members = {
+        "__setattr__": _set_on_stock,
+        "__delattr__": lambda kind, attribute: type.__delattr__(_stock_of(kind) or kind, attribute),
+        "__eq__": lambda kind, other: kind is other or _stock_of(kind) is other is not None,
+        "__hash__": lambda kind: object.__hash__(_stock_of(kind) or kind),
+    }
+    return type(metaclass.__name__, (metaclass,), members)
+
+
 def new_subclass(stock: Any, name: str, fast: Callable[..., Any]) -> type:
     """Its method `name` is `fast` in eager inference, and otherwise that of `stock`."""
     original = getattr(stock, name)
 
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        current = getattr(stock, name)
+    def choose(self: Any) -> Callable[..., Any]:
+        if (current := getattr(stock, name)) is not original:
+            return current if name in vars(subclass) else original
         # torch.compile fuses the stock code itself, and autocast changes which dtypes that gives.
-        if is_compiling() or torch.is_grad_enabled() or current is not original or type(self) is not subclass:
-            return current(self, *args, **kwargs)
-        return (current if is_any_autocast_enabled() else fast)(self, *args, **kwargs)
+        if is_compiling() or torch.is_grad_enabled() or type(self) is not subclass:
+            return original
+        return original if is_any_autocast_enabled() or has_function_mode() else fast
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return choose(self)(self, *args, **kwargs)
+
+    # TorchScript reads the stock source, and looks its names up in this function's globals.
+    scope = getattr(inspect.unwrap(original), "__globals__", globals())
+    method = functools.wraps(original)(FunctionType(call.__code__, scope, closure=call.__closure__))
 
     def deepcopy(self: Any, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -81,6 +120,9 @@ def new_subclass(stock: Any, name: str, fast: Callable[..., Any]) -> type:
 
     members = {name: method, "__deepcopy__": deepcopy, "__reduce_ex__": reduce}
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
-    subclass: type = type(stock)(stock.__name__, (stock,), members | names)
-    _STOCK[subclass] = stock
+    metaclass: Any = type(stock)
+    subclass: type = _stand_in(metaclass)(stock.__name__, (stock,), members | names)
+    # Only now, since a base class's __init_subclass__ may have wrapped the method.
+    type.__setattr__(subclass, _METHOD, (name, vars(subclass)[name], original))
+    type.__setattr__(subclass, _STOCK, stock)
     return subclass

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from . import diffusers, fused, products, recognize, subclass, transformers
+from . import attention, diffusers, fused, products, recognize, subclass, transformers
 from .rewrite import Rewritten, Unreadable, rewrite
 from .rules import Match
 
 LIBRARIES = {"transformers": transformers, "diffusers": diffusers}
 # What a reader of the report would look for in it.
-_OF_INTEREST = re.compile(r"(Norm|NormGated|MLP|Attention|Processor\w*|Layer|Block|RotaryEmbedding)$")
+_OF_INTEREST = re.compile(r"(Norm|NormGated|MLP|Attention|Processor\w*|Layer|Block)$")
 
 
 class Left(Exception):
@@ -47,16 +47,13 @@ def _norm_class(stock: Any, forward: Callable[..., Any]) -> type:
 def _rewritten(library: str, method: Callable[..., Any]) -> Rewritten | None:
     """Code from elsewhere, such as a model's own on the Hub, is mostly derived from transformers."""
     ours = LIBRARIES.get(library, transformers)
-    found = rewrite(method, ours.RULES, {"ours": ours, "fused": fused, "products": products})
+    found = rewrite(method, ours.RULES, {"ours": ours, "fused": fused, "products": products, "attention": attention})
     return found if found and any(match.what != transformers.PRODUCTS for match in found.matches) else None
 
 
 @functools.cache
-def _rewritten_class(stock: Any, name: str, function: Callable[..., Any], library: str) -> type:
-    made = subclass.new_subclass(stock, name, function)
-    if library == "diffusers":
-        diffusers.register(stock, made)
-    return made
+def _rewritten_class(stock: Any, name: str, function: Callable[..., Any]) -> type:
+    return subclass.new_subclass(stock, name, function)
 
 
 def _unknown_operand(match: Match, module: nn.Module, method: Any) -> str | None:
@@ -92,7 +89,7 @@ def _choose(owner: Any, module: nn.Module) -> tuple[type, str] | None:
     if all(reasons := [why for what, why in unknown.items() if what != transformers.PRODUCTS]):
         raise Left(reasons[0])
     fusions = (what if why is None else f"not {what}, since {why}" for what, why in sorted(unknown.items()))
-    return _rewritten_class(stock, name, found.function, library_of(owner)), "; ".join(fusions)
+    return _rewritten_class(stock, name, found.function), "; ".join(fusions)
 
 
 def take_over(owner: Any, module: nn.Module) -> str | None:

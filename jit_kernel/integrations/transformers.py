@@ -1,32 +1,24 @@
-"""All that `patch` knows of transformers: the lines that it fuses, and how the library passes RoPE's angles."""
+"""All that `patch` knows of transformers: the lines that it fuses, and its RoPE functions."""
 
+import functools
+import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .. import reference
-from ..ops import rotary
-from . import angles, fused, recognize
+from ..ops import model_rope, rotary
+from ..ops.expect import FLOATS
+from . import fused, recognize
 from .rules import Rule
+from .trial import agree, random
 
 VERSIONS = ((5, 0), (6, 0))  # from, and up to
 PRODUCTS = "one-token products"  # no reason by themselves to take a module over
 
-_ANGLES = """
-    E = torch.cat((F, F), dim=-1)
-    C = E.cos() * FACTOR
-    S = E.sin() * FACTOR
-"""
-_OUR_ANGLES = """
-    E = torch.cat((F, F), dim=-1)
-    C, S = ours.cos_and_sin(E, FACTOR)
-"""
-_RETURN = "return C.to(dtype=DTYPE), S.to(dtype=DTYPE)"
-_RETURN_TABLE = "return ours.with_table(C, S, FACTOR, DTYPE)"
-_IN_CONTEXT = "with CONTEXT:\n    F = ANGLES"
-
+_ATTENTION_LOOKUPS = ("ALL_ATTENTION_FUNCTIONS.get_interface(NAME, DEFAULT)", "ALL_ATTENTION_FUNCTIONS[NAME]")
 _QKV = """
     Q = {q}
     K = {k}
@@ -73,8 +65,7 @@ RULES = [
         """,
     ),
     Rule("RoPE", "Q, K = ROPE(Q, K, C, S)", "Q, K = ours.rope(ROPE, Q, K, C, S)"),
-    Rule("RoPE table", f"{_ANGLES}    {_RETURN}", f"{_OUR_ANGLES}    {_RETURN_TABLE}"),
-    Rule("RoPE table", _IN_CONTEXT + _ANGLES + _RETURN, _IN_CONTEXT + _OUR_ANGLES + _RETURN_TABLE),
+    *(Rule("decode attention", lookup, f"attention.interface({lookup})") for lookup in _ATTENTION_LOOKUPS),
     Rule(
         "add + norm",
         """
@@ -91,55 +82,54 @@ RULES = [
 ]
 
 
-def cos_and_sin(turns: Tensor, factor: Any) -> tuple[Tensor, Tensor]:
-    cos, sin = turns.cos(), turns.sin()
-    return (cos, sin) if type(factor) is float and factor == 1 else (cos * factor, sin * factor)
-
-
-def with_table(cos: Tensor, sin: Tensor, factor: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The rotary module's result, whose second halves repeat the first, with our positions and table noted on it."""
-    if type(cos) is not Tensor or cos.dim() != 3 or isinstance(factor, Tensor):  # which could differ between the halves
-        return cos.to(dtype), sin.to(dtype)
-    batch, tokens, width = cos.shape
-    cos, sin = angles.copies(cos, sin, dtype)
-    table = torch.cat((cos, sin), -1).flatten(0, 1).narrow(1, width // 2, width)
-    positions = None if batch == 1 else torch.arange(batch * tokens, device=cos.device).view(batch, tokens)
-    return angles.noted(cos, sin, (positions, table))
-
-
 class _Rope(NamedTuple):
     is_neox: bool
-    takes_any_angles: bool  # it is `apply_rotary_emb`, also where the two halves differ
+    by_value: bool  # its angles have a column for each value that turns, and else one for each pair
+    columns: int  # that it reads
 
 
 def _find_rope(function: Callable[..., Any], head_dim: int, width: int) -> _Rope | None:
-    q, k = recognize.random(2, 3, 5, head_dim), recognize.random(2, 1, 5, head_dim)
-    cos, sin = recognize.random(2, 2, 5, width)
-    if function(*(each.bfloat16() for each in (q, k, cos, sin)))[0].dtype != torch.bfloat16:
+    kinds = [_Rope(is_neox, True, width) for is_neox in (True, False)]
+    kinds += [_Rope(is_neox, False, columns) for is_neox in (True, False) for columns in (width // 2, width)]
+    tensors = [random(2, 3, 5, head_dim), random(2, 1, 5, head_dim, seed=1), *random(2, 2, 5, width, seed=2)]
+    for dtype in FLOATS:
+        q, k, cos, sin = before = [each.to(dtype) for each in tensors]
+        got = function(*(given := [each.clone() for each in before]))
+        if not all(map(torch.equal, before, given)):
+            return None
+
+        def ours(x: Tensor, kind: _Rope, cos: Tensor = cos, sin: Tensor = sin) -> Tensor:
+            angles = cos[..., : kind.columns], sin[..., : kind.columns]
+            return (
+                model_rope.rotate(x.transpose(1, 2), *angles, kind.is_neox, kind.by_value).transpose(1, 2).to(x.dtype)
+            )
+
+        fitting = (kind for kind in kinds if kind.columns * (1 if kind.by_value else 2) <= head_dim)
+        kinds = [kind for kind in fitting if agree(got, (ours(q, kind), ours(k, kind)))]
+    return kinds[0] if kinds else None
+
+
+@functools.cache
+def _hub_wrapper(forward: Any) -> tuple[Any, ContextVar[Any] | None] | None:
+    """With the package `kernels`, a RoPE function is a module that calls it unless a kernel is switched on."""
+    if not (inspect.isfunction(forward) and forward.__globals__["__name__"].partition(".")[0] == "kernels"):
         return None
-    if width == head_dim:
-        wanted = tuple(reference.apply_rotary_emb(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k))
-        if recognize.agree(function(q.clone(), k.clone(), cos, sin), wanted):
-            return _Rope(True, True)
-    halves = cos[..., : width // 2], sin[..., : width // 2]
-    got = function(q.clone(), k.clone(), *(half.repeat(1, 1, 2) for half in halves))
-    table, positions = torch.cat(halves, -1).flatten(0, 1), torch.arange(10, device="cpu").view(2, 5)
-    for is_neox in (True, False):
-        wanted = q.clone(), k.clone()
-        reference.rotary_embedding(
-            positions, wanted[0].transpose(1, 2), wanted[1].transpose(1, 2), head_dim, table, is_neox
-        )
-        if recognize.agree(got, wanted):
-            return _Rope(is_neox, False)
-    return None
+    found = inspect.getclosurevars(forward)
+    switch = next((each for each in found.globals.values() if isinstance(each, ContextVar)), None)
+    return found.nonlocals.get("func"), switch
 
 
-def _rope_of(function: Callable[..., Any], head_dim: int, width: int) -> _Rope | None:
-    return recognize.remembered((_find_rope, function, head_dim, width), _find_rope, function, head_dim, width)
+def _rope_of(function: Any, head_dim: int, width: int) -> _Rope | None:
+    if isinstance(function, nn.Module):
+        wrapper = _hub_wrapper(type(function).forward) if fused.can_skip(function) else None
+        if not wrapper or (wrapper[1] and wrapper[1].get()):
+            return None
+        function = wrapper[0]
+    return recognize.of_function(_find_rope, function, head_dim, width)
 
 
 def knows_rope(function: Callable[..., Any]) -> bool:
-    return bool(_rope_of(function, 64, 64))
+    return bool(_rope_of(function, 64, 64) or _rope_of(function, 64, 32))
 
 
 def _try(norms: Any, heads_first: bool, function: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any) -> Any:
@@ -150,16 +140,17 @@ def _try(norms: Any, heads_first: bool, function: Callable[..., Any], q: Any, k:
         q, k = q.transpose(1, 2), k.transpose(1, 2)
     (_, tokens, _, head_dim), (_, rows, width) = q.shape, cos.shape
     fits = cos.dtype == q.dtype == k.dtype and rows == tokens == k.shape[1]
-    if not (fits and fused.can_skip(function) and (kind := _rope_of(function, head_dim, width))):
+    if not (fits and (kind := _rope_of(function, head_dim, width))):
         return None
-    table = angles.note_on(cos, sin) if fused.takes_heads(q, k) else None
-    if not (table or (norms is None and kind.takes_any_angles)):
-        return None
+    if kind.columns != width:
+        cos, sin = cos[..., : kind.columns], sin[..., : kind.columns]
     q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-    if table:
-        done = fused.try_qk_norm_rope(norms, q, k, *table, is_neox=kind.is_neox, q_out=q_out, k_out=k_out)
+    if fused.takes_heads(q, k):
+        done = fused.try_rope(norms, q, k, cos, sin, q_out, k_out, kind.is_neox, kind.by_value)
     else:
-        done = all(fused.attempt(rotary.apply_rotary_emb, x, cos, sin, out=out) for x, out in ((q, q_out), (k, k_out)))
+        pairs = (q, q_out), (k, k_out)
+        done = norms is None and kind == (True, True, head_dim)
+        done = done and all(fused.attempt(rotary.apply_rotary_emb, x, cos, sin, out=out) for x, out in pairs)
     return (q_out.transpose(1, 2), k_out.transpose(1, 2)) if done else None
 
 

@@ -110,7 +110,9 @@ def _text(path: Path, data: bytes) -> str:
 
 def read(path: Path) -> list[Spec]:
     """Each module once. A built-in kernel's spec has only its markers and architecture."""
-    lines = [(number, line) for number, line in enumerate(_text(path, path.read_bytes()).split("\n"), 1) if line.strip()]
+    lines = [
+        (number, line) for number, line in enumerate(_text(path, path.read_bytes()).split("\n"), 1) if line.strip()
+    ]
     _check_header(path, lines[0][1] if lines else "")
     specs = []
     for number, line in lines:

@@ -85,6 +85,17 @@ MUST_STATE_LAYERS = _names(
     liquid_codec_decoder liquid_codec_encoder mellum mimo_v2_flash ultrabert zaya"""
 )
 
+# Text models that rotate nothing, though a file may carry a rope_theta over from another model.
+NO_ROPE = _names(
+    """aimv2 albert align altclip bart bert bert-generation big_bird bigbird_pegasus biogpt blenderbot blenderbot-small
+    blip bloom bridgetower camembert chinese_clip clap clip clipseg cpmant ctrl data2vec-text deberta deberta-v2
+    distilbert electra ernie falcon_mamba flava git gpt-sw3 gpt2 gpt_bigcode gpt_neo groupvit inkling inkling2_loop
+    jamba kosmos_2 kosmos_2_5 led longformer longt5 m2m_100 mamba mamba2 marian mbart megatron-bert metaclip_2 mpnet mpt
+    mt5 musicgen musicgen_melody mvp nemotron_h nllb-moe openai-gpt opt owlv2 owlvit pegasus pix2struct plbart
+    prophetnet reformer rembert roberta roberta-prelayernorm roc_bert rwkv sam3_lite siglip siglip2 switch_transformers
+    t5 tipsv2 trocr umt5 videoprism whisper xclip xglm xlm xlm-roberta xlm-roberta-xl xlnet xlstm xmod zamba"""
+)
+
 # Their full-attention layers have no RoPE; for the second list, only if the model has a sliding window.
 NO_ROPE_IN_FULL_ATTENTION = _names("afmoe cohere2 cohere2_moe ergo flint kolibri1_1 llama4")
 NO_ROPE_BESIDE_SLIDING = _names("exaone4 exaone_moe kolibri1")

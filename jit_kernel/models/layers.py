@@ -19,6 +19,8 @@ _READ = re.compile(
 )
 # These say how values pair up, which is the caller's to give, or are about another part of the model.
 _BESIDE_THE_POINT = re.compile(r"interleave|traditional|neox|fusion|vision|audio|image|index|^ignore_keys")
+# transformers ignores these beside the layer types in rope_parameters.
+_BESIDE_LAYERS = ("rope_type", "type", "original_max_position_embeddings")
 
 Parameters = Mapping[str, Any]
 
@@ -41,12 +43,20 @@ def _refuse_what_we_cannot_read(config: ModelConfig) -> None:
     off_by_default = config.family == "granitemoehybrid" and not config.get("position_embedding_type")
     if off or off_by_default or not re.search("rope|rotary", kind):
         raise NoRope(f"this model has no RoPE: {off[0] if off else 'its position_embedding_type is not rope'}")
+    # A model with code of its own may reuse such a family's name, and then says that it rotates.
+    says_so = config.get("position_embedding_type", "position_embeddings_type") or config.section("attn_config").get(
+        "rope"
+    )
+    if config.family in families.NO_ROPE and not says_so:
+        raise NoRope(f"this model has no RoPE: the attention of model_type {config.family!r} rotates nothing")
     if reason := families.UNSUPPORTED.get(config.family):
         raise ValueError(f"model_type {config.family!r} is not supported, since {reason}")
     named_for_vision = re.search(r"vision(_model|_encoder)?$|^mlcd$|_vit_", config.text("model_type"))
     if named_for_vision or (config.get("patch_size") and not config.get("vocab_size")):
         raise ValueError("this is a vision model, whose RoPE is 2-D if it has one; see RopeConfig.from_axes")
     for name, value in config.layers[0].items():
+        if (config.family, name) == ("mimo_v2_flash", "swa_rope_theta"):
+            continue
         if value and _BEARS_ON_ROPE.search(str(name)) and not (_READ.fullmatch(name) or _BESIDE_THE_POINT.search(name)):
             raise ValueError(f"the model config has {name}, which may bear on RoPE and is not supported")
     scaled = config.get("rope_scaling_layers")
@@ -82,15 +92,21 @@ def by_layer_type(config: ModelConfig) -> dict[str | None, Parameters | None]:
             f"RoPE scaling stands beside {config.path}, where the language model does not see it; move it inside"
         )
     if nested := next(filter(_is_by_layer, (old, new)), None):
-        layers = {
-            name: _typed(Fields(nested).section(name)) or None for name in nested if name not in ("rope_type", "type")
-        }
+        layers = {name: _typed(Fields(nested).section(name)) or None for name in nested if name not in _BESIDE_LAYERS}
         if old and old is not nested:
             if family not in families.SCALE_FULL_ATTENTION_ONLY:
                 raise ValueError("rope_parameters differ by layer type, so put rope_scaling's values into those")
             layers["full_attention"] = {**(layers.get("full_attention") or {}), **_typed(old)}
         return {name: parameters for name, parameters in layers.items()}
     flat = {**_typed(new), **_typed(old)}
+    if family == "mimo_v2_flash" and config.get("swa_rope_theta") and not _flat_scaling(config):
+        if config.get("swa_head_dim") not in (None, config.get("head_dim")):
+            raise ValueError("a swa_head_dim that differs from head_dim is not supported")
+        share = {"partial_rotary_factor": config.number("partial_rotary_factor", default=0.334)}
+        return {
+            "full_attention": {"rope_theta": config.number("rope_theta", default=5e6), **share, **flat},
+            "sliding_attention": {"rope_theta": config.number("swa_rope_theta"), **share},
+        }
     if family in families.MUST_STATE_LAYERS:
         raise ValueError(f"the RoPE of model_type {family!r} differs by layer type, so rope_parameters must state each")
     if family in families.MUST_STATE_SCALING and not flat:

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import expect, steps
 
 GROUP_SIZES = (32, 64, 128)
-_LAYOUTS = ("row", "column", "ue8m0")
+_LAYOUTS = ("row", "column", "column_packed", "ue8m0")
 
 
 def _columns(width: int, group_size: int | None, dtype: torch.dtype) -> int:
@@ -26,14 +26,16 @@ def scales_for(op: str, out: Any, scale: Any, scale_out: Any, group_size: Any, l
     if scale is not None or not (isinstance(out, Tensor) and out.dim()):
         return scale, scale_out
     if scale_out is None:
-        dtype = torch.int32 if layout == "ue8m0" else torch.float32
+        dtype, shape = torch.int32 if layout == "ue8m0" else torch.float32, out.shape
         # The op's check refuses any other group size.
-        columns = _columns(out.shape[-1], group_size if group_size in GROUP_SIZES else None, dtype)
+        columns = _columns(shape[-1], group_size if group_size in GROUP_SIZES else None, dtype)
         if layout == "row":
-            scale_out = out.new_empty((*out.shape[:-1], columns), dtype=dtype)
-        else:
-            rows = math.prod(out.shape[:-1])
-            scale_out = out.new_empty_strided((rows, columns), (1, (rows + 3) // 4 * 4), dtype=dtype)
+            scale_out = out.new_empty((*shape[:-1], columns), dtype=dtype)
+            return scale_out, scale_out
+        rows = shape[0] if len(shape) == 2 else math.prod(shape[:-1])
+        stride = rows if layout == "column_packed" else (rows + 3) // 4 * 4
+        scale_out = out.new_empty_strided((rows, columns), (1, stride), dtype=dtype)
+        return scale_out, scale_out if len(shape) == 2 else scale_out.view(*shape[:-1], columns)
     flattened = out.dim() != 2 and isinstance(scale_out, Tensor) and scale_out.dim() == 2
     if flattened and scale_out.shape[0] == math.prod(out.shape[:-1]):
         return scale_out, scale_out.view(*out.shape[:-1], scale_out.shape[1])

@@ -113,8 +113,7 @@ class Op:
             registered(*args)
 
         self.routes: Routes = {False: self._call_in_python, True: traced}
-        if not name.startswith("_"):  # else it is for this package's own use
-            OPS[name] = self
+        (PRIVATE_OPS if name.startswith("_") else OPS)[name] = self
 
     def is_written(self, args: Sequence[Any]) -> list[bool]:
         """For each argument of a call."""
@@ -186,7 +185,8 @@ class Op:
                 written += [value] * is_written[index]
         launcher = self.kernel.launcher(arguments.launcher, len(vars(arguments)), device, arguments.variant())
         # While debugging nothing is remembered, so that every call comes here and is logged.
-        dims = None if debug else token_dims(values, is_written, self._variant_of)
+        any_stride = [name in arguments.any_stride for name in self.parameters]
+        dims = None if debug else token_dims(values, is_written, any_stride, self._variant_of)
         torch_internals.announce_writes(written)
         (self._accept or self._bind())(launcher, dims, *values)
         increment_version(written)
@@ -227,6 +227,7 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+PRIVATE_OPS: dict[str, Op] = {}  # for this package's own use
 
 
 def declare(schema: str, arguments: type[Arguments], **options: Any) -> Routes:

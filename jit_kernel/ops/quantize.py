@@ -71,7 +71,7 @@ def quantize_fp8(
     """`input / scale` as saturated float8_e4m3fn. Returns that and the scale.
 
     `scale` is one float32 value. If None, each row, or each `group_size` values of it, gets `max(|values|) / 448`.
-    `scale_layout` is "row", "column" or "ue8m0", and matters only where no `scale_out` is given.
+    `scale_layout` is "row", "column", "column_packed" or "ue8m0", and matters only where no `scale_out` is given.
     """
     out = outputs.like(input, expect.FLOAT8) if out is None else out
     scales, scale_out = float8.scales_for("quantize_fp8", out, scale, scale_out, group_size, scale_layout)

@@ -17,6 +17,7 @@ from torch.nn.modules import linear as torch_linear
 from torch.nn.modules import module as torch_module
 from torch.utils import _python_dispatch as python_dispatch
 from torch.utils import _pytree as pytree
+from torch.utils._device import DeviceContext
 
 log = logging.getLogger("jit_kernel")
 
@@ -172,9 +173,27 @@ def has_stock_linear() -> bool:
     return getattr(torch_linear.Linear.forward, "__globals__", None) is torch_linear.__dict__
 
 
-def overrides_linear(x: Tensor) -> bool:
-    """Whether a library has replaced `F.linear`, or a function mode would see its call."""
-    return torch_linear.F.linear is not torch._C._nn.linear or torch._C._has_torch_function_unary(x)
+def overrides_linear() -> bool:
+    """Whether a library has replaced `F.linear`."""
+    return torch_linear.F.linear is not torch._C._nn.linear
+
+
+def has_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` is on in this thread, other than that of a default device."""
+    return bool(torch._C._len_torch_function_stack()) and not all(
+        type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
+    )
+
+
+stock_attention = torch._C._nn.scaled_dot_product_attention
+
+
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    return torch._scaled_dot_product_flash_attention(query, key, value, scale=scale)[0]
+
+
+def efficient_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
+    return torch._scaled_dot_product_efficient_attention(query, key, value, bias, False, scale=scale)[0]
 
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled

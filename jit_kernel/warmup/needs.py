@@ -9,7 +9,18 @@ from ..jit.template import Template, Variant
 from ..models import families, layers
 from ..models.config import ModelConfig, head_dim
 from ..models.rope import RopeConfig
-from ..ops import activation, copy, fused_qk_norm_rope, matvec, mla, norm_kernel, qk_norm_rope, quantize, rotary
+from ..ops import (
+    activation,
+    copy,
+    fused_qk_norm_rope,
+    matvec,
+    mla,
+    model_rope,
+    norm_kernel,
+    qk_norm_rope,
+    quantize,
+    rotary,
+)
 from ..ops.expect import FLOAT8, FLOATS, HALVES, either
 from ..ops.heads import HEAD_DIMS
 
@@ -68,8 +79,7 @@ def _rope_needs(config: ModelConfig, size: int, scalars: dict[str, float] | None
             for cache in (None, dtype, FLOAT8)
             for chosen in ({}, options)
         ]
-        for_patch = qk_norm_rope.variant(size, is_neox, dtype, None, extended=True)
-        needs.append((qk_norm_rope.KERNEL, for_patch))
+        needs.append((model_rope.KERNEL, model_rope.variant(size, is_neox, dtype)))  # for patch
         if scalars and family not in families.NO_QK_NORM + families.OFFSET_NORM_WEIGHT:
             yarn = scalars["factor"] != 1
             needs.append((fused_qk_norm_rope.KERNEL, fused_qk_norm_rope.variant(size, is_neox, dtype, yarn)))

@@ -228,7 +228,8 @@ def test_after_a_transient_failure_nothing_is_stored(scripted, error):
 def test_with_no_compile_and_no_result_the_first_config_that_was_prewarmed_serves(scripted, monkeypatch):
     monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
     missing = [jk.CacheError("not in the cache", transient=True)]
-    assert failing({1: missing * 9})(x := torch.ones(1)) == 10 and x == 2
+    x = torch.ones(1)
+    assert failing({1: missing * 9})(x) == 10 and x == 2
     script_the_gpu(monkeypatch, capturing=True)
     with pytest.raises(jk.CacheError):  # the graph holds its write already
         failing({1: missing * 9})(x)

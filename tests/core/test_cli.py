@@ -77,6 +77,7 @@ def test_prewarm_for_a_model(run, tmp_path):
         "activation function=silu",
         "fused_qk_norm_rope head_dim=128 interleave=0 yarn=0",
         "matvec",
+        "model_rope",
         *(
             f"qk_norm_rope head_dim=128 interleave=0 kv_cache={kind} stages={stages}"
             for kind, stages in (("fp8", "basic"), ("none", "basic"), ("none", "extended"), ("same", "basic"))

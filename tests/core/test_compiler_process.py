@@ -116,7 +116,9 @@ def test_an_idle_process_that_was_killed_is_replaced(cache):
 
 def test_a_forked_child_starts_its_own(cache):
     build(QUICK % 1)
-    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(len(nvrtc._workers) + (not build(QUICK % 2))))
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(len(nvrtc._workers) + (not build(QUICK % 2)))
+    )
     child.start(), child.join(50)
     assert child.exitcode == 0 and build(QUICK % 3)
 
@@ -126,7 +128,11 @@ def test_too_little_address_space_is_a_transient_error(cache, monkeypatch):
         resource.setrlimit(resource.RLIMIT_AS, (60 << 20, resource.RLIM_INFINITY))
 
     with monkeypatch.context() as patch, pytest.raises(jk.JitKernelError) as caught:
-        patch.setattr(subprocess, "Popen", lambda *args, start=subprocess.Popen, **kwargs: start(*args, **kwargs, preexec_fn=limit))
+        patch.setattr(
+            subprocess,
+            "Popen",
+            lambda *args, start=subprocess.Popen, **kwargs: start(*args, **kwargs, preexec_fn=limit),
+        )
         build(QUICK % 1)
     assert caught.value.transient and build(QUICK % 1) and only_entry()
 

@@ -8,6 +8,7 @@ import json
 import re
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -181,3 +182,38 @@ def test_frequencies_that_depend_on_the_length(model_type, scaling, length):
     if length is None:
         with pytest.raises(ValueError, match="give max_position=5000 to from_hf"):
             ours.cos_sin_cache(5000)
+
+
+def test_a_language_model_that_rotates_nothing_is_refused_whatever_its_file_says():
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as language_models
+
+    refused = 0
+    for model_type in language_models:
+        folder = Path(inspect.getfile(transformers.CONFIG_MAPPING[model_type])).parent
+        source = "".join(file.read_text() for file in folder.glob("modeling_*.py"))
+        is_whole = source and not getattr(transformers.CONFIG_MAPPING[model_type], "sub_configs", None)
+        if model_type == "nemotron_h" or (is_whole and not re.search(r"rotary|rope(?!r)", source, re.IGNORECASE)):
+            with pytest.raises(ValueError, match="has no RoPE"):
+                RopeConfig.from_hf({"model_type": model_type, **SPARSE["base"]})
+            refused += 1
+    assert refused > 40
+
+
+LAYERS = {
+    "full_attention": {**YARN, "rope_theta": 5e5},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "values"),
+    [
+        ("laguna", {"rope_parameters": {**LAYERS, "original_max_position_embeddings": 512}}),
+        ("mimo_v2_flash", {"rope_theta": 5e6, "swa_rope_theta": 1e4, "partial_rotary_factor": 0.334}),
+    ],
+)
+def test_layer_types_in_the_spelling_of_their_published_files(model_type, values):
+    values = {**SIZES, **values, "num_hidden_layers": 2, "layer_types": list(LAYERS)}
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    assert list(verdicts(made(model_type, **values), [{"model_type": model_type, **values}])) == ["right"] * 2

@@ -316,7 +316,7 @@ def test_what_models_need():
     assert {size for _, size in needs(GEMMA4 | SIZES | {"dtype": "bfloat16"}, "head_dim")} == {256, 512}
     gemma = {"model_type": "gemma3", "dtype": "bfloat16", "text_config": GEMMA3}
     assert ModelConfig(gemma).family == "gemma3"
-    assert needs(gemma, "head_dim") == {("qk_norm_rope", 256)} and needs(gemma, "function") == {
+    assert needs(gemma, "head_dim") == {("qk_norm_rope", 256), ("model_rope", 256)} and needs(gemma, "function") == {
         ("activation", "gelu_tanh")
     }
     assert needs(CONFIGS["yarn"], "yarn") == {("fused_qk_norm_rope", True)}

@@ -1,7 +1,10 @@
 """Processes as servers really run them: other users, ignored signals, few descriptors, no Python on disk."""
 
+import ctypes
 import errno
 import os
+import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +18,8 @@ import jit_kernel as jk
 from jit_kernel import settings
 from jit_kernel.cli import main
 from jit_kernel.jit import dynlib
+from jit_kernel.jit.build import toolchain
+from jit_kernel.jit.build.spec import INCLUDE_DIR
 from jit_kernel.jit.cache.entry import digest
 
 from .support import Project, in_processes, is_running, only_entry, python, wait_for
@@ -51,28 +56,45 @@ def test_a_user_with_no_home(project, monkeypatch, tmp_path, cache, chosen):
 
 @pytest.fixture
 def volume(monkeypatch):
-    """A folder that other users can reach, unlike pytest's own."""
+    """A folder that other users can reach, unlike pytest's own and perhaps the clone. It has a copy of the package."""
     if os.geteuid():
         pytest.skip("needs root, to act as other users")
     with tempfile.TemporaryDirectory() as folder:
-        os.chmod(folder, 0o755)
+        for part in ("jit_kernel", "include"):
+            shutil.copytree(INCLUDE_DIR.parent / part, f"{folder}/{part}")
+        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
         monkeypatch.setenv("JIT_KERNEL_CACHE_DIR", f"{folder}/cache")
         monkeypatch.delenv("JIT_KERNEL_READONLY_CACHE_DIRS", raising=False)
         yield Path(folder)
 
 
-def as_user(uid, umask, function, *args):
-    """Only the file system sees the new user: the interpreter and its packages may be where root alone can go."""
-    import csv  # noqa: F401
-    import ctypes
+def _become(uid, umask):
+    """Only the file system sees the new user, and only once all is found that may lie where root alone can go."""
+    import filelock
+    from tvm_ffi import libinfo
 
-    import filelock  # noqa: F401
-
+    for owner, name in (
+        (libinfo, "find_include_path"),
+        (libinfo, "find_dlpack_include_path"),
+        (toolchain, "find_ninja"),
+    ):
+        setattr(owner, name, lambda found=getattr(owner, name)(): found)  # noqa: B008
+    filelock.FileLock, toolchain._nvrtcs(), main(["cache", "info"])  # for what they import
     os.umask(umask)
     os.setgroups([])
     libc = ctypes.CDLL(None)
     libc.setfsgid(5000), libc.setfsuid(uid)
-    return function(*args)
+
+
+def as_user(volume, uid, umask, function, *args):
+    code = """if True:
+        import pickle, sys
+        from tests.core.test_surroundings import _become
+        uid, umask, function, args = pickle.loads(bytes.fromhex(sys.argv[1]))
+        _become(uid, umask)
+        print(pickle.dumps(function(*args)).hex())"""
+    printed = python(code, pickle.dumps((uid, umask, function, args)).hex(), cwd=volume)
+    return pickle.loads(bytes.fromhex(printed.splitlines()[-1]))
 
 
 def refusals(project, folder):
@@ -87,6 +109,7 @@ def refusals(project, folder):
 
 def test_a_cache_that_only_its_builder_may_read(volume):
     project = Project(volume / "project")
+    subprocess.run(["chmod", "-R", "a+rX", project.folder], check=True)
     (volume / "out").mkdir()
     os.chown(volume / "out", 5001, 5000)
     before = os.umask(0o077)
@@ -94,19 +117,20 @@ def test_a_cache_that_only_its_builder_may_read(volume):
         project.load(), jk.prewarm("upload", arch=90)
     finally:
         os.umask(before)
-    [(error, printed, statuses)] = in_processes(as_user, [(5001, 0o022, refusals, project, volume / "out")])
+    error, printed, statuses = as_user(volume, 5001, 0o022, refusals, project, volume / "out")
     assert "permission is denied" in error and printed.count("permission is denied") == 2 and statuses == [1, 0]
 
 
 def test_two_users_of_a_group_share_a_volume(volume):
     project = Project(volume / "project")
+    subprocess.run(["chmod", "-R", "a+rX", project.folder], check=True)
     (volume / "cache").mkdir()
     os.chown(volume / "cache", 0, 5000)
     (volume / "cache").chmod(0o2775)
     for uid, marker in ((5001, "first"), (5002, "second"), (5002, "first")):
-        assert in_processes(as_user, [(uid, 0o002, Project.answer, project, marker)]) == [42]
+        assert as_user(volume, uid, 0o002, Project.answer, project, marker) == 42
     assert {entry.stat().st_uid for entry in (volume / "cache").glob("*/entries/*")} == {5001, 5002}
-    assert in_processes(as_user, [(5002, 0o002, main, ["cache", "clear"])]) == [0]
+    assert as_user(volume, 5002, 0o002, main, ["cache", "clear"]) == 0
     assert not list((volume / "cache").glob("*/entries/*"))
 
 

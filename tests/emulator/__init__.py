@@ -19,9 +19,8 @@ from jit_kernel.jit.build.spec import INCLUDE_DIR, PRELUDE, SIGNATURE
 from jit_kernel.jit.build.workspace import Workspace
 from jit_kernel.jit.template import KERNELS
 from jit_kernel.once import cache_once
-from jit_kernel.ops import matvec
 from jit_kernel.ops.builtin_kernel import BuiltinKernel
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.op import OPS, PRIVATE_OPS
 from jit_kernel.runtime import gpu
 
 HERE = Path(__file__).parent
@@ -123,7 +122,7 @@ def activate(patch, memory_kilohertz=H100_KILOHERTZ):
     patch.setattr(gpu, "device_arch", lambda device=None: ARCH)
     # What probes, ops and launchers learn here must not mix with what they know outside the emulation.
     patch.setattr(probes, "gpu", SimpleNamespace(available=lambda: True, device_index=lambda: ARCH))
-    for op in (*OPS.values(), matvec.OP):
+    for op in (*OPS.values(), *PRIVATE_OPS.values()):
         patch.setitem(op.routes, False, op.routes[False])
         patch.setattr(op, "_run", op._run)
         patch.setattr(op, "_accept", None)

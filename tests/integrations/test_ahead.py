@@ -1,5 +1,8 @@
 """`patch` compiles the kernels that the first call needs."""
 
+import queue
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -7,7 +10,7 @@ import jit_kernel as jk
 from jit_kernel.once import is_cancelled
 from jit_kernel.ops.builtin_kernel import BuiltinKernel
 from jit_kernel.runtime import gpu
-from jit_kernel.warmup import prewarm
+from jit_kernel.warmup import jobs, prewarm
 from tools.bench.model_shapes import DIFFUSION_MODELS, cast, diffusion_model
 
 pytest.importorskip("transformers", reason="needs transformers")
@@ -61,11 +64,12 @@ def test_ctrl_c_stops_the_builds(emulated, monkeypatch):
         wait_for(is_cancelled)
         stopped.append(spec)
 
-    def interrupted(builds):
-        wait_for(lambda: started)
-        raise KeyboardInterrupt
+    class Interrupted(queue.SimpleQueue):
+        def get(self):
+            wait_for(lambda: started)
+            raise KeyboardInterrupt
 
-    monkeypatch.setattr(prewarm, "wait", interrupted)
+    monkeypatch.setattr(jobs, "queue", SimpleNamespace(SimpleQueue=Interrupted))
     monkeypatch.setattr(prewarm, "resolve", build)
     with pytest.raises(KeyboardInterrupt):
         jk.patch(tiny.language_model())

@@ -11,8 +11,8 @@ transformers = pytest.importorskip("transformers", reason="needs transformers")
 
 from .tiny import assert_close, error, language_model, pair, tokens  # noqa: E402
 
-_FULL = {"qk_norm_rope", "fused_add_rmsnorm", "rmsnorm", "silu_and_mul"}
-_GEMMA = {"qk_norm_rope", "gemma_fused_add_rmsnorm", "gemma_rmsnorm", "gelu_tanh_and_mul"}
+_FULL = {"model_rope", "fused_add_rmsnorm", "rmsnorm", "silu_and_mul"}
+_GEMMA = {"model_rope", "gemma_fused_add_rmsnorm", "gemma_rmsnorm", "gelu_tanh_and_mul"}
 # The ops that must run in float16, so that no architecture passes by being left alone.
 ARCHITECTURES = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "phi3", "seed_oss", "ministral3"], _FULL),
@@ -30,9 +30,9 @@ ARCHITECTURES = {
     "gpt_oss": {"fused_add_rmsnorm"},
     "deepseek_v3": {"fused_add_rmsnorm", "silu_and_mul"},
     "qwen3_next": {"gated_rmsnorm", "gemma_fused_add_rmsnorm"},
-    "starcoder2": {"fused_add_layernorm", "qk_norm_rope"},
-    "nemotron": {"qk_norm_rope"},  # a LayerNorm with 1 + weight
-    **dict.fromkeys(["gpt_neox", "falcon"], frozenset({"layernorm", "qk_norm_rope"})),
+    "starcoder2": {"fused_add_layernorm", "model_rope"},
+    "nemotron": {"model_rope"},  # a LayerNorm with 1 + weight
+    **dict.fromkeys(["gpt_neox", "falcon"], frozenset({"layernorm", "model_rope"})),
     **dict.fromkeys(["phi", "stablelm", "persimmon"], frozenset({"layernorm", "apply_rotary_emb"})),
     **dict.fromkeys(["gpt2", "opt", "bloom"], frozenset({"layernorm"})),
     "mamba": {"rmsnorm"},
@@ -67,7 +67,7 @@ def test_the_full_fusion_on_kernels(name, kernel_device, calls):
         calls.clear()
         assert_close(patched(tokens().to(kernel_device)).logits, stock(tokens().to(kernel_device)).logits)
     lone_norms = 3 + 4 * (name == "gemma3_text")  # none of them is a QK norm, or the one after the add
-    assert calls["qk_norm_rope"] == 2 and calls["rmsnorm"] + calls["gemma_rmsnorm"] == lone_norms
+    assert calls["model_rope"] == 2 and calls["rmsnorm"] + calls["gemma_rmsnorm"] == lone_norms
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_scaled_ropes_at_any_length(rope, calls):
     stock, patched = pair(language_model("llama", rope_parameters={"rope_theta": 1e4, **rope}))
     for length in (5, 200, 7):  # past max_position_embeddings, and back
         assert_close(patched(tokens(1, length)).logits, stock(tokens(1, length)).logits)
-    assert calls["qk_norm_rope"] == 6
+    assert calls["model_rope"] == 6
 
 
 def test_an_encoder_decoder_and_a_vision_model(calls):

@@ -15,9 +15,9 @@ from .tiny import assert_close, error, pair, shaken  # noqa: E402
 
 every_model = pytest.mark.parametrize("name", DIFFUSION_MODELS)
 CALLS = {  # in two blocks of each kind, and the head
-    "Flux": {"qk_norm_rope": 6, "fused_add_layernorm": 4, "layernorm": 7, "gelu_tanh_and_mul": 2},
-    "Qwen-Image": {"qk_norm_rope": 4, "fused_add_layernorm": 4, "layernorm": 5, "rmsnorm": 1},
-    "Wan": {"qk_norm_rope": 2, "fused_add_layernorm": 4, "layernorm": 3, "rmsnorm": 4},
+    "Flux": {"model_rope": 6, "fused_add_layernorm": 4, "layernorm": 7, "gelu_tanh_and_mul": 2},
+    "Qwen-Image": {"model_rope": 4, "fused_add_layernorm": 4, "layernorm": 5, "rmsnorm": 1},
+    "Wan": {"model_rope": 2, "fused_add_layernorm": 4, "layernorm": 3, "rmsnorm": 4},
 }
 
 
@@ -105,9 +105,11 @@ def test_pickles_compiles_and_unpatches(name, calls):
 def test_flux_with_two_angles_for_a_pair(calls):
     *both, arguments = models("Flux")
     for model in both:
-        model.pos_embed.register_forward_hook(lambda module, args, angles: angles[1][:, 1::2].neg_().sum() and None)
+        model.pos_embed.register_forward_hook(
+            lambda module, args, angles: angles[1].data[:, 1::2].neg_().sum() and None
+        )
     assert_alike(*both, arguments)
-    assert not calls["qk_norm_rope"]
+    assert calls["model_rope"]
 
 
 def test_qwen_image_with_a_text_mask_and_two_modulations():
@@ -176,4 +178,4 @@ def test_a_pipeline(calls):
     wanted = picture()
     assert "transformer.transformer_blocks.0.attn.processor" in jk.patch(pipeline).replaced
     assert_close(picture(), wanted)
-    assert calls["qk_norm_rope"] == 12
+    assert calls["model_rope"] == 12

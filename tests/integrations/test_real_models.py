@@ -24,7 +24,7 @@ def test_smollm2_generates_the_same_text(smol, real_device, calls):
     wanted = model.generate(**prompts.to(real_device), max_new_tokens=6, do_sample=False)
     assert not jk.patch(model).left
     assert torch.equal(model.generate(**prompts, max_new_tokens=6, do_sample=False), wanted)
-    assert "Paris" in tokenizer.decode(wanted[0]) and calls["qk_norm_rope"] == calls["fused_add_rmsnorm"] == 6 * 30
+    assert "Paris" in tokenizer.decode(wanted[0]) and calls["model_rope"] == calls["fused_add_rmsnorm"] == 6 * 30
 
 
 def test_the_example(smol):
@@ -67,7 +67,7 @@ def test_a_language_model_is_as_close_to_float32_as_the_stock_one(name, real_dev
         return prefill.logits, model(ids[:, -1:], **cache).logits
 
     assert_as_close_as_stock(exact, prefill_and_decode, record_property)
-    assert calls["qk_norm_rope"] == 4
+    assert calls["model_rope"] == 4
 
 
 @pytest.mark.gpu
@@ -77,4 +77,4 @@ def test_a_diffusion_model_is_as_close_to_float32_as_the_stock_one(name, record_
     pytest.importorskip("diffusers", reason="needs diffusers")
     exact, arguments = diffusion_model(name, device="cuda")
     assert_as_close_as_stock(exact, lambda model, dtype: model(**arguments(dtype)), record_property)
-    assert calls["qk_norm_rope"]
+    assert calls["model_rope"]

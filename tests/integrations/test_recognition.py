@@ -34,13 +34,21 @@ LOOKALIKES = {
     "channels first in a picture": lambda m, x, y: (y if x.dim() < 4 else -y).to(x.dtype) * m.weight,
     "a slightly other scale": lambda m, x, y: (y * 1.0001).to(x.dtype) * m.weight,
     "keeps a record": lambda m, x, y: setattr(m, "peak", x.abs().max().item()) or y.to(x.dtype) * m.weight,
+    "another way for long inputs": lambda m, x, y: (y if x.shape[0] < 999 else -y).to(x.dtype) * m.weight,
+    "another way on a GPU": lambda m, x, y: (y if x.device.type == "cpu" else -y).to(x.dtype) * m.weight,
+    "another way in float16": lambda m, x, y: (-y if x.dtype == torch.float16 else y).to(x.dtype) * m.weight,
+    "another way for huge values": lambda m, x, y: (y if float(x.sum()) < 1e20 else -y).to(x.dtype) * m.weight,
+    "a clamp that no trial reaches": lambda m, x, y: y.clamp(max=100).to(x.dtype) * m.weight,
+    "asks torch's state": lambda m, x, y: (-y if torch.is_anomaly_enabled() else y).to(x.dtype) * m.weight,
+    "prints": lambda m, x, y: print() or y.to(x.dtype) * m.weight,
     "fails": lambda m, x, y: 1 / 0,
 }
 
 
 @pytest.mark.parametrize("finish", LOOKALIKES.values(), ids=LOOKALIKES)
 def test_a_lookalike_norm_is_left(finish):
-    assert jk.patch(Norm()).replaced == {"": "rmsnorm"}
+    for plain in (None, lambda m, x, y: y.to(x.dtype) * m.weight):
+        assert jk.patch(Norm(plain)).replaced == {"": "rmsnorm"}
     assert jk.patch(Norm(finish)).left == {"": "it computes no norm that we have"}
 
 
@@ -50,6 +58,36 @@ def test_a_norm_that_changes_its_ways_later(calls):
     norm.finish = lambda m, x, y: -y * m.weight
     torch.testing.assert_close(norm(x), -before)
     assert calls["rmsnorm"] == 1
+
+
+OFFSET, OFFSETS, OFFSET_TENSOR = 0.0, {"value": 0.0}, torch.zeros(())
+
+
+def offset():
+    return OFFSET
+
+
+class Settings:
+    offset = 0.0
+
+
+@pytest.mark.parametrize("source", ["closure", "global", "helper", "dict", "tensor", "class"])
+def test_a_value_from_elsewhere_that_is_zero_at_first(source, monkeypatch):
+    held = 0.0
+    finish = {
+        "closure": lambda m, x, y: y.to(x.dtype) * m.weight + held,
+        "global": lambda m, x, y: y.to(x.dtype) * m.weight + OFFSET,
+        "helper": lambda m, x, y: y.to(x.dtype) * m.weight + offset(),
+        "dict": lambda m, x, y: y.to(x.dtype) * m.weight + OFFSETS["value"],
+        "tensor": lambda m, x, y: y.to(x.dtype) * m.weight + OFFSET_TENSOR,
+        "class": lambda m, x, y: y.to(x.dtype) * m.weight + Settings.offset,
+    }[source]
+    jk.patch(norm := Norm())
+    norm.finish, x = finish, torch.randn(3, 16)
+    before, held = norm(x), 1.0
+    monkeypatch.setitem(globals(), "OFFSET", 1.0), monkeypatch.setitem(OFFSETS, "value", 1.0)
+    monkeypatch.setattr(OFFSET_TENSOR, "data", torch.ones(())), monkeypatch.setattr(Settings, "offset", 1.0)
+    torch.testing.assert_close(norm(x), before + 1)
 
 
 class Scaled(nn.Module):

@@ -58,11 +58,15 @@ class Attention(SimpleNamespace):
     head_dim, q_size, kv_size = 64, 256, 128
 
 
+class Pool(SimpleNamespace):
+    kv_cache_layout, is_quantized_kv_cache = "nhd", False
+
+
 @pytest.fixture
 def plugin(monkeypatch):
     """Our module, with `plugin.server` as SGLang's state."""
     server = SimpleNamespace(
-        enable_deterministic_inference=False, rl_on_policy_target=None, sp_active=False, stores=True
+        enable_deterministic_inference=False, rl_on_policy_target=None, sp_active=False, stores=True, pool=Pool()
     )
     modules = {
         "": {"__version__": "1.0.1"},
@@ -73,6 +77,7 @@ def plugin(monkeypatch):
         },
         ".srt.plugins.hook_registry": {"HookRegistry": mock.Mock(), "HookType": mock.Mock()},
         ".srt.models.qwen3": {"Qwen3Attention": Attention, "Qwen3DecoderLayer": SimpleNamespace},
+        ".srt.mem_cache.memory_pool": {"MHATokenToKVPool": Pool},
         ".srt.layers.activation": {"SiluAndMul": nn.SiLU},
         ".srt.layers.layernorm": {"RMSNorm": Norm, "_fp8_static_input_scale": lambda linear: linear.input_scale},
         ".srt.layers.linear": dict.fromkeys(
@@ -91,6 +96,7 @@ def plugin(monkeypatch):
         },
         ".srt.layers.attention": {
             "fused_set_kv_buffer": SimpleNamespace(
+                get_token_to_kv_pool=lambda: server.pool,
                 enable_fused_set_kv_buffer=lambda batch: server.stores,
                 create_fused_set_kv_buffer_arg=lambda v, layer, batch: layer,
             )
@@ -178,6 +184,15 @@ def test_attention_stores_all_but_the_padding_slot(plugin, kernel_device, stores
     assert layer.attn.call_args.kwargs == {"save_kv_cache": not stores}
     for cache, heads in ((layer.attn.k_buffer, k), (layer.attn.v_buffer, v)):
         assert identical(cache[[5, 1]], heads[[0, 2]]) == stores and not cache[[0, 2, 3, 4]].any()
+
+
+@pytest.mark.parametrize(
+    "pool", [type("Sharded", (Pool,), {})(), Pool(kv_cache_layout="hnd"), Pool(is_quantized_kv_cache=True)]
+)
+def test_the_store_into_a_pool_that_we_do_not_know_is_left(plugin, kernel_device, pool):
+    plugin.server.pool, layer, slots = pool, attention_layer(kernel_device), torch.arange(4, device=kernel_device)
+    assert plugin._attention(original, layer, slots, None, SimpleNamespace(out_cache_loc=slots)) == "done"
+    assert layer.attn.call_args.kwargs == {"save_kv_cache": True} and not layer.attn.k_buffer.any()
 
 
 @pytest.mark.parametrize("method", [None, Fp8(w8a8_block_fp8_linear="triton")])

@@ -6,6 +6,7 @@ import io
 import logging
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -62,6 +63,13 @@ def angles_edited_in_place(model):
         kwargs["position_embeddings"][1][..., 32:].neg_()
 
     model.model.layers[1].register_forward_pre_hook(edit, with_kwargs=True)
+
+
+def angles_edited_through_data(model):
+    def edit(module, args, output):
+        output[0].data.mul_(0.5), output[1].data[..., :9].neg_()
+
+    model.model.rotary_emb.register_forward_hook(edit)
 
 
 def new_weights(model):
@@ -145,7 +153,7 @@ CHANGES = {
         for change in (
             lora, merged_lora, pre_hooks, one_half_of_the_angles, angles_edited_in_place, new_weights, new_parameters,
             other_modules, other_eps, replaced_forward, parametrized, float32_final_norm, quantised,
-            another_call_method, shallow_copy_of_a_layer, to_float32, to_bfloat16,
+            angles_edited_through_data, another_call_method, shallow_copy_of_a_layer, to_float32, to_bfloat16,
         )
     },
 }  # fmt: skip
@@ -219,12 +227,109 @@ def test_the_library_is_changed_afterwards(target, monkeypatch):
     assert_close(patched(tokens()).logits, stock(tokens()).logits)
 
 
+def past_position_8(inner, seen):
+    """Wrappers of RoPE that no short trial tells from the stock one."""
+
+    def by_slices(q, k, cos, sin):
+        q, k = inner(q, k, cos, sin)
+        q[:, :, 8:] *= 3
+        return q, k
+
+    def by_length(q, k, cos, sin):
+        return inner(3 * q if q.shape[2] > 8 else q, k, cos, sin)
+
+    def by_a_flat_view(q, k, cos, sin):
+        (q := q.contiguous()).flatten(2)[..., 8 * 64 :] *= 3
+        return inner(q, k, cos, sin)
+
+    def by_a_ramp(q, k, cos, sin):
+        return inner(q * (1 + 2 * (torch.arange(q.shape[2]) >= 8))[:, None], k, cos, sin)
+
+    def counting(q, k, cos, sin):
+        seen.append(1)
+        return inner(q, k, cos, sin)
+
+    return [by_slices, by_length, by_a_flat_view, by_a_ramp, counting]
+
+
+@pytest.mark.parametrize("which", range(5))
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_wrapper_around_rope_is_called(which, when, monkeypatch):
+    from transformers.models.llama import modeling_llama as library
+
+    stock, seen = language_model("llama"), []
+    patched = copy.deepcopy(stock)
+    if when == "after":
+        jk.patch(patched), patched(tokens())
+    monkeypatch.setattr(library, "apply_rotary_pos_emb", past_position_8(plain_rope, seen)[which])
+    jk.patch(patched)
+    assert_close(patched(tokens()).logits, stock(tokens()).logits)
+    assert len(seen) == 4 * (which == 4)
+
+
+def plain_rope(q, k, cos, sin):
+    def turn(x):
+        return x * cos[:, None] + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin[:, None]
+
+    return turn(q), turn(k)
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["transformers.models.qwen3.modeling_qwen3.rotate_half", "torch.rsqrt", "torch.nn.functional.silu"],
+)
+def test_a_function_that_the_library_calls_is_replaced_afterwards(target, monkeypatch):
+    stock, patched = pair(language_model())
+    before = patched(tokens()).logits
+    monkeypatch.setattr(target, lambda x, inplace=False: x.cos())
+    assert_close(after := patched(tokens()).logits, stock(tokens()).logits)
+    assert error(after, before) > 0.03
+
+
+@pytest.mark.parametrize("part", ["model.norm", "model.layers.0.mlp.act_fn", "model.layers.0.mlp"])
+def test_what_is_set_on_a_patched_modules_class_is_set_on_the_stock_one(part, calls):
+    stock, patched = pair(language_model())
+    kind, before = type(patched.get_submodule(part)), stock(tokens()).logits
+    inner = kind.forward
+    with mock.patch.object(kind, "forward", lambda self, x: inner(self, x).roll(1, -1)):
+        assert_close(patched(tokens()).logits, changed := stock(tokens()).logits)
+    calls.clear()
+    assert error(changed, before) > 0.03 and torch.equal(stock(tokens()).logits, before)
+    assert_close(patched(tokens()).logits, before)
+    assert calls["rmsnorm"] == 3 and calls["silu_and_mul"] == 2
+
+
+def test_a_patched_class_equals_the_stock_one():
+    stock, patched = (type(model.model.norm) for model in pair(language_model()))
+    assert patched == stock == patched and patched in {stock} and patched != nn.LayerNorm
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="needs TorchScript")
+def test_a_patched_norm_can_be_scripted():
+    stock, patched = pair(shaken(nn.Sequential(nn.LayerNorm(8))))
+    assert torch.equal(torch.jit.script(patched)(torch.eye(8)), stock(torch.eye(8)))
+
+
+def test_a_function_mode_sees_the_stock_steps_but_a_default_device_changes_nothing(calls):
+    class OtherSilu(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return args[0].tanh() if function is nn.functional.silu else function(*args, **kwargs or {})
+
+    stock, patched = pair(language_model())
+    with OtherSilu():
+        assert torch.equal(patched(tokens()).logits, stock(tokens()).logits) and not calls
+    with torch.device("cpu"):
+        patched(tokens())
+    assert calls["silu_and_mul"] == 2
+
+
 def test_a_copy_is_patched_and_has_weights_of_its_own(calls):
     stock, patched = pair(language_model())
     twin = copy.deepcopy(patched)
     shaken(patched)
     assert_close(twin(tokens()).logits, stock(tokens()).logits)
-    assert calls["qk_norm_rope"] == 2
+    assert calls["model_rope"] == 2
 
 
 def test_saved_files_are_those_of_the_stock_model(tmp_path):
@@ -310,7 +415,7 @@ def test_generate_with_padding(attention, cache, calls):
         with torch.inference_mode():
             results.append(model.generate(tokens(3, 9), attention_mask=mask, cache_implementation=cache, **options))
     assert_close(*(torch.stack(result.logits).half() for result in results[::-1]))
-    assert calls["qk_norm_rope"] == 8
+    assert calls["model_rope"] == 8
 
 
 def test_hidden_states_and_attentions_are_still_recorded():
@@ -325,7 +430,7 @@ def test_hidden_states_and_attentions_are_still_recorded():
 def test_a_head_size_that_we_lack(head_dim, calls):
     stock, patched = pair(language_model(head_dim=head_dim))
     assert_close(patched(tokens()).logits, stock(tokens()).logits)
-    assert calls["apply_rotary_emb"] == 4 and not calls["qk_norm_rope"]
+    assert calls["apply_rotary_emb"] == 4 and not calls["model_rope"]
 
 
 def test_float64_gets_the_stock_code(calls):
@@ -361,7 +466,7 @@ def test_the_report():
     model = language_model(hidden_act="relu")
     model.model.norm.forward = lambda x: x
     report = jk.patch(model)
-    assert report.replaced["model.layers.1.self_attn"] == "QK norm + RoPE; one-token products"
+    assert report.replaced["model.layers.1.self_attn"] == "QK norm + RoPE; decode attention; one-token products"
     assert "2 x Qwen3MLP: self.act_fn is no activation that we have" in str(report)
     assert report.left["model.norm"] == "another library has replaced its forward"
 

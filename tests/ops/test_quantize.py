@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
+from jit_kernel.ops.op import Op
 
 from ..suite import draw, exact
 from ..suite.draw import FLOAT8, FLOATS, randn
@@ -55,14 +56,15 @@ def test_wide_rows(device, name, width):
 
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
-@pytest.mark.parametrize("layout", ["row", "column", "ue8m0"])
+@pytest.mark.parametrize("layout", ["row", "column", "column_packed", "ue8m0"])
 def test_scale_layouts(device, name, leading, layout):
     x, rows = randn(*leading, OPS[name] * 640, device=device), math.prod(leading)
     out, scales = getattr(jk, name)(x, group_size=128, scale_layout=layout)
     if layout == "row":
         assert scales.shape == (*leading, 5) and scales.is_contiguous()
     else:
-        assert scales.shape == (rows, 2 if layout == "ue8m0" else 5) and scales.stride() == (1, math.ceil(rows / 4) * 4)
+        assert scales.shape == (rows, 2 if layout == "ue8m0" else 5)
+        assert scales.stride() == (1, rows if layout == "column_packed" else math.ceil(rows / 4) * 4)
     assert scales.dtype == (torch.int32 if layout == "ue8m0" else torch.float32)
     wanted = expected(name, {"input": x, "scale_out": scales.reshape(*leading, -1), "group_size": 128})
     assert_accurate(out, wanted["out"])
@@ -71,7 +73,7 @@ def test_scale_layouts(device, name, leading, layout):
     assert getattr(jk, name)(x, scale_out=again, group_size=128)[1] is again and identical(again, scales)
 
 
-@pytest.mark.parametrize("layout", ["column", "ue8m0"])
+@pytest.mark.parametrize("layout", ["column", "column_packed", "ue8m0"])
 def test_column_layouts_compile_for_any_token_count(device, layout):
     def quantize(x):
         return jk.silu_and_mul_quant(x, group_size=64, scale_layout=layout)
@@ -120,13 +122,65 @@ def test_options_that_do_not_fit(device, static, options, words):
         jk.quantize_fp8(randn(2, 64, device=device), torch.ones(1, device=device) if static else None, **options)
 
 
+@pytest.mark.parametrize("name", [*OPS, "rmsnorm_quant"])
+@pytest.mark.parametrize("leading", [lambda n: (n,), lambda n: (1, n), lambda n: (n, 3)])
+@pytest.mark.parametrize("layout", ["column", "column_packed", "ue8m0"])
+def test_column_layouts_stay_native_at_a_new_token_count(kernel_device, monkeypatch, name, leading, layout):
+    inputs = [randn(*leading(tokens), 1280, device=kernel_device) for tokens in (6, 2, 7, 9, 64)]
+    wanted = [getattr(jk, name)(x.flatten(0, -2)[-1], group_size=32, scale_layout=layout)[1] for x in inputs]
+    for x, last_row in zip(inputs, wanted, strict=True):
+        assert identical(getattr(jk, name)(x, group_size=32, scale_layout=layout)[1][-1:], last_row)
+        monkeypatch.setattr(Op, "checked", None)
+
+
+def test_columns_that_overlap_at_a_new_token_count_are_refused(kernel_device):
+    def quantize(tokens):
+        scales = torch.empty(64, device=kernel_device).as_strided((tokens, 4), (1, 8))
+        jk.quantize_fp8(randn(tokens, 128, device=kernel_device), scale_out=scales, group_size=32)
+
+    quantize(5), quantize(8)
+    with pytest.raises(ValueError, match="scale_out is written, so it must not overlap itself"):
+        quantize(9)
+
+
+def operands(rows):
+    """An input whose groups differ in size, a weight, and their product."""
+    x, weight = randn(rows, 512, device="cuda"), randn(256, 512, device="cuda")
+    x *= 2.0 ** torch.randint(-4, 5, (rows, 4), device="cuda").repeat_interleave(128, 1)
+    return x, weight, x.double() @ weight.double().T
+
+
+def assert_is_product(got, product):
+    assert ((got - product).norm(dim=1) < 0.06 * product.norm(dim=1)).all()  # each operand's rounding is about 2.6%
+
+
 @pytest.mark.gpu
-def test_column_scales_feed_a_block_scaled_gemm():
+@pytest.mark.parametrize(("layout", "rows"), [("column", 64), *(("column_packed", rows) for rows in (1, 3, 64, 77))])
+def test_column_scales_feed_torchs_block_scaled_gemm(layout, rows):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("torch has this GEMM only on Hopper")
-    x, weight = randn(64, 512, device="cuda"), randn(256, 512, device="cuda")
-    x *= 2.0 ** torch.randint(-4, 5, (64, 4), device="cuda").repeat_interleave(128, 1)
-    (a, a_scales), (b, b_scales) = (jk.quantize_fp8(t, group_size=128, scale_layout="column") for t in (x, weight))
-    got = torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16)
-    product = x.double() @ weight.double().T
-    assert (got - product).norm() < 0.05 * product.norm()  # each operand's rounding is about 2.6%
+    x, weight, product = operands(rows)
+    (a, a_scales), (b, b_scales) = (jk.quantize_fp8(t, group_size=128, scale_layout=layout) for t in (x, weight))
+    assert_is_product(torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16), product)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3, 77])
+def test_row_scales_feed_torchs_row_scaled_gemm(rows):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs float8 matrix units")
+    x, weight, product = operands(rows)
+    (a, a_scales), (b, b_scales) = map(jk.quantize_fp8, (x, weight))
+    assert_is_product(torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16), product)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3, 77])
+def test_padded_column_scales_feed_deep_gemm(rows):
+    deep_gemm = pytest.importorskip("deep_gemm", reason="needs DeepGEMM")
+    layout = "column" if torch.cuda.get_device_capability() == (9, 0) else "ue8m0"
+    x, weight, product = operands(rows)
+    b = (64 * weight).to(FLOAT8), torch.full((2, 4), 1 / 64, device="cuda")
+    got = torch.empty(rows, 256, dtype=torch.bfloat16, device="cuda")
+    deep_gemm.fp8_gemm_nt(jk.quantize_fp8(x, group_size=128, scale_layout=layout), b, got)
+    assert_is_product(got, product)

@@ -1,6 +1,7 @@
 """What only the emulated driver can show: which entry points run, in which context, and with the GIL released."""
 
 import ctypes
+import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel.jit import host_runtime
+from jit_kernel.jit.build import nvrtc
 from jit_kernel.jit.resolve import resolve
 from jit_kernel.ops.op import OPS
 from jit_kernel.runtime import native, torch_internals
@@ -119,3 +121,13 @@ def test_a_torch_of_unknown_layout_is_slower_but_right(emulated, monkeypatch, ca
         assert Call("qk_norm_rope", 0, "cpu").check() and not native.is_plain(x) and "take longer" in caplog.text
     finally:
         native.bind(functions)
+
+
+@pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
+def test_the_next_kernel_is_released_early_only_on_a_condition(kernel, cache, monkeypatch):
+    """That condition is `enable_pdl`. The upload never does it, since attention reads lengths before its own wait."""
+    compiled, compile_unit = [], nvrtc.compile_unit
+    monkeypatch.setattr(nvrtc, "compile_unit", lambda *args: compiled.append(compile_unit(*args)) or compiled[-1])
+    resolve(kernel._spec("90", kernel.variants()[0]), load=False)
+    releases = re.findall(rb"(bra [^;]*;[^;]*)?griddepcontrol.launch_dependents", compiled[0].ptx)
+    assert all(releases) and bool(releases) == (kernel.name != "upload")

@@ -30,10 +30,10 @@ constexpr int kThreadsPerSm = 65536 / kRegisters / 128 * 128;
 
 // The PDL wait. Call this before touching any tensor: the kernel before this one may still be
 // writing it. The next kernel may then be scheduled, and waits in its turn.
-__device__ __forceinline__ void wait_for_inputs() {
+__device__ __forceinline__ void wait_for_inputs(Release release = {true}) {
 #if __CUDA_ARCH__ >= 900
   ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  if (release.early) ptx::pdl_launch_dependents();
 #endif
 }
 

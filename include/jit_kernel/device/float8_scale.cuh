@@ -21,14 +21,9 @@ __device__ __forceinline__ void share_peaks(float (&peaks)[kCount], u32 lanes) {
   }
 }
 
-// For values up to `peak`.
-__device__ __forceinline__ float plain_scale_for(float peak) {
-  return ptx::max_or_nan(peak * (1 / kLargestE4m3), kSmallestScale);
-}
-
-// The same as `layout` can store it, and NaN if `peak` is not finite.
+// For values up to `peak`, as `layout` can store it. NaN if `peak` is not finite.
 __device__ __forceinline__ float scale_for(float peak, const ScaleLayout& layout) {
-  const float scale = plain_scale_for(peak);
+  const float scale = ptx::max_or_nan(peak * (1 / kLargestE4m3), kSmallestScale);
   const u32 next_power_of_two = (__float_as_uint(scale) + 0x7fffff) & 0x7f800000;
   return (layout.ue8m0 ? __uint_as_float(next_power_of_two) : scale) + (peak - peak);
 }

@@ -18,8 +18,9 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
+// Also of a subnormal, as the mean square of tiny values is.
 __device__ __forceinline__ float rsqrt(float x) {
-  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  asm("rsqrt.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

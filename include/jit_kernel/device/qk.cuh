@@ -110,9 +110,9 @@ class QkThread {
 #pragma unroll
     for (int i = 0; i < P; ++i) {
       const float a = weight.side[0][i] + offset, b = weight.side[1][i] + offset;
-      const float cos = turns(i) ? rotation.cos.side[0][i] : 1.0f, sin = rotation.sin.side[0][i];
-      mix.own.side[0][i] = a * cos, mix.other.side[0][i] = -b * sin;
-      mix.own.side[1][i] = b * cos, mix.other.side[1][i] = a * sin;
+      const auto cos = [&](int side) { return turns(i) ? rotation.cos.side[side][i] : 1.0f; };
+      mix.own.side[0][i] = a * cos(0), mix.other.side[0][i] = -b * rotation.sin.side[0][i];
+      mix.own.side[1][i] = b * cos(1), mix.other.side[1][i] = a * rotation.sin.side[1][i];
     }
     return mix;
   }

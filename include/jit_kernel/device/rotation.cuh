@@ -9,7 +9,7 @@
 
 namespace jk {
 
-// Each side of a pair has its own angle. Only full-width NeoX tables make them differ.
+// Each side of a pair has its own angle. Only tables with a column for each value make them differ.
 template <int P>
 struct Rotation {
   PairValues<P> cos, sin;

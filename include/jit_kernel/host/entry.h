@@ -79,6 +79,9 @@ namespace detail {
   const auto& [grid, block, shared, cluster] = shape;
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return 0;
   // The driver takes 32 bits of each, and judges those itself.
+  if (grid.x > 0x7fffffff)
+    fail("ValueError", "%s needs %lld blocks, but a launch takes at most 2^31 - 1; pass fewer rows in each call",
+         entry.name, grid.x);
   JK_REQUIRE(u64(grid.x | grid.y | grid.z | block.x | block.y | block.z | shared.count) <= 0x7fffffff);
   JK_REQUIRE(u64(cluster.x | cluster.y | cluster.z) <= 0xffff);
   const driver::DeviceScope scope(target.device);
@@ -119,8 +122,9 @@ inline void check_launch(driver::Status status, const Entry& entry, const Launch
 
 // For an entry point whose one parameter is a struct.
 template <class Params>
-void launch(Entry& entry, const Target& target, const LaunchShape& shape, const Params& params, Pdl pdl) {
-  void* arguments[] = {const_cast<Params*>(&params)};
+void launch(Entry& entry, const Target& target, const LaunchShape& shape, Params&& params, Pdl pdl) {
+  if constexpr (requires { params.release = Release{}; }) params.release = {pdl.wanted};
+  void* arguments[] = {const_cast<void*>(static_cast<const void*>(&params))};
   check_launch(try_launch(entry, target, shape, arguments, pdl), entry, shape);
 }
 

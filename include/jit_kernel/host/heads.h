@@ -90,4 +90,21 @@ void launch_qk(HeadEntry& chosen, const Target& target, Params& params, Tokens t
   launch(chosen.entry, target, {grid, {layout.lanes, groups_per_block}}, params, pdl);
 }
 
+// For a norm across heads: gives a token's Q one block and its K another, of whole warps. Groups beyond a part's last
+// head stay idle.
+template <class Params>
+void launch_by_part(Entry& chosen, const Target& target, Params& params, Tokens tokens, HeadLayout layout, int head_dim,
+                    Pdl pdl) {
+  const HeadTensor* const part = params.qk.part;
+  const int heads[] = {part[0].heads ? part[0].heads : 1, part[1].heads ? part[1].heads : 1};
+  const int per_group = layout.prefill_heads, per_warp = per_group * kWarp / layout.lanes;
+  const int per_block = ceil_div(heads[heads[1] > heads[0]], per_warp) * per_warp;
+  const auto padded = [&](int index) { return int(ceil_div(part[index].heads, per_block) * per_block); };
+  params.qk.grid = make_grid(tokens, per_group, padded(0), padded(1), padded(2));
+  params.qk.grid.tokens_ahead = rows_ahead(tokens.per_batch, token_bytes(params.qk, layout));
+  for (int i = 0; i < 2; ++i) params.inverse_width[i] = 1.0f / (heads[i] * head_dim);
+  const int groups = per_block / per_group;
+  launch(chosen, target, {params.qk.grid.groups / groups, {layout.lanes, groups}}, params, pdl);
+}
+
 }  // namespace jk

@@ -39,7 +39,7 @@ class Facts {
     }
   }
 
-  // The word that holds a tensor argument's size in one dimension.
+  // The word that holds a tensor argument's size in one dimension. Its stride follows.
   static int place_of_size(const Value* values, long argument, int dim) {
     int place = 2 + 2 * dim;
     for (long i = 0; i < argument; ++i) place += 2 + 2 * std::max(values[i].tensor.ndim, 0);
@@ -78,20 +78,28 @@ class KnownCalls {
       if (size_t(facts.end() - facts.begin()) != pattern.facts.size()) continue;
       const u64 tokens = facts.begin()[pattern.token_places[0]];
       for (const int place : pattern.token_places) pattern.facts[place] = tokens;
-      if (fewest_tokens_ <= tokens && tokens <= most_tokens_ && pattern.is(facts)) return pattern.launcher;
+      bool fits = fewest_tokens_ <= tokens && tokens <= most_tokens_;
+      for (const auto [place, per_token] : pattern.outer_strides) {
+        fits &= (pattern.facts[place] = facts.begin()[place]) >= tokens * pattern.facts[per_token];
+      }
+      if (fits && pattern.is(facts)) return pattern.launcher;
     }
     return nullptr;
   }
 
+  // The places of a stride that steps over all tokens, as between columns of scales, and of the tokens' own stride.
+  using OuterStrides = std::vector<std::pair<int, int>>;
+
   // The words at `token_places` may take any other count, if they all take the same.
-  void add(const Facts& facts, Launcher* launcher, std::vector<int> token_places) {
+  void add(const Facts& facts, Launcher* launcher, std::vector<int> token_places, OuterStrides outer_strides) {
     if (!facts.fits() || find(facts)) return;
     const std::lock_guard lock(mutex_);
     if (exact_.size() >= kMaxExact) exact_.clear();
-    exact_.emplace(facts.hash(), Known{{facts.begin(), facts.end()}, launcher, {}});
+    exact_.emplace(facts.hash(), Known{{facts.begin(), facts.end()}, launcher, {}, {}});
     if (token_places.empty()) return;
     if (patterns_.size() >= kMaxPatterns) patterns_.pop_back();
-    patterns_.insert(patterns_.begin(), Known{{facts.begin(), facts.end()}, launcher, std::move(token_places)});
+    patterns_.insert(patterns_.begin(),
+                     Known{{facts.begin(), facts.end()}, launcher, std::move(token_places), std::move(outer_strides)});
   }
 
  private:
@@ -101,6 +109,7 @@ class KnownCalls {
     std::vector<u64> facts;
     Launcher* launcher;
     std::vector<int> token_places;
+    OuterStrides outer_strides;
 
     bool is(const Facts& other) const { return std::equal(other.begin(), other.end(), facts.begin(), facts.end()); }
   };

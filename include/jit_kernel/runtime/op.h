@@ -91,11 +91,16 @@ class Op {
     JK_REQUIRE(count == count_ + 2 && call.read(args + 2, count_, read_tensor));
     if (args[1] != Py_None) {
       std::vector<int> token_places;
+      KnownCalls::OuterStrides outer_strides;
       for (long i = 0; i < PyTuple_Size(args[1]); ++i) {
-        const int dim = PyLong_AsLongLong(PyTuple_GetItem(args[1], i));
-        if (dim >= 0) token_places.push_back(Facts::place_of_size(call.values, i, dim));
+        const auto dim = [&](int which) {
+          return PyLong_AsLongLong(PyTuple_GetItem(PyTuple_GetItem(args[1], i), which));
+        };
+        if (dim(0) >= 0) token_places.push_back(Facts::place_of_size(call.values, i, dim(0)));
+        if (dim(1) >= 0)
+          outer_strides.emplace_back(Facts::place_of_size(call.values, i, dim(1)) + 1, token_places.back() + 1);
       }
-      known_.add(Facts(call.values, count_, written_), launcher, std::move(token_places));
+      known_.add(Facts(call.values, count_, written_), launcher, std::move(token_places), std::move(outer_strides));
     }
     launch(*launcher, call);
     return Py_NewRef(Py_None);

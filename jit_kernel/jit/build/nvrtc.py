@@ -63,7 +63,7 @@ class _Worker:
             with ours, theirs:
                 # In a session of its own, a terminal's signals do not reach it.
                 self.process = subprocess.Popen(
-                    command, stdin=theirs, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd="/",
+                    command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd="/",
                     env=settings.compiler_environment(), start_new_session=True,
                 )  # fmt: skip
                 # With standard output closed, a print would land in the socket.

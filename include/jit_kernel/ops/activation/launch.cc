@@ -28,7 +28,7 @@ class Activation : public runtime::Launcher {
   void launch_on(const Tensor* const (&tensors)[kTensors], Access& access, bool fits_decode, const Target& target,
                  Pdl pdl) {
     const i64 width = tensors[1]->size(-1), itemsize = tensors[1]->itemsize();
-    ActivationParams<kTensors> p{width};
+    ActivationParams<kTensors> p{.width = width};
     for_rows(tensors, p.rows, [&] {
       if (fits_decode && is_decode(p.rows)) {
         p.chunks.value = width * itemsize / 8;

@@ -17,7 +17,7 @@ class Concat : public runtime::Launcher {
     // Its threads are so light that a GPU holds about four times the usual work.
     const bool single = unit == 16 && is_small_launch(out.numel() * out.itemsize() / 64);
     Entry& chosen = single ? decode_ : unit == 16 ? by_16_ : unit == 4 ? by_4_ : unit == 2 ? by_2_ : by_1_;
-    ConcatParams p{make_divisor<u64>(bytes / unit), u64(left_bytes / unit)};
+    ConcatParams p{.width = make_divisor<u64>(bytes / unit), .left_width = u64(left_bytes / unit)};
     for_rows({&out, &left, &right}, p.rows, [&] {
       const i64 blocks = ceil_div(p.rows.count * p.width.value, p.kBlock * (single ? 1 : p.kPrefillUnits));
       launch(chosen, target, {blocks, p.kBlock}, p, pdl);

@@ -39,7 +39,7 @@ __device__ __forceinline__ void matvec(const MatvecParams& p) {
   int layer = 0, row = output;
   while (row >= p.layers[layer].rows) row -= p.layers[layer++].rows;
 
-  wait_for_inputs();
+  wait_for_inputs(p.release);
   float value[] = {project<kAligned>(p, p.layers[layer], row)};
   if (p.gated) {
     const float gate = Function(p.function) == Function::silu   ? activate<Function::silu, T>(value[0])

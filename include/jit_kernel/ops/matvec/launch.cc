@@ -17,7 +17,7 @@ class Matvec : public runtime::Launcher {
       aligned = aligned && matrix.is_aligned(vector);
       return {matrix.data, matrix.stride(0), added.data, int(matrix.size(0))};
     };
-    const MatvecParams p{
+    MatvecParams p{
         .input = input.data,
         .out = out.data,
         .width = width,

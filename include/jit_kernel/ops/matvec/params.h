@@ -14,6 +14,7 @@ struct MatvecParams {
     int rows;
   };
 
+  Release release;
   const char* input;
   char* out;
   int width, outputs;

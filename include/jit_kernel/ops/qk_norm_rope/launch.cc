@@ -1,8 +1,6 @@
 #include <jit_kernel/host/heads.h>
 #include <jit_kernel/runtime/launcher.h>
 
-#include <algorithm>
-
 #include "params.h"
 
 namespace jk {
@@ -50,24 +48,11 @@ class QkNormRope : public runtime::Launcher {
     const Tokens tokens(q, lead);
     const bool is_decode = !across && is_small_launch(decode_threads(params.qk, tokens, layout_));
     HeadEntry& chosen = !aligned ? unaligned_ : has_axes ? by_axis_ : is_decode ? decode_ : prefill_;
-    if (across) return launch_by_part(chosen.entry, target, params, tokens, pdl);
+    if (across) return launch_by_part(chosen.entry, target, params, tokens, layout_, head_dim_, pdl);
     launch_qk(chosen, target, params, tokens, layout_, pdl);
   }
 
  private:
-  // Gives a token's Q one block and its K another, of whole warps. Groups beyond a part's last head stay idle.
-  void launch_by_part(Entry& chosen, const Target& target, QkRopeParams& params, Tokens tokens, Pdl pdl) const {
-    const HeadTensor* const part = params.qk.part;
-    const int per_group = layout_.prefill_heads, per_warp = per_group * kWarp / layout_.lanes;
-    const int per_block = ceil_div(std::max({part[0].heads, part[1].heads, 1}), per_warp) * per_warp;
-    const auto padded = [&](int index) { return int(ceil_div(part[index].heads, per_block) * per_block); };
-    params.qk.grid = make_grid(tokens, per_group, padded(0), padded(1), padded(2));
-    params.qk.grid.tokens_ahead = rows_ahead(tokens.per_batch, token_bytes(params.qk, layout_));
-    for (int i = 0; i < 2; ++i) params.inverse_width[i] = 1.0f / (std::max(part[i].heads, 1) * head_dim_);
-    const int groups = per_block / per_group;
-    launch(chosen, target, {params.qk.grid.groups / groups, {layout_.lanes, groups}}, params, pdl);
-  }
-
   const int head_dim_ = macro("HEAD_DIM");
   const bool interleave_ = macro("INTERLEAVE");
   const HeadLayout layout_{head_dim_};

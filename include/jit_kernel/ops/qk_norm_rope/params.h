@@ -4,10 +4,8 @@
 
 namespace jk {
 
-// For a norm across heads, one block has all of a token's Q or K.
-constexpr int kMaxPartBlock = 512;
-
 struct QkRopeParams {
+  Release release;
   QkParams qk;
   bool norm;
   u32 axes;

@@ -66,7 +66,7 @@ __device__ __forceinline__ void quantize_groups(const QuantizeParams& p) {
   const int lanes = 1 << p.group_shift;
   hoist_above_pdl_wait(piece.in, piece.up, piece.out, row.of[2], piece.span.room);
 
-  wait_for_inputs();
+  wait_for_inputs(p.release);
   const float given = load_float_if(p.scale != nullptr, p.scale, 1.0f);
   piece.load();
   float peak[] = {piece.evaluate()};
@@ -100,7 +100,7 @@ __device__ __forceinline__ void quantize_rows(const QuantizeParams& p) {
     }
   };
 
-  wait_for_inputs();
+  wait_for_inputs(p.release);
   sweep(false);
   scale = scale_for(largest(peak), p.scales);
   store_scale(threadIdx.x == 0, row.of[2], 0, scale, p.scales);

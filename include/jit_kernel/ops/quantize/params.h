@@ -10,6 +10,7 @@ struct QuantizeParams {
   static constexpr int kValues = 8;          // in a chunk
   static constexpr int kPrefillValues = 16;  // with fewer, a thread's fixed costs would be the limit
 
+  Release release;
   const char* scale;    // null to compute scales
   int width;            // of the output
   int group_shift;      // log2 of the chunks in a group

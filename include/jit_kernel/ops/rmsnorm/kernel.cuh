@@ -66,18 +66,26 @@ __device__ __forceinline__ void norm(const Params& p) {
   RowStatistics statistics;
   enum Pass { kFirst, kCentring, kLast };
   const auto sweep = [&](Pass pass) {
+    // Thousands of float32 additions in a row would lose digits, so runs of tiles are summed apart.
+    constexpr int kRun = 64;
 #pragma unroll 1
-    for (int first = 0; first < p.chunks; first += kCount * threads) {
-      Tile<kAccess, kCount> tile(p, row, f32, first + thread, threads, exists);
-      tile.read(pass == kLast, total);
-      if (kCentred && pass != kFirst) tile.centre(statistics.mean, centred, squares);
-      if (!kCentred && (kQuant || pass == kLast)) tile.weigh();
-      if (kQuant && pass == kFirst) peak = tile.peak(peak);
-      if (pass == kLast) tile.write(statistics);
+    for (int first = 0; first < p.chunks;) {
+      float run_total = 0, run_centred = 0, run_squares = 0;
+#pragma unroll 1
+      for (const int end = first + kRun * kChunks * threads; first < end && first < p.chunks;
+           first += kCount * threads) {
+        Tile<kAccess, kCount> tile(p, row, f32, first + thread, threads, exists);
+        tile.read(pass == kLast, run_total);
+        if (kCentred && pass != kFirst) tile.centre(statistics.mean, run_centred, run_squares);
+        if (!kCentred && (kQuant || pass == kLast)) tile.weigh();
+        if (kQuant && pass == kFirst) peak = tile.peak(peak);
+        if (pass == kLast) tile.write(statistics);
+      }
+      total += run_total, centred += run_centred, squares += run_squares;
     }
   };
 
-  wait_for_inputs();
+  wait_for_inputs(p.release);
   statistics.scale = load_float_if(kQuant && p.scale, p.scale, 1.0f);
   if constexpr (kHeld) {
     held.read(true, total);
@@ -90,8 +98,11 @@ __device__ __forceinline__ void norm(const Params& p) {
     // The variance is taken about the mean, since the mean's square would cancel most of its digits.
     statistics.mean = sum(total) * p.inverse_width;
     kHeld ? held.centre(statistics.mean, centred, squares) : sweep(kCentring);
-    const float error = statistics.mean_error = sum_centred(centred) * p.inverse_width;
-    statistics.factor = ptx::rsqrt(fmaxf(fmaf(sum_squares(squares), p.inverse_width, -error * error), 0) + p.eps);
+    // A Newton step makes this division exact for a constant row, which then comes out as zeros however large it is.
+    const float rest = sum_centred(centred), guess = rest * p.inverse_width;
+    const float error = statistics.mean_error = fmaf(fmaf(-guess, p.width, rest), p.inverse_width, guess);
+    // Fused, the error's square cannot overflow and turn an infinite variance into NaN.
+    statistics.factor = ptx::rsqrt(fmaxf(fmaf(-error, error, sum_squares(squares) * p.inverse_width), 0) + p.eps);
   } else {
     statistics.factor = ptx::rsqrt(fmaf(sum(total), p.inverse_width, p.eps));
     if constexpr (kHeld && kAccess != Access::vectors) held.weigh();
@@ -99,9 +110,9 @@ __device__ __forceinline__ void norm(const Params& p) {
   if constexpr (kQuant) {
     if (!p.scale && !(kExtended && p.group_shift)) {
       peak = largest(kHeld ? held.peak(0) : peak) * statistics.factor;
-      statistics.scale = kExtended ? scale_for(peak, p.scales) : plain_scale_for(peak);
-      store_scale(exists && thread == 0, row.of[kFloat8Scales], 0, statistics.scale,
-                  kExtended ? p.scales : ScaleLayout{});
+      const ScaleLayout layout = kExtended ? p.scales : ScaleLayout{};
+      statistics.scale = scale_for(peak, layout);
+      store_scale(exists && thread == 0, row.of[kFloat8Scales], 0, statistics.scale, layout);
     }
     if constexpr (!kExtended) statistics.factor *= ptx::reciprocal(statistics.scale);
   }

@@ -35,6 +35,7 @@ class Norm : public runtime::Launcher {
 
     const auto launch_on = [&]<int kTensors>(const Tensor* const(&tensors)[kTensors]) {
       NormParams<kTensors> p{
+          .release = {pdl.wanted},
           .weight = weight.data,
           .scale = quantizes_ ? scale.data : nullptr,
           .width = width,

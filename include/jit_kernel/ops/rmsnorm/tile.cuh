@@ -131,8 +131,7 @@ class Tile {
   __device__ __forceinline__ void write(const RowStatistics& row) {
     if constexpr (kCentred) {
 #pragma unroll
-      for (int n = 0; n < kCount * N; ++n)
-        value_[n / N][n % N] = fmaf(value_[n / N][n % N], row.factor, -row.mean_error * row.factor);
+      for (int n = 0; n < kCount * N; ++n) value_[n / N][n % N] = (value_[n / N][n % N] - row.mean_error) * row.factor;
       weigh();
       add_bias();
     }

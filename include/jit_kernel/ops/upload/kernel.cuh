@@ -13,7 +13,8 @@ __device__ __forceinline__ void upload(const UploadParams<kBytes>& p) {
   const u32 word = as_memory(p.payload)[offset / 4];
   char* const out = p.out + offset;
 
-  wait_for_inputs();
+  // The next kernel is never released early: attention kernels read lengths like these before their own wait.
+  wait_for_inputs(Release{false});
   const bool whole = offset + 4 <= p.bytes && reinterpret_cast<u64>(out) % 4 == 0;
   store_if<4>(whole, out, &word);
 #pragma unroll

@@ -8,7 +8,7 @@ namespace jk::ptx {
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? __builtin_copysignf(0, x) : x; }
 inline float exp2(float x) { return flushed(__builtin_exp2f(x)); }
 inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
-inline float rsqrt(float x) { return 1 / __builtin_sqrt(double(flushed(x))); }
+inline float rsqrt(float x) { return 1 / __builtin_sqrt(double(x)); }
 inline float max_or_nan(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
 inline float fma_if(bool wanted, float a, float b, float c) { return wanted ? fmaf(a, b, c) : c; }
 
