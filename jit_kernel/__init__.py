@@ -10,11 +10,13 @@ _gc.disable()
 try:
     from .errors import CacheError, CompileError, JitKernelError, ToolchainError
     from .integrations.patching import patch, unpatch
-    from .jit.arguments import Launch
     from .jit.autotune import autotune
     from .jit.cache.store import add_readonly_cache
     from .jit.kernel import Kernel
+    from .jit.launch.shape import Launch
+    from .jit.launch.wrappers import TensorMap, strided
     from .jit.loader import load_jit
+    from .jit.module import Module
     from .jit.probes import probe, why_not
     from .models.rope import RopeConfig
     from .once import cache_once
@@ -87,7 +89,9 @@ __all__ = [
     "JitKernelError",
     "Kernel",
     "Launch",
+    "Module",
     "RopeConfig",
+    "TensorMap",
     "ToolchainError",
     "add_readonly_cache",
     "apply_rotary_emb",
@@ -151,6 +155,7 @@ __all__ = [
     "rotary_embedding",
     "silu_and_mul",
     "silu_and_mul_quant",
+    "strided",
     "triton_one_pass_rms_norm",
     "unpatch",
     "why_not",

@@ -30,7 +30,7 @@ extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_answer(void*, const TVMFFIAny*, int,
   return 0;
 }
 """
-_KERNEL = "struct Bytes { char of[JIT_SIZE + 1]; }; __global__ void stress(Bytes) {}"
+_KERNEL = "__global__ void stress(int* out) { *out = 7000 + JIT_SIZE; }"
 
 
 def _work(source: Path, seed: int, loads: object) -> None:
@@ -39,9 +39,9 @@ def _work(source: Path, seed: int, loads: object) -> None:
         answer = rng.randrange(_VARIANTS)
         if rng.random() < 0.5:
             modules[answer] = jk.load_jit("stress", cpp_files=[source], extra_cflags=[f"-DANSWER={answer}"])
-        else:  # a cubin, whose signature says which variant it is
+        else:  # a cubin, whose code says which variant it is
             kernel = jk.Kernel("stress", source=_KERNEL, axes={"size": range(_VARIANTS)})
-            if kernel.load(arch=90, size=answer)._parameters[0].size != answer + 1:
+            if f", {7000 + answer};" not in kernel.load(arch=90, size=answer).ptx:
                 sys.exit("wrong cubin")
         time.sleep(rng.random() / 50)
         if any(module.answer() != wanted for wanted, module in modules.items()):

@@ -2,12 +2,15 @@
 
 import argparse
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
-from ..jit.resolve import resolve
+from ..jit.build.toolchain import find_program
+from ..jit.resolve import Resolved, resolve
 from ..warmup.jobs import side_by_side
-from ..warmup.prewarm import specs_for
+from ..warmup.selection import specs_for
 from . import options
 
 _COLUMNS = {
@@ -26,8 +29,27 @@ def register(commands: options.Commands) -> None:
     parser.epilog = "What is not cached is compiled. All but registers are in bytes; shared memory is the static part."
     options.add_selection(parser)
     parser.add_argument(
-        "--output", type=Path, metavar="DIR", help="also write the cubins there, for cuobjdump or nvdisasm"
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="also write the cubins and their PTX there, and SASS if nvdisasm is found",
     )
+
+
+def _write(found: Resolved, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    stem = folder.absolute() / re.sub(r"[^\w.=-]+", "_", found.manifest.title)[:240]
+    (cubin := Path(f"{stem}.cubin")).write_bytes(found.binary)
+    Path(f"{stem}.ptx").write_text(found.ptx, encoding="utf-8")
+    if nvdisasm := find_program("nvdisasm"):
+        listing = subprocess.run([nvdisasm, cubin], capture_output=True)
+        if listing.returncode:
+            print(
+                f"jit-kernel: no SASS for {cubin.name}: {listing.stderr.decode(errors='replace').strip()}",
+                file=sys.stderr,
+            )
+        else:
+            Path(f"{stem}.sass").write_bytes(listing.stdout)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,15 +58,14 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("inspect needs the name of a kernel or an op; `jit-kernel list` shows them")
     specs = specs_for(args.kernels, args.arch, options.filters(args), args.model)
     # Of a kernel with its own launcher, only the device code matters here.
-    cubins = [replace(spec, cpp_files=(), cflags=()) for spec in specs]
+    cubins = [replace(spec, cpp_files=(), cflags=(), needs_ptx=bool(args.output)) for spec in specs]
     report = {}
     built = dict(side_by_side(lambda spec: (spec, resolve(spec, load=False)), cubins))
     for found in map(built.__getitem__, cubins):
         title, resources = found.manifest.title, found.manifest.resources
         report[title] = resources
         if args.output:
-            args.output.mkdir(parents=True, exist_ok=True)
-            (args.output / (re.sub(r"[^\w.=-]+", "_", title)[:240] + ".cubin")).write_bytes(found.binary)
+            _write(found, args.output)
         if not args.json:
             width = max(map(len, [*resources, "entry point"]))
             print(title)

@@ -6,13 +6,14 @@ from typing import Any
 
 from ..arch import OLDEST_ARCH, arch_number
 from ..jit.axes import spell
+from ..jit.build.spec import Spec
 from ..jit.cache.entry import Damaged, read_manifest
 from ..jit.cache.store import search_order
 from ..jit.resolve import why_not_cached
 from ..jit.template import KERNELS, Template
 from ..ops.op import OPS
 from ..runtime import gpu
-from ..warmup.selection import architectures, select
+from ..warmup.selection import architectures, select, unless_unlisted
 from . import options
 
 
@@ -40,6 +41,10 @@ def _labels() -> dict[Template, str]:
     return {kernel: name if last[name] is kernel else f"{owner}.{name}" for (name, owner), kernel in KERNELS.items()}
 
 
+def _why_not_cached(specs: list[Spec]) -> str | None:
+    return next((reason for reason in map(why_not_cached, specs) if reason is not None), None)
+
+
 def run(args: argparse.Namespace) -> int:
     options.import_kernels(args)
     archs = architectures(args.arch) if args.arch or gpu.available() else _cached_architectures()
@@ -48,8 +53,12 @@ def run(args: argparse.Namespace) -> int:
     faults: list[str] = []
     for kernel, variant in select(args.kernels, options.filters(args), args.model):
         ops = [op.name for op in OPS.values() if op.kernel is kernel]
-        axes = {axis: list(map(spell, values)) for axis, values in kernel.axes.items()}
-        reasons = {arch: why_not_cached(kernel._spec(arch, variant)) for arch in archs}
+        axes = {
+            axis: list(map(spell, each)) if isinstance(each, tuple) else ["int"] for axis, each in kernel.axes.items()
+        }
+        reasons = {}
+        with unless_unlisted(is_named=False):
+            reasons = {arch: _why_not_cached(kernel._specs(arch, variant)) for arch in archs}
         cached = [arch for arch, reason in reasons.items() if reason is None]
         faults += filter(None, reasons.values())
         listed = kernels.setdefault(labels[kernel], {"ops": ops, "axes": axes, "variants": []})

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from .. import settings
 from ..jit.build.spec import Spec
-from ..warmup.prewarm import Outcome, specs_for, warm_all
+from ..warmup.prewarm import Outcome, warm_all
 from ..warmup.replay import recorded_specs
-from ..warmup.selection import architectures
+from ..warmup.selection import architectures, specs_for
 from . import options
 
 _BAR_WIDTH = 24

@@ -94,7 +94,7 @@ class Reads:
             if not (home == math.__name__ or (is_torchs and (by_library or value.__name__ in VOCABULARY))):
                 raise Impure(value.__name__)
         elif by_library and value is getattr(sys.modules.get("transformers.activations"), "ACT2FN", Impure):
-            self._activations = value
+            self._activations = sys.modules["transformers.activations"].ACT2FN
         elif type(value) is str and value in self._activations:
             entry = self._global(self._activations, value)
             self.add(self._attribute(entry[0] if isinstance(entry, tuple) else entry, "forward"))

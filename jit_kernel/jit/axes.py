@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import torch
 
 AxisValue = bool | int | float | str | torch.dtype
+Axis = Iterable[AxisValue] | type[int]  # `int` is an open axis, which takes any
+Choices = tuple[AxisValue, ...] | type[int]
 
 IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
@@ -49,20 +51,24 @@ def spell(value: object) -> str:
     return str(int(value)) if isinstance(value, bool) else str(value).removeprefix("torch.")
 
 
-def checked_axis(name: str, values: Iterable[AxisValue], types: Types) -> tuple[AxisValue, ...]:
+def checked_axis(name: str, values: Axis, types: Types) -> Choices:
     if not IDENTIFIER.fullmatch(name) or name in ("device", "arch"):
         raise ValueError(f"an axis name must be an identifier other than device and arch, got {name!r}")
+
+    if values is int:
+        return int
 
     def is_valid(value: object) -> bool:
         if isinstance(value, float):
             return math.isfinite(value)
         return isinstance(value, (int, str)) or (isinstance(value, torch.dtype) and value in types)
 
-    choices = () if isinstance(values, str) else tuple(values)
+    choices = () if isinstance(values, (str, type)) else tuple(values)
     if not choices or not all(map(is_valid, choices)):
         dtypes = ", ".join(map(spell, types))
         raise ValueError(
-            f"axis {name} must list ints, finite floats, bools, strings or dtypes ({dtypes}), got {values!r}"
+            f"axis {name} must list ints, finite floats, bools, strings or dtypes ({dtypes}), or be `int`; "
+            f"got {values!r}"
         )
     first_equal: dict[AxisValue, AxisValue] = {}
     for value in choices:
@@ -76,7 +82,7 @@ def checked_axis(name: str, values: Iterable[AxisValue], types: Types) -> tuple[
 
 def refuse_shared_macros(axes: Iterable[str], options: Iterable[tuple[str, str]]) -> None:
     """An axis whose macro is also set by something else would not select the variant."""
-    owners = dict.fromkeys(("JIT_KERNEL_ARCH", "JIT_KERNEL_ENTRY"), "the loader")
+    owners = dict.fromkeys(("JIT_KERNEL_ARCH", "JIT_KERNEL_LAYOUTS"), "the loader")
     owners |= {value.partition("=")[0]: f"the flag {flag}{value}" for flag, value in options if flag in ("-D", "-U")}
     for axis in axes:
         if (macro := f"JIT_{axis.upper()}") in owners:

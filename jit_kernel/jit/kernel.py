@@ -1,22 +1,33 @@
 """`Kernel`: a user's device code, specialised along axes, from which launches, probes and the prewarm list derive."""
 
+import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from ..arch import parse_arch
-from ..once import cache_once
 from ..runtime import gpu
 from ..runtime.gpu import Device
-from . import arguments, host_runtime, resolve
-from .axes import CUDA_TYPES, STORAGE_TYPES, AxisValue
+from .axes import CUDA_TYPES, STORAGE_TYPES, Axis, AxisValue
+from .build import flags
 from .build.spec import Spec
-from .compiled import CompiledKernel, Launchable, errors_named, parameter_names, refuse_tracing
+from .launch.launchable import Launchable, errors_named, refuse_tracing
+from .launch.variables import new_token, place_alone
 from .loader import Flags, Paths, as_files, as_flags, as_folder, as_paths, as_sources
-from .template import KERNELS, Template, driver_refusal
+from .template import KERNELS, Template
+from .variants import LaunchedFromPython, Values, Variants, WithOwnLauncher
+
+
+def device_options(extra_cuda_cflags: Flags, compiler: str | None, arch_specific: bool) -> dict[str, Any]:
+    """The fields of a spec that `Kernel` and `Module` take alike."""
+    if compiler not in (None, "auto", "nvrtc", "nvcc"):
+        raise ValueError(f"compiler must be nvrtc, nvcc or None, got {compiler!r}")
+    words = flags.words(as_flags("extra_cuda_cflags", extra_cuda_cflags))
+    arch_specific = bool(arch_specific) or flags.asks_for_specific_arch(words)
+    return {"cuda_cflags": words, "compiler": compiler, "arch_specific": arch_specific, "header_only": False}
 
 
 class Kernel(Template, Launchable):
@@ -26,8 +37,8 @@ class Kernel(Template, Launchable):
 
     Args:
         source, device_files: CUDA C++ with a `__global__` function named like the kernel, or as `entry` says.
-        axes: Finite choices. Axis `head_dim` becomes the macro `JIT_HEAD_DIM`; bools become 0 and 1, dtypes
-            become C++ types, and strings stay as they are.
+        axes: The choices of each, or `int` for any. Axis `head_dim` becomes the macro `JIT_HEAD_DIM`; bools become
+            0 and 1, dtypes become C++ types, and strings stay as they are.
         valid: Takes a variant as keywords, and says whether it makes sense.
         entry: A C++ expression, such as `"scale<JIT_DTYPE, 4>"`.
         compiler: "nvrtc" or "nvcc", in place of JIT_KERNEL_COMPILER.
@@ -43,7 +54,7 @@ class Kernel(Template, Launchable):
         source: str | None = None,
         device_files: Paths = None,
         cpp_files: Paths = None,
-        axes: Mapping[str, Iterable[AxisValue]] | None = None,
+        axes: Mapping[str, Axis] | None = None,
         valid: Callable[..., bool] | None = None,
         entry: str | None = None,
         compiler: str | None = None,
@@ -55,8 +66,6 @@ class Kernel(Template, Launchable):
     ) -> None:
         folder = as_folder(source_dir)
         launchers = as_files("cpp_files", cpp_files, folder)
-        if compiler not in (None, "auto", "nvrtc", "nvcc"):
-            raise ValueError(f"compiler must be nvrtc, nvcc or None, got {compiler!r}")
         if launchers and entry is not None:
             raise ValueError(
                 f"the kernel {name} has cpp_files, which name their own entry points, so it takes no entry"
@@ -69,33 +78,34 @@ class Kernel(Template, Launchable):
             device_sources=as_sources("source", None if source is None else [source]),
             cpp_files=launchers,
             cflags=as_flags("extra_cflags", extra_cflags),
-            cuda_cflags=as_flags("extra_cuda_cflags", extra_cuda_cflags),
             include_paths=as_paths("extra_include_paths", extra_include_paths, folder) + ((folder,) if folder else ()),
-            header_only=False,
             entry=None if launchers else as_flags("entry", [name if entry is None else entry])[0],
-            compiler=compiler,
-            arch_specific=bool(arch_specific),
+            **device_options(extra_cuda_cflags, compiler, arch_specific),
         )
         if not base.has_device_code:
             raise ValueError(f"the kernel {name} needs source or device_files")
         # A string kernel may be declared again with other code, as when a notebook cell is edited.
         owner = "" if launchers else sys._getframe(1).f_globals.get("__name__", "")
-        self.__setstate__((owner, base, dict(axes or {}), valid))
+        self.__setstate__((owner, base, dict(axes or {}), valid, new_token()))
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._owner, self._base, self.axes, self._valid
+        return self._owner, self._base, self.axes, self._valid, self._token
 
     def __setstate__(self, declaration: tuple[Any, ...]) -> None:
-        self._owner, base, axes, valid = declaration
-        types = CUDA_TYPES if base.is_cubin else STORAGE_TYPES
+        self._owner, base, axes, valid, self._token = declaration
         Launchable.__init__(self)
-        Template.__init__(self, base, axes, types, valid=valid)
-        known = KERNELS.get((self.name, self._owner))
-        if known and not base.is_cubin and known._base.files != base.files:
+        Template.__init__(self, base, axes, STORAGE_TYPES if base.cpp_files else CUDA_TYPES, valid=valid)
+        self._loader: Variants
+        if not base.cpp_files:
+            self._loader = LaunchedFromPython(self.name, self._spec_for, functools.partial(place_alone, self._token))
+        elif KERNELS.get((self.name, self._owner), self)._base.files == base.files:
+            self._loader = WithOwnLauncher(self.name, self._spec_for)
+        else:
             raise ValueError(f"a kernel named {self.name} is declared already, with other files")
-        self._for_arch = cache_once(self._load_for_arch)
-        self._for_device = cache_once(self._load_for_device)
         KERNELS[self.name, self._owner] = self
+
+    def _spec_for(self, arch: str, values: Values) -> Spec:
+        return self._spec(arch, self._variant(values))
 
     def load(self, *, device: Device = None, arch: int | str | None = None, **variant: AxisValue) -> Any:
         """Build one variant, and have it ready on `device` (by default the current one).
@@ -106,35 +116,20 @@ class Kernel(Template, Launchable):
         values = self._values(variant)
         if arch is None:
             numbered = isinstance(device, torch.device) and device.index is not None
-            return self._for_device(device if numbered else gpu.device_index(device), values)
+            return self._loader.for_device(device if numbered else gpu.device_index(device), values)
         if device is not None:
             raise ValueError(f"{self.name}: give device or arch, not both")
-        return self._for_arch(parse_arch(arch), values)
+        return self._loader.for_arch(parse_arch(arch), values)
+
+    def _deduced(self, device: int, args: tuple[Any, ...]) -> tuple[Values, tuple[object, ...] | None]:
+        """What the arguments add to the variant, and the types that a later call must have to share it."""
+        return (), None
 
     def _launch_in_python(self, shape: Any, /, *args: Any, **variant: AxisValue) -> None:
-        if not self._base.is_cubin:
-            raise TypeError(f"{self.name} has a launcher of its own, so call its functions on `load(...)`")
         refuse_tracing(self.name)
         values = self._values(variant)
         with errors_named(self.name):
-            device = gpu.device_index(arguments.device_of(parameter_names(self._base, len(args)), args))
-        self._remember(self._for_device(device, values)._check_and_launch(shape, args), variant)
-
-    def _load_for_arch(self, arch: str, values: tuple[AxisValue, ...], or_compatible: bool = False) -> Any:
-        spec = self._spec(arch, self._variant(values))
-        found = resolve.load(spec, or_compatible=or_compatible)
-        return found.module or CompiledKernel(spec, found)
-
-    def _load_for_device(self, device: Device, values: tuple[AxisValue, ...]) -> Any:
-        index = gpu.device_index(device)
-        if self._base.is_cubin:
-            host_runtime.load_meanwhile()
-        loaded = self._for_arch(gpu.device_arch(index), values, True)
-        if isinstance(loaded, CompiledKernel):
-            loaded._on_device(index)
-        elif loaded.implements_function("jit_kernel_prepare"):
-            try:
-                loaded.jit_kernel_prepare(index)
-            except RuntimeError as error:
-                raise driver_refusal(self.name, index, error) from None
-        return loaded
+            device = self._loader.device_for(args, values)
+        deduced, types = self._deduced(device, args)
+        compiled = self._loader.for_device(device, values + deduced)
+        self._remember(compiled._check_and_launch(shape, args, self), variant, types)

@@ -10,6 +10,7 @@ from typing import Any
 from ..arch import parse_arch
 from ..runtime import gpu
 from . import resolve
+from .build import flags
 from .build.spec import INCLUDE_DIR, Spec
 from .ffi import tvm_ffi
 
@@ -123,6 +124,7 @@ def load_jit(
         raise ValueError(
             "load_jit needs cpp_files or cuda_files, or sources of either kind; device_files export nothing"
         )
+    cuda_flags = as_flags("extra_cuda_cflags", extra_cuda_cflags)
     spec = Spec(
         markers=tuple(map(str, markers)),
         cpp_files=cpp,
@@ -133,7 +135,7 @@ def load_jit(
         cpp_wrappers=_wrappers("cpp_wrappers", cpp_wrappers, cpp + cpp_texts, header_only),
         cuda_wrappers=_wrappers("cuda_wrappers", cuda_wrappers, cuda + cuda_texts, header_only),
         cflags=as_flags("extra_cflags", extra_cflags),
-        cuda_cflags=as_flags("extra_cuda_cflags", extra_cuda_cflags),
+        cuda_cflags=cuda_flags if cuda or cuda_texts else flags.words(cuda_flags),
         ldflags=as_flags("extra_ldflags", extra_ldflags),
         include_paths=as_paths("extra_include_paths", extra_include_paths, folder) + ((folder,) if folder else ()),
         header_only=bool(header_only),

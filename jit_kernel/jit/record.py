@@ -24,7 +24,7 @@ _FLAGS = ("cflags", "cuda_cflags", "ldflags")
 _WRAPPERS = ("cpp_wrappers", "cuda_wrappers")
 _SCALARS: dict[str, tuple[type, ...]] = {
     "arch": (str,), "entry": (str,), "compiler": (str,), "header_only": (bool,), "builtin": (bool,),
-    "arch_specific": (bool,),
+    "arch_specific": (bool,), "is_module": (bool,),
 }  # fmt: skip
 
 _noted: set[tuple[Path, Spec]] = set()

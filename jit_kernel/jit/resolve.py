@@ -12,22 +12,24 @@ from .. import settings
 from ..arch import compatible_archs
 from ..errors import CacheError, CompileError, ToolchainError
 from . import record
-from .build import diagnostics, nvrtc
+from .build import diagnostics, format2, nvrtc
 from .build.inputs import Inputs, fingerprint
-from .build.plan import LIBRARY
 from .build.run import BuildFailure, build
 from .build.scan import SETTLED_NS, Stamp, stamp
-from .build.spec import INCLUDE_DIR, Spec
+from .build.spec import INCLUDE_DIR, LIBRARY, Spec
 from .build.toolchain import Toolchain, buildable_arch, driver_objection, find_toolchain
 from .cache.entry import Damaged, Manifest, digest, entry_name, format_of, read_manifest, read_payload
 from .cache.lock import build_lock
 from .cache.store import PREBUILT, Cache, Store, readonly_caches, writable_cache
 from .dynlib import load_library
 from .ffi import tvm_ffi
+from .source.folders import torch_folders
 
 log = logging.getLogger("jit_kernel")
 
 _ATTEMPTS = 4
+_TORCH = "$TORCH/"  # starts the name of a header of torch's in a manifest
+_THEN = "; then "  # in a manifest's toolchain, before the one that took over
 _REMEMBER_FAILURE_S = 60.0
 _PREWARM_HINT = (
     "build it ahead with `jit-kernel prewarm --arch ...`, adding `--from FILE` for all that a run with "
@@ -40,9 +42,17 @@ _failures: dict[tuple[str, str, Path], tuple[float, str]] = {}
 @dataclass(frozen=True)
 class Resolved:
     manifest: Manifest
-    binary: bytes
+    payload: bytes
     module: tvm_ffi.Module | None  # of a library, if loading was asked for
     built: bool
+
+    @property
+    def binary(self) -> bytes:
+        return self.payload[: len(self.payload) - self.manifest.ptx_bytes]
+
+    @property
+    def ptx(self) -> str:
+        return self.payload[len(self.payload) - self.manifest.ptx_bytes :].decode(errors="replace")
 
 
 class _Retry(Exception):
@@ -55,32 +65,31 @@ class _Request:
     def __init__(self, spec: Spec, *, load: bool, hidden: dict[str, Stamp | None] | None = None) -> None:
         settings.validate()
         self.spec, self.load = replace(spec, lineinfo=True) if spec.arch and settings.lineinfo() else spec, load
-        self.kind = "cubin" if spec.is_cubin else "library"
+        self.kind = "kernel" if spec.is_cubin else "library"
         self.inputs: Inputs = fingerprint(self.spec)
         self.name = entry_name(spec.title, self.inputs.key)
         self.hidden = {} if hidden is None else hidden  # headers that only a compiler found, kept across attempts
         self.faults: dict[Path, str] = {}
         self.wanted_toolchain: str | None = None
 
-    def find_tools(self) -> Toolchain:
-        return find_toolchain(self.spec, computed_device_include=self.inputs.computed_device_include)
-
     def store_in(self, cache: Cache) -> Store:
         return cache.store(format_of(self.kind))
 
-    def look(self, cache: Cache, *, read_only: bool) -> Resolved | None:
-        store = self.store_in(cache)
+    def look(self, cache: Cache, *, read_only: bool, in_format_2: str | None = None) -> Resolved | None:
+        """`in_format_2` is the entry's name there."""
+        store, name = (cache.store(2), in_format_2) if in_format_2 else (self.store_in(cache), self.name)
         if cache is not PREBUILT:  # whoever can write that can write the package's code
-            store.refuse_if_public(self.name)
-        folder = store.entry(self.name)
+            store.refuse_if_public(name)
+        folder = store.entry(name)
         self.faults.pop(folder, None)
         try:
             os.lstat(folder)
             manifest = read_manifest(folder)
             if objection := driver_objection(f"its compiler {manifest.toolchain}", manifest.cuda_major):
                 raise Damaged(objection)
-            other_tools = not read_only and self.wanted_toolchain not in (None, manifest.toolchain)
-            if other_tools or not self._hidden_inputs_match(manifest):
+            other_tools = not read_only and self.wanted_toolchain not in (None, manifest.toolchain.partition(_THEN)[0])
+            other_libraries = manifest.kind == "kernel" and self.inputs.libraries not in ("", manifest.libraries)
+            if other_tools or other_libraries or not self._hidden_inputs_match(manifest):
                 return None
             binary = read_payload(folder, manifest, counts_as_use=self.load)
             loads = self.load and self.kind == "library"
@@ -103,8 +112,19 @@ class _Request:
         yield from ((cache, True) for cache in readonly_caches())
         yield writable_cache(), False
 
-    def search(self) -> Resolved | None:
-        return next(filter(None, (self.look(cache, read_only=read_only) for cache, read_only in self.caches())), None)
+    def _first(self, in_format_2: str | None = None) -> Resolved | None:
+        found = (self.look(cache, read_only=read_only, in_format_2=in_format_2) for cache, read_only in self.caches())
+        return next(filter(None, found), None)
+
+    def search(self, *, in_need: bool = False) -> Resolved | None:
+        """Format 2 has no layouts of structs, so a kernel that takes one serves from there only `in_need`."""
+        found, spec = self._first(), self.spec
+        if found or not spec.is_cubin or spec.is_module or (spec.needs_ptx and not in_need):
+            return found
+        if any(cache.store(2).exists() for cache, _ in self.caches()):
+            found = self._first(entry_name(spec.title, format2.key(spec)))
+        parameters = format2.entry_point(found.binary).parameters if found and spec.entry and not in_need else ()
+        return None if any(each.kind == "opaque" for each in parameters) else found
 
     def warn_of_faults(self) -> None:
         for folder, fault in self.faults.items():
@@ -122,8 +142,18 @@ class _Request:
         return os.path.realpath(spec.files[0].parent if spec.files else (*spec.include_paths, INCLUDE_DIR)[0])
 
     def _hidden_inputs_match(self, manifest: Manifest) -> bool:
-        stamps = ((stamp(os.path.join(self._anchor(), path)), sha) for path, sha in manifest.hidden_inputs.items())
-        return all(found and found.sha256 == sha for found, sha in stamps)
+        """Like a library's, torch's headers may be absent where a cache is used."""
+        for name, sha256 in manifest.hidden_inputs.items():
+            is_torchs = name.startswith(_TORCH)
+            root = "".join(torch_folders()[:1]) if is_torchs else self._anchor()
+            found = stamp(os.path.join(root, name.removeprefix(_TORCH)))
+            if (found.sha256 if found else None) != sha256 and not (is_torchs and not os.path.isdir(f"{root}/c10")):
+                return False
+        return True
+
+    def _portable(self, path: str) -> str:
+        root = next((f"{root}/" for root in torch_folders() if path.startswith(f"{root}/")), None)
+        return _TORCH + path.removeprefix(root) if root else os.path.relpath(path, self._anchor())
 
     def _hidden_inputs(self, headers: set[str], started_ns: int) -> dict[str, str]:
         """Digests of the headers that the scan missed, provided they held still during the build."""
@@ -134,7 +164,7 @@ class _Request:
         for path, found in after.items():
             if not found or (found != before.get(path) and found.changed_ns > started_ns - SETTLED_NS):
                 raise _Retry(f"{path} kept changing")
-            digests[os.path.relpath(path, self._anchor())] = found.sha256
+            digests[self._portable(path)] = found.sha256
         return digests
 
     def compile(self, store: Store, tools: Toolchain) -> Resolved:
@@ -152,7 +182,7 @@ class _Request:
                 _failures[failure_key] = (time.monotonic() + _REMEMBER_FAILURE_S, str(error))
             raise
         try:
-            store.publish(self.name, found.manifest, found.binary, replace=replaces)
+            store.publish(self.name, found.manifest, found.payload, replace=replaces)
         except OSError as error:
             if not self.load:
                 raise
@@ -171,15 +201,26 @@ class _Request:
                 message = f"{failure}{_keep_log(store, self.name, failure.output)}"
                 raise CompileError(message, transient=failure.transient) from None
             self._require_unchanged()
+            payload = built.binary + built.ptx
             manifest = Manifest(
-                self.inputs.key, spec.title, spec.arch, digest(built.binary), tools.identity, tools.cuda_major,
-                self._hidden_inputs(built.headers, started_ns), self.kind, diagnostics.resources(built.output),
-            )  # fmt: skip
+                key=self.inputs.key,
+                title=spec.title,
+                arch=spec.arch,
+                sha256=digest(payload),
+                toolchain=_THEN.join(dict.fromkeys([tools.identity, built.tools.identity])),
+                cuda_major=built.tools.cuda_major,
+                hidden_inputs=self._hidden_inputs(built.headers, started_ns),
+                kind=self.kind,
+                resources=diagnostics.resources(built.output),
+                ptx_bytes=len(built.ptx),
+                libraries=self.inputs.libraries,
+                interface=built.interface.to_json() if built.interface else None,
+            )
             module = _load_new(built.binary, manifest, scratch) if self.load and not spec.is_cubin else None
-        if warnings := diagnostics.warnings(built.output):
-            log.warning("while building %s:\n%s", spec.title, "\n".join(warnings))
+        if built.warnings:
+            log.warning("while building %s:\n%s", spec.title, "\n".join(built.warnings))
         log.info("compiled %s in %.2f s", spec.title, (time.time_ns() - started_ns) / 1e9)
-        return Resolved(manifest, built.binary, module, built=True)
+        return Resolved(manifest, payload, module, built=True)
 
     def _require_unchanged(self) -> None:
         if fingerprint(self.spec) != self.inputs:
@@ -205,25 +246,29 @@ def _load_new(library: bytes, manifest: Manifest, scratch: Path) -> tvm_ffi.Modu
         raise CompileError(f"{manifest.title} was built but does not load: {error}{hint}") from None
 
 
+def _start_compiler(tools: Toolchain) -> None:
+    if tools.device and tools.device.kind == "NVRTC":
+        nvrtc.start(tools.device.path)
+
+
 def _attempt(request: _Request, *, match_toolchain: bool) -> Resolved:
     if match_toolchain and not settings.no_compile():
         with contextlib.suppress(ToolchainError):  # with nothing to rebuild with, any entry will do
-            request.wanted_toolchain = request.find_tools().identity
-    if found := request.search():
+            request.wanted_toolchain = find_toolchain(request.spec).identity
+    if found := request.search(in_need=settings.no_compile()):
         request.warn_of_faults()
         return found
     if settings.no_compile():
         raise CacheError(f"{request.not_cached()}, and JIT_KERNEL_NO_COMPILE is set; {_PREWARM_HINT}", transient=True)
     try:
-        tools = request.find_tools()
+        tools = find_toolchain(request.spec)
     except ToolchainError as error:
         if arch := buildable_arch(request.spec):
             log.info("building %s for sm_%s: %s", request.spec.title, arch, error)
             return resolve(replace(request.spec, arch=arch), load=request.load, match_toolchain=match_toolchain)
         message = f"{request.not_cached()} and cannot be compiled: {error}. Or {_PREWARM_HINT}"
         raise ToolchainError(message, transient=error.transient) from None
-    if tools.device and tools.device.kind == "NVRTC":
-        nvrtc.start(tools.device.path)  # it loads while we import filelock and take the lock
+    _start_compiler(tools)  # it loads while we import filelock and take the lock
     cache = writable_cache()
     store = request.store_in(cache)
     try:
@@ -260,7 +305,8 @@ def load(spec: Spec, *, or_compatible: bool = False) -> Resolved:
         found = resolve(spec, load=True)
     except (CacheError, ToolchainError):
         others = compatible_archs(spec.arch) if or_compatible and spec.arch else []
-        stand_in = next(filter(None, (_Request(replace(spec, arch=arch), load=True).search() for arch in others)), None)
+        requests = (_Request(replace(spec, arch=arch), load=True) for arch in (spec.arch, *others))
+        stand_in = next(filter(None, (request.search(in_need=True) for request in requests)), None)
         if not stand_in:
             raise
         log.info("%s serves for %s", stand_in.manifest.title, spec.title)
@@ -269,10 +315,21 @@ def load(spec: Spec, *, or_compatible: bool = False) -> Resolved:
     return found
 
 
+def is_cached(spec: Spec) -> bool:
+    return _Request(spec, load=False).search() is not None
+
+
+def expect_build(spec: Spec) -> None:
+    """Have NVRTC load while the caller works out what to build."""
+    with contextlib.suppress(ToolchainError):
+        if not settings.no_compile():
+            _start_compiler(find_toolchain(spec))
+
+
 def why_not_cached(spec: Spec) -> str | None:
     """None if a sound entry exists, "" if there is none, or else what is wrong. Builds, loads and writes nothing."""
     request = _Request(spec, load=False)
-    if request.search():
+    if request.search(in_need=True):
         return None
     arch = buildable_arch(spec)
     return why_not_cached(replace(spec, arch=arch)) if arch else "; ".join(request.unusable())

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 from ..arch import OLDEST_ARCH, arch_number, specific_arch
 from ..errors import ToolchainError
 from . import host_runtime
-from .axes import IDENTIFIER, AxisValue, Types, checked_axis, macro_flags, refuse_shared_macros, spell
+from .axes import IDENTIFIER, Axis, AxisValue, Types, checked_axis, macro_flags, refuse_shared_macros, spell
 from .build.spec import Spec, parse_options
 
 Variant = dict[str, Any]
@@ -17,11 +18,15 @@ Variant = dict[str, Any]
 KERNELS: dict[tuple[str, str], "Template"] = {}
 
 
+class Unlisted(ValueError):
+    """Only a call can say which variants of this kernel there are."""
+
+
 class Template:
     def __init__(
         self,
         base: Spec,
-        axes: Mapping[str, Iterable[AxisValue]],
+        axes: Mapping[str, Axis],
         types: Types,
         *,
         valid: Callable[..., bool] | None = None,
@@ -38,18 +43,36 @@ class Template:
 
     def variants(self) -> list[Variant]:
         """Every valid combination of the axes."""
-        combinations = (dict(zip(self.axes, values, strict=True)) for values in itertools.product(*self.axes.values()))
+        return self._variants({})
+
+    def _variants(self, of_open_axes: Mapping[str, Iterable[int]]) -> list[Variant]:
+        choices = []
+        for axis, values in self.axes.items():
+            if not isinstance(values, tuple) and axis not in of_open_axes:
+                raise Unlisted(
+                    f"{self.name}: {axis} takes any int, so name the values with --where {axis}=N (`where=`), "
+                    "or prewarm from a record"
+                )
+            choices.append(values if isinstance(values, tuple) else of_open_axes[axis])
+        combinations = map(self._variant, itertools.product(*choices))
         return [variant for variant in combinations if not self._valid or self._valid(**variant)]
+
+    def _value(self, axis: str, given: Any) -> AxisValue:
+        if not isinstance(choices := self.axes[axis], tuple):
+            if isinstance(given, bool) or not isinstance(given, Integral):
+                raise TypeError(f"{self.name}: {axis} must be an int, got {given!r}")
+            if not -(2**63) < int(given) < 2**63:
+                raise ValueError(f"{self.name}: {axis} must fit 64 bits, got {given}")
+            return int(given)
+        if given not in choices:
+            raise ValueError(f"{self.name}: {axis} must be one of {', '.join(map(spell, choices))}, got {given!r}")
+        return choices[choices.index(given)]
 
     def _values(self, variant: Mapping[str, Any]) -> tuple[AxisValue, ...]:
         """The variant's values as they were declared, in the order of the axes."""
         if variant.keys() != self.axes.keys():
             raise TypeError(f"{self.name} has the axes {list(self.axes)}, got {list(variant)}")
-        for axis, choices in self.axes.items():
-            if variant[axis] not in choices:
-                expected = ", ".join(map(spell, choices))
-                raise ValueError(f"{self.name}: {axis} must be one of {expected}, got {variant[axis]!r}")
-        values = tuple(choices[choices.index(variant[axis])] for axis, choices in self.axes.items())
+        values = tuple(self._value(axis, variant[axis]) for axis in self.axes)
         if self._valid and not self._valid(**self._variant(values)):
             raise ValueError(f"{self.name}: its `valid` function rules out {dict(variant)}")
         return values
@@ -67,18 +90,22 @@ class Template:
             raise ToolchainError(f"{self.name} needs sm_{OLDEST_ARCH} (Ampere) or later, got sm_{arch}")
         if self._base.arch_specific:
             return specific_arch(arch)
-        return str(number) if self._base.is_cubin else arch
+        return arch if self._base.cpp_files else str(number)
 
     def _spec(self, arch: str, variant: Mapping[str, Any]) -> Spec:
         chosen = self._variant(self._values(variant))
         flags = macro_flags(self._macros(chosen), self._types)
         return replace(
             self._base,
-            markers=(self.name, *(f"{axis}={spell(value)}" for axis, value in chosen.items())),
+            markers=(*self._base.markers, *(f"{axis}={spell(value)}" for axis, value in chosen.items())),
             arch=self._target(arch),
-            cflags=() if self._base.is_cubin else flags + self._base.cflags,
+            cflags=flags + self._base.cflags if self._base.cpp_files else (),
             cuda_cflags=flags + self._base.cuda_cflags,
         )
+
+    def _specs(self, arch: str, variant: Mapping[str, Any]) -> list[Spec]:
+        """All that this variant's launches need."""
+        return [self._spec(arch, variant)]
 
 
 def driver_refusal(name: str, device: int, error: RuntimeError) -> ToolchainError:

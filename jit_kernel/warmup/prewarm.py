@@ -12,12 +12,11 @@ from ..jit import host_runtime
 from ..jit.build.spec import Spec
 from ..jit.cache.store import writable_cache
 from ..jit.resolve import resolve, why_not_cached
-from ..jit.template import Template
 from ..ops import expect
 from ..runtime import gpu
 from .jobs import default_jobs, side_by_side
 from .needs import Need
-from .selection import Filters, architectures, select
+from .selection import Filters, Named, specs_for
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,6 @@ class Outcome:
     @property
     def ok(self) -> bool:
         return self.status in ("built", "cached")
-
-
-def specs_for(kernels: Iterable[str | Template], arch: object, where: Filters | None, model: object) -> list[Spec]:
-    chosen = select(kernels, where or {}, model)
-    return list(
-        dict.fromkeys(kernel._spec(target, variant) for target in architectures(arch) for kernel, variant in chosen)
-    )
 
 
 def _warm(spec: Spec, check: bool) -> Outcome:
@@ -86,7 +78,7 @@ def build_guesses(needs: Iterable[Need], device: int) -> None:
 
 
 def prewarm(
-    *kernels: str | Template,
+    *kernels: Named,
     arch: int | str | Iterable[int | str] | None = None,
     where: Filters | None = None,
     model: object = None,
@@ -98,7 +90,7 @@ def prewarm(
     Tries them all, then raises one `JitKernelError` that lists every failure.
 
     Args:
-        kernels: Kernels, or names of kernels or ops; by default every declared kernel.
+        kernels: Kernels, modules, or names of kernels or ops; by default every declared kernel.
         arch: One or several architectures; by default those of the visible GPUs.
         where: Axis values to keep, such as `{"head_dim": [64, 128], "dtype": torch.bfloat16}`.
         model: A transformers config, a dict or a path. Keeps of the built-in kernels only what that model needs.

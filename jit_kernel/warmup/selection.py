@@ -1,13 +1,17 @@
 """Which variants a prewarm or a listing is about."""
 
+import contextlib
 import logging
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..arch import parse_arch
 from ..errors import ToolchainError
 from ..jit.axes import spell
-from ..jit.template import KERNELS, Template, Variant
+from ..jit.build.spec import Spec
+from ..jit.module import Module
+from ..jit.template import KERNELS, Template, Unlisted, Variant
 from ..models.config import ModelConfig
 from ..ops.builtin_kernel import BuiltinKernel
 from ..ops.expect import FLOATS
@@ -18,6 +22,7 @@ from .needs import needs_of, stated_dtype
 log = logging.getLogger("jit_kernel")
 
 Filters = Mapping[str, Any]
+Named = str | Template | Module
 
 
 def _several(value: Any) -> list[Any]:
@@ -30,7 +35,9 @@ def kernels_named(name: str) -> list[Template]:
     return [kernel for kernel in KERNELS.values() if kernel.name == name or kernel in of_ops]
 
 
-def _kernels(name: str | Template) -> list[Template]:
+def _kernels(name: Named) -> list[Template]:
+    if isinstance(name, Module):
+        return [name._all]
     if found := [name] if isinstance(name, Template) else kernels_named(name):
         return found
     known = ", ".join(sorted({kernel.name for kernel in KERNELS.values()}))
@@ -40,25 +47,45 @@ def _kernels(name: str | Template) -> list[Template]:
 def _allowed_values(kernels: list[Template], where: Filters) -> dict[str, list[str]]:
     allowed = {axis: [spell(value) for value in _several(values)] for axis, values in where.items()}
     for axis, values in allowed.items():
-        known = dict.fromkeys(spell(value) for kernel in kernels for value in kernel.axes.get(axis, ()))
-        if not known:
+        choices = [kernel.axes[axis] for kernel in kernels if axis in kernel.axes]
+        if not choices:
             raise ValueError(f"none of the chosen kernels has an axis {axis!r}")
-        if unknown := [value for value in values if value not in known]:
-            raise ValueError(f"{axis} must be one of {', '.join(known)}, got {unknown[0]!r}")
+        known = dict.fromkeys(spell(value) for some in choices if isinstance(some, tuple) for value in some)
+        if unknown := [value for value in values if value not in known and not (int in choices and _is_int(value))]:
+            expected = f"one of {', '.join(known)}" if known else "an int"
+            raise ValueError(f"{axis} must be {expected}, got {unknown[0]!r}")
     return allowed
 
 
-def select(names: Iterable[str | Template], where: Filters, model: object = None) -> list[tuple[Template, Variant]]:
+def _is_int(text: str) -> bool:
+    return bool(re.fullmatch(r"0|-?[1-9]\d*", text, re.ASCII))
+
+
+@contextlib.contextmanager
+def unless_unlisted(is_named: bool) -> Iterator[None]:
+    """A kernel whose variants cannot be listed is an error if it was asked for, and is left out if not."""
+    try:
+        yield
+    except Unlisted as error:
+        if is_named:
+            raise
+        log.warning("left out %s", error)
+
+
+def select(names: Iterable[Named], where: Filters, model: object = None) -> list[tuple[Template, Variant]]:
     """A filter narrows the kernels that have its axis, and a model the built-in kernels. The others stay whole."""
     named = list(dict.fromkeys(kernel for name in names for kernel in _kernels(name)))
     kernels = named or list(KERNELS.values())
     allowed = _allowed_values(kernels, where)
-    chosen = [
-        (kernel, variant)
-        for kernel in kernels
-        for variant in kernel.variants()
-        if all(spell(value) in allowed[axis] for axis, value in variant.items() if axis in allowed)
-    ]
+    numbers = {axis: list(map(int, filter(_is_int, values))) for axis, values in allowed.items()}
+    chosen = []
+    for kernel in kernels:
+        with unless_unlisted(bool(named)):
+            chosen += [
+                (kernel, variant)
+                for variant in kernel._variants(numbers)
+                if all(spell(value) in allowed[axis] for axis, value in variant.items() if axis in allowed)
+            ]
     if model is not None:
         config = ModelConfig(model)
         dtypes = [dtype for dtype in FLOATS if spell(dtype) in allowed.get("dtype", ())] or [stated_dtype(config)]
@@ -79,3 +106,12 @@ def architectures(arch: Any) -> list[str]:
     if not gpu.available():
         raise ToolchainError("no NVIDIA GPU is visible, so name the architectures, for example --arch 90")
     return gpu.visible_archs()
+
+
+def specs_for(kernels: Sequence[Named], arch: object, where: Filters | None, model: object) -> list[Spec]:
+    chosen, specs = select(kernels, where or {}, model), []
+    for target in architectures(arch):
+        for kernel, variant in chosen:
+            with unless_unlisted(bool(kernels)):
+                specs += kernel._specs(target, variant)
+    return list(dict.fromkeys(specs))

@@ -77,11 +77,8 @@ def test_prewarm_for_a_model(run, tmp_path):
         "activation function=silu",
         "fused_qk_norm_rope head_dim=128 interleave=0 yarn=0",
         "matvec",
-        "model_rope",
-        *(
-            f"qk_norm_rope head_dim=128 interleave=0 kv_cache={kind} stages={stages}"
-            for kind, stages in (("fp8", "basic"), ("none", "basic"), ("none", "extended"), ("same", "basic"))
-        ),
+        "model_rope head_dim=128 interleave=0 across_heads=0",
+        *(f"qk_norm_rope head_dim=128 interleave=0 kv_cache={kind} stages=basic" for kind in ("fp8", "none", "same")),
         *(f"rmsnorm row_size=small add={add} quant=0 stages=basic" for add in (0, 1)),
         "rmsnorm row_size=small add=1 quant=0 stages=extended",
         "rotary interleave=0",

@@ -57,7 +57,7 @@ def test_host_and_device_headers_stay_apart():
     for side, prefixes in allowed.items():
         for file in (INCLUDE_DIR / "jit_kernel" / side).iterdir():
             for line in file.read_text().splitlines():
-                if line.startswith("#include") and file.name != "prelude.cuh":
+                if line.startswith("#include") and file.name not in ("prelude.cuh", "half_types.cuh"):
                     assert line[len("#include <") :].startswith((*prefixes, *of_both_sides))
 
 

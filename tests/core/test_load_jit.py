@@ -199,7 +199,7 @@ def test_a_compile_error_leads_with_its_diagnostic_and_is_not_retried(project, c
     assert "constexpr int x" in quoted
     assert first.startswith(str(broken)) and "no_such_name" in first and not caught.value.transient
     assert "no_such_name" in Path(last.removeprefix("full log: ")).read_text()
-    assert compiler.compiles == 1
+    assert compiler.compiles == (where == "cpp")  # device code comes first
     broken.write_text("#define ANSWER 7\n")
     assert project.answer(**options) == (7 if where == "cpp" else 42)
 

@@ -15,9 +15,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import jit_kernel as jk
-from jit_kernel.jit.arguments import parameter_names
 from jit_kernel.jit.build import toolchain
-from jit_kernel.jit.build.cubin import Cubin
 from jit_kernel.jit.build.inputs import fingerprint
 from jit_kernel.jit.cache import upkeep
 
@@ -68,7 +66,7 @@ def test_arguments_arrive_as_their_parameters_types(echo, monkeypatch):
     assert echo(**unusual) == echo(shape=([1], numpy.int64(1))) == wanted
     assert echo(x=None, anything=echo.good["out"], huge=2**64 - 1, ratio=3)[:7] == [-1, 0, *wanted[2:5], 2**64, 3]
     assert echo(dtype=torch.int16, x=echo.good["x"].short() * 7)[0] == 7
-    monkeypatch.delattr("jit_kernel.jit.arguments.checked_arguments")  # a usual call stays native
+    monkeypatch.delattr("jit_kernel.jit.launch.compiled.Arguments")  # a usual call stays native
     assert echo() == echo(shape=jk.Launch((1, 1), 1, pdl=False)) == wanted and echo(ratio=math.inf)[6] == math.inf
 
 
@@ -244,21 +242,10 @@ def test_arguments_can_be_tried_with_no_gpu(cache):
 @pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
 def test_the_entry_point_is_found_or_fails_the_build(cache, compiler, nvcc):
     source = "template <int N> __global__ void f(int*) {} template __global__ void f<1>(int*); __device__ void g() {}"
-    assert (
-        Cubin(jk.Kernel("f", source=source, entry="f<2>", compiler=compiler).load(arch=90)._binary).entry_symbol()
-        == b"_Z1fILi2EEvPi"
-    )
+    assert ".entry _Z1fILi2EEvPi(" in jk.Kernel("f", source=source, entry="f<2>", compiler=compiler).load(arch=90).ptx
     for entry in ("absent", "f", "g"):
         with pytest.raises(jk.CompileError, match="must be one __global__ function"):
             jk.Kernel("f", source=source, entry=entry, compiler=compiler).load(arch=90)
-
-
-def test_parameter_names():
-    source = """// __global__ void f(int old) {
-        template <class T>
-        __global__ void __launch_bounds__(2, 1) f(Pair<T, 2> p, const T*x, float y[3], int, int n = 1) {"""
-    assert parameter_names("a::f<int>", [source], 5) == ["p", "x", "y", "argument 4", "n"]
-    assert parameter_names("f", ["MACRO(f)"], 1) == ["argument 1"]
 
 
 def test_axes_take_floats_and_integer_dtypes_and_leave_out_what_is_not_valid(cache):
@@ -299,11 +286,11 @@ def test_the_key_follows_the_source_and_no_other_header_of_ours():
 
 @pytest.mark.parametrize("damage", ["cubin", "manifest"])
 def test_a_damaged_cubin_entry_is_seen_and_rebuilt(cache, caplog, damage):
-    binary = jk.Kernel("count", source=COUNT).load(arch=90)._binary
+    binary = jk.Kernel("count", source=COUNT).load(arch=90).cubin
     file = next(only_entry().glob("*.cubin" if damage == "cubin" else "*.json"))
     file.write_bytes(file.read_bytes()[:-9])
     assert upkeep.damage(only_entry())
-    assert jk.Kernel("count", source=COUNT).load(arch=90)._binary == binary and len(caplog.messages) == 1
+    assert jk.Kernel("count", source=COUNT).load(arch=90).cubin == binary and len(caplog.messages) == 1
     assert not upkeep.damage(only_entry())
 
 
@@ -331,9 +318,13 @@ def test_a_missing_header_says_what_to_install(cache, monkeypatch):
     assert jk.Kernel("k", source="__global__ void k(uint32_t* x, float* y) { *y = INFINITY; }", compiler="nvrtc").load(
         arch=90
     )
-    for header, package in (("cub/cub.cuh", "nvidia-cuda-cccl"), ("cuda_bf16.h", "nvidia-cuda-runtime")):
+    for header, name, package in (
+        ("cub/cub.cuh", "cub::NullType", "nvidia-cuda-cccl"),
+        ("cuda_bf16.h", "__nv_bfloat16", "nvidia-cuda-runtime"),
+    ):
         with pytest.raises(jk.CompileError, match=f"pip install {package}"):
-            jk.Kernel("k", source=f"#include <{header}>\n__global__ void k() {{}}", compiler="nvrtc").load(arch=90)
+            source = f"#include <{header}>\n__global__ void k({name}*) {{}}"
+            jk.Kernel("k", source=source, compiler="nvrtc").load(arch=90)
 
 
 def test_diagnostics_show_the_source_line(cache, caplog):
@@ -350,9 +341,9 @@ def test_line_tables_point_at_files_that_exist(tmp_path, cache, monkeypatch, com
         "source": '#include "part.cuh"\n__global__ void k(int* x) { part(x), x[1] = 2; }',
         "source_dir": tmp_path,
     }
-    assert b".debug_line" not in jk.Kernel("k", **options, compiler=compiler).load(arch=90)._binary
+    assert b".debug_line" not in jk.Kernel("k", **options, compiler=compiler).load(arch=90).cubin
     monkeypatch.setenv("JIT_KERNEL_LINEINFO", "1")
-    binary = jk.Kernel("k", **options, compiler=compiler).load(arch=90)._binary
+    binary = jk.Kernel("k", **options, compiler=compiler).load(arch=90).cubin
     [kept] = cache.glob("*/sources/*")
     assert kept.read_text() == options["source"]
     for file in (kept, tmp_path / "part.cuh"):
@@ -369,7 +360,7 @@ def test_architecture_specific_instructions(cache):
 
 def test_a_compatible_cubin_serves_where_nothing_can_be_compiled(cache, monkeypatch):
     def served(gpu_arch):
-        return jk.Kernel("count", source=COUNT)._load_for_arch(gpu_arch, (), True)._arch
+        return jk.Kernel("count", source=COUNT)._loader.for_arch(gpu_arch, (), True)._arch
 
     jk.prewarm(jk.Kernel("count", source=COUNT), arch=80)
     monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")

@@ -9,13 +9,13 @@ import functools
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 from jit_kernel.jit import probes, resolve
 from jit_kernel.jit.build import run, toolchain
-from jit_kernel.jit.build.cubin import Cubin
-from jit_kernel.jit.build.spec import INCLUDE_DIR, PRELUDE, SIGNATURE
+from jit_kernel.jit.build.spec import INCLUDE_DIR
 from jit_kernel.jit.build.workspace import Workspace
 from jit_kernel.jit.template import KERNELS
 from jit_kernel.once import cache_once
@@ -27,7 +27,6 @@ HERE = Path(__file__).parent
 ARCH = "91"  # no real GPU's, so its cache entries stay apart; launchers take it for a Hopper
 H100_KILOHERTZ, H200_KILOHERTZ = 2_619_000, 3_750_000
 
-_EM_CUDA, _entry_symbol = 190, Cubin.entry_symbol
 _FLAGS = ["-std=c++20", "-fPIC", "-shared", "-w"]
 # As sm_80, which has no PDL and converts to float8 in software.
 _DEVICE_FLAGS = ["-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", "-D__CUDA_ARCH__=800"]
@@ -87,20 +86,21 @@ def _build(spec, tools, scratch, keep_source=None):
     if spec.arch != ARCH:
         return run.build(spec, tools, scratch, keep_source)
     space = Workspace(spec, tools, scratch)
-    # Its <cmath> would clash with cuda.h.
-    preamble = space.preamble(cuda=True).replace(space.include(PRELUDE), "#include <stdint.h>\n")
-    lines = space.includes(spec.device_files, spec.device_sources, "cu") + [space.include(SIGNATURE)] * bool(spec.entry)
+    preamble, interface = space.preamble(cuda=True) + "#include <stdint.h>\n", None
+    lines = space.includes(spec.device_files, spec.device_sources, "cu")
     source = space.include(HERE / "cuda.h") + preamble + "".join(lines)
     flags = [*_DEVICE_FLAGS, f"-I{HERE / 'include'}", *space.folder_flags(cuda=True), space.write("unit.cc", source)]
     if spec.entry:
-        entries = [("entry", 1024, "JIT_KERNEL_ENTRY")]
+        entries, real = [("entry", 1024, spec.entry)], replace(spec, arch="90")
+        interface = run.build(real, toolchain.find_toolchain(real), scratch).interface
+        interface.entries[spec.entry] = interface.entries[spec.entry]._replace(symbol="entry")
     else:
         found = re.findall(r"__launch_bounds__\(([^,]+),.*?\) (\w+)\(const", _cxx("-E", *flags, cwd=scratch))
         entries = [(name, threads, name) for threads, name in found]
     exports = "".join(f"EMULATE({name}, {threads}, {function})\n" for name, threads, function in entries)
     space.write("unit.cc", f"{source}namespace jk {{\n{exports}}}\n")
     _cxx("-D__global__=", "-D__launch_bounds__(...)=", *flags, "-o", "module.so", cwd=scratch)
-    return run.Built((scratch / "module.so").read_bytes(), set(), "")
+    return run.Built((scratch / "module.so").read_bytes(), set(), "", tools, [], b"", interface)
 
 
 def _find_toolchain(spec, **options):
@@ -115,7 +115,6 @@ def activate(patch, memory_kilohertz=H100_KILOHERTZ):
     state.memory_kilohertz = memory_kilohertz
     patch.setattr(resolve, "build", _build)
     patch.setattr(resolve, "find_toolchain", _find_toolchain)
-    patch.setattr(Cubin, "entry_symbol", lambda self: _entry_symbol(self) if self._data[18] == _EM_CUDA else b"entry")
     patch.setattr(gpu, "DLPACK_DEVICE_TYPE", 1)
     patch.setattr(gpu, "index_of", lambda tensor: 0 if tensor.is_cpu else None)
     patch.setattr(gpu, "device_index", lambda device=None: 0)

@@ -1,4 +1,4 @@
-// Precedes a user's source, so that it finds under NVRTC what it would under nvcc, and its dtype axes' types.
+// Precedes a user's source, where that is compiled as it is.
 #pragma once
 
 #ifdef __CUDACC_RTC__
@@ -12,12 +12,4 @@
 #include <cstdint>
 #endif
 
-#ifdef JIT_KERNEL_USES_BF16
-#include <cuda_bf16.h>
-#endif
-#ifdef JIT_KERNEL_USES_FP16
-#include <cuda_fp16.h>
-#endif
-#ifdef JIT_KERNEL_USES_FP8
-#include <cuda_fp8.h>
-#endif
+#include "half_types.cuh"

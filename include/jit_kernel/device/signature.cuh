@@ -1,102 +1,116 @@
-// Follows a user's source, and records the entry point JIT_KERNEL_ENTRY and its parameter types in the cubin,
-// where jit_kernel/jit/build/cubin.py reads them. It includes nothing, so that our other headers stay out of the key.
+// Records the types of a user's entry points and variables in the cubin, as strings that
+// jit_kernel/jit/build/signatures.py reads. It comes before the user's macros, includes nothing, and is C++11.
 #pragma once
 
-struct __half;
-struct __nv_bfloat16;
-struct __nv_fp8_e4m3;
-struct __nv_fp8_e5m2;
-
-namespace jk {
-
-struct bf16;
-struct f16;
-struct e4m3;
-
-namespace signature {
+namespace jit_kernel_signature {
 
 enum Kind { kValue, kConstPointer, kPointer };
-enum Code { kInt = 0, kUInt = 1, kFloat = 2, kBfloat = 4, kBool = 6, kE4m3 = 10, kE5m2 = 12 };  // DLPack's
+enum Code { kInt = 0, kUInt = 1, kFloat = 2, kBool = 6 };  // DLPack's
 
 template <int kCode, int kBits>
 struct Is {
   static constexpr int code = kCode, bits = kBits;
 };
 
-// No bits: void, or a struct.
-template <class T>
+// No bits: void, a pointer, or a class, which Python knows by its name.
+template <class T, bool = __is_class(T) || __is_union(T), bool = __is_enum(T), class = void>
 struct Type : Is<0, 0> {};
-
 template <class T>
-  requires(!__is_class(T) && !__is_enum(T) && requires(T value) { value % value; })
-struct Type<T> : Is<(T(-1) < T(1) ? kInt : kUInt), 8 * sizeof(T)> {};
-
+struct Type<T, false, false, decltype(void(T() % T(1)))> : Is<(T(-1) < T(1) ? kInt : kUInt), 8 * sizeof(T)> {};
 template <class T>
-  requires(__is_enum(T))
-struct Type<T> : Type<__underlying_type(T)> {};
+struct Type<T, false, true> : Type<__underlying_type(T)> {};
+template <>
+struct Type<bool> : Is<kBool, 8> {};
+template <>
+struct Type<float> : Is<kFloat, 32> {};
+template <>
+struct Type<double> : Is<kFloat, 64> {};
 
-// clang-format off
-template <> struct Type<bool> : Is<kBool, 8> {};
-template <> struct Type<float> : Is<kFloat, 32> {};
-template <> struct Type<double> : Is<kFloat, 64> {};
-template <> struct Type<__half> : Is<kFloat, 16> {};
-template <> struct Type<f16> : Is<kFloat, 16> {};
-template <> struct Type<__nv_bfloat16> : Is<kBfloat, 16> {};
-template <> struct Type<bf16> : Is<kBfloat, 16> {};
-template <> struct Type<__nv_fp8_e4m3> : Is<kE4m3, 8> {};
-template <> struct Type<e4m3> : Is<kE4m3, 8> {};
-template <> struct Type<__nv_fp8_e5m2> : Is<kE5m2, 8> {};
-// clang-format on
-
-// What a pointer's tensor holds. For a vector type such as float4, that is the type of its x.
-template <class T>
-struct Element : Type<T> {};
-
-template <class T>
-  requires requires { T::x; }
-struct Element<T> : Type<decltype(T::x)> {};
-
-template <class T>
-struct Element<volatile T> : Element<T> {};
-
-template <class T>
-constexpr int kAlignment = 1;
-template <class T>
-  requires requires { sizeof(T); }
-constexpr int kAlignment<T> = alignof(T);
-
-template <class T>
-struct Parameter {
-  static constexpr int kind = kValue, alignment = 1;
-  using Of = Type<T>;
+template <class T, class = void>
+struct Layout {
+  static constexpr int size = 0, alignment = 1;
 };
 template <class T>
-struct Parameter<T*> {
-  static constexpr int kind = kPointer, alignment = kAlignment<T>;
-  using Of = Element<T>;
+struct Layout<T, decltype(void(sizeof(T)))> {
+  static constexpr int size = sizeof(T), alignment = alignof(T);
 };
+
+// Its name in a function's name is the record.
+template <int kEntry, int kIndex, int kKind, int kCode, int kBits, int kSize, int kAlignment, class T>
+struct Record;
 template <class T>
-struct Parameter<const T*> : Parameter<T*> {
-  static constexpr int kind = kConstPointer;
-};
-
-template <class Function>
-struct Of;
-
-template <class... Params>
-struct Of<void (*)(Params...)> {
-  int marker = 1;  // a variable of zeros would have no bytes in the file
-  int count = sizeof...(Params);
-  int fields[sizeof...(Params) + 1][5] = {{Parameter<Params>::kind, Parameter<Params>::Of::code,
-                                           Parameter<Params>::Of::bits, int(sizeof(Params)),
-                                           Parameter<Params>::alignment}...};
-};
-
-}  // namespace signature
-}  // namespace jk
-
-extern "C" {
-__device__ jk::signature::Of<decltype(&JIT_KERNEL_ENTRY)> jit_kernel_signature{};
-// Its relocation names the entry point's symbol, however that is mangled.
-__device__ decltype(&JIT_KERNEL_ENTRY) jit_kernel_entry = &JIT_KERNEL_ENTRY;
+__device__ constexpr const char* spell() {
+  return __PRETTY_FUNCTION__;
 }
+
+template <int kEntry, int kIndex, int kKind, class T>
+struct Described {
+  const char* text =
+      spell<Record<kEntry, kIndex, kKind, Type<T>::code, Type<T>::bits, Layout<T>::size, Layout<T>::alignment, T>>();
+};
+template <int kEntry, int kIndex, int kKind, class T>
+struct Described<kEntry, kIndex, kKind, volatile T> : Described<kEntry, kIndex, kKind, T> {};
+
+#ifdef JIT_KERNEL_LAYOUTS
+// In a build with debug information, this function's parameter shows the fields of T.
+template <int kEntry, int kIndex, class T>
+__global__ void show_layout(T value) {}
+#endif
+
+template <int kEntry, int kIndex, class T>
+struct Parameter {
+  Described<kEntry, kIndex, kValue, T> described{};
+#ifdef JIT_KERNEL_LAYOUTS
+  void (*shown)(T) = &show_layout<kEntry, kIndex, T>;
+#endif
+};
+template <int kEntry, int kIndex, class T>
+struct Parameter<kEntry, kIndex, T*> {
+  Described<kEntry, kIndex, kPointer, T> described{};
+};
+template <int kEntry, int kIndex, class T>
+struct Parameter<kEntry, kIndex, const T*> {
+  Described<kEntry, kIndex, kConstPointer, T> described{};
+};
+
+template <int kEntry, class Function, int kIndex = 0>
+struct Of;
+template <int kEntry, int kIndex>
+struct Of<kEntry, void (*)(), kIndex> {};
+template <int kEntry, int kIndex, class First, class... Others>
+struct Of<kEntry, void (*)(First, Others...), kIndex> {
+  Parameter<kEntry, kIndex, First> first{};
+  Of<kEntry, void (*)(Others...), kIndex + 1> others{};
+};
+#ifdef __cpp_noexcept_function_type
+template <int kEntry, class... Params>
+struct Of<kEntry, void (*)(Params...) noexcept> : Of<kEntry, void (*)(Params...)> {};
+#endif
+
+// A variable's record has the entry -1. Those of its extents follow, with the entry -2 - kIndex.
+template <int kIndex, class T, int kRank = 0>
+struct Variable : Described<-1, kIndex, kValue, T> {};
+template <int kIndex, class T, unsigned long kExtent, int kRank>
+struct Variable<kIndex, T[kExtent], kRank> {
+  const char* extent = spell<Record<-2 - kIndex, kRank, 0, 0, 0, int(kExtent), 0, void>>();
+  Variable<kIndex, T, kRank + 1> element{};
+};
+
+}  // namespace jit_kernel_signature
+
+// The code that follows the user's macros has only these names, which none of them can clash with.
+template <int kEntry, class Function>
+using jit_kernel_of = jit_kernel_signature::Of<kEntry, Function>;
+template <int kIndex, class T>
+using jit_kernel_variable = jit_kernel_signature::Variable<kIndex, T>;
+
+// For deducing template arguments: a parameter that takes anything, and a type that holds a kernel's address.
+struct jit_kernel_any {
+  jit_kernel_any() = default;
+  template <class T>
+  __device__ jit_kernel_any(T) {}
+};
+template <class Function, Function kFunction>
+struct jit_kernel_pointer {
+  static __device__ constexpr Function jit_kernel_get() { return kFunction; }
+};

@@ -10,11 +10,11 @@ using Handle = void*;
 using Status = int;
 
 constexpr int kMaxDevices = 128;
-constexpr Status kInvalidClusterSize = 912;
+constexpr Status kCooperativeLaunchTooLarge = 720, kInvalidClusterSize = 912;
 
 // CUlaunchAttribute and CUlaunchConfig, whose layout the driver's ABI fixes.
 struct Attribute {
-  static constexpr int kClusterShape = 4, kPdl = 6;
+  static constexpr int kCooperative = 2, kClusterShape = 4, kPdl = 6;
   int id;
   alignas(8) int value[16];
 };
@@ -74,6 +74,12 @@ inline Call<Handle*, Handle> get_module{"cuLibraryGetModule"};
 inline Call<Handle*, Handle, const char*> get_kernel{"cuLibraryGetKernel"};
 inline Call<int*, int, Handle, int> get_kernel_attribute{"cuKernelGetAttribute"};
 inline Call<int, int, Handle, int> set_kernel_attribute{"cuKernelSetAttribute"};
+inline Call<void**, unsigned long*, Handle, const char*> get_global{"cuLibraryGetGlobal"};
+inline Call<void**, unsigned long*, Handle, const char*> get_managed{"cuLibraryGetManaged"};
+inline Call<Handle*, Handle> get_function{"cuKernelGetFunction"};
+inline Call<int*, Handle, int, unsigned long> get_occupancy{"cuOccupancyMaxActiveBlocksPerMultiprocessor"};
+inline Call<void*, int, unsigned, void*, const void*, const void*, const void*, const void*, int, int, int, int>
+    encode_tensor_map{"cuTensorMapEncodeTiled"};
 inline Call<const Config*, Handle, void**, void**> launch_kernel{"cuLaunchKernelEx"};
 
 // Whether the stream has only some of the GPU's SMs. Drivers before CUDA 12.4 have no such streams.

@@ -71,11 +71,24 @@ namespace detail {
   return true;
 }
 
+// The driver's handle, ready for a launch of this shape.
+inline driver::Handle kernel_for(Entry& entry, const Target& target, const LaunchShape& shape) {
+  const driver::Handle kernel = driver::lazily(entry.kernel, [&] {
+    driver::Handle found;
+    driver::get_kernel(&found, target.library, entry.name);
+    return found;
+  });
+  if (shape.shared.count || shape.cluster.count() > 8) {
+    driver::lazily(entry.opted_in[target.device], [&] { return opt_in(kernel, target); });
+  }
+  return kernel;
+}
+
 }  // namespace detail
 
 // Returns the driver's status. An empty grid launches nothing.
 [[gnu::noinline]] inline driver::Status try_launch(Entry& entry, const Target& target, const LaunchShape& shape,
-                                                   void** arguments, Pdl pdl) {
+                                                   void** arguments, Pdl pdl, bool is_cooperative = false) {
   const auto& [grid, block, shared, cluster] = shape;
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return 0;
   // The driver takes 32 bits of each, and judges those itself.
@@ -85,16 +98,10 @@ namespace detail {
   JK_REQUIRE(u64(grid.x | grid.y | grid.z | block.x | block.y | block.z | shared.count) <= 0x7fffffff);
   JK_REQUIRE(u64(cluster.x | cluster.y | cluster.z) <= 0xffff);
   const driver::DeviceScope scope(target.device);
-  const driver::Handle kernel = driver::lazily(entry.kernel, [&] {
-    driver::Handle found;
-    driver::get_kernel(&found, target.library, entry.name);
-    return found;
-  });
-  if (shared.count || cluster.count() > 8) {
-    driver::lazily(entry.opted_in[target.device], [&] { return detail::opt_in(kernel, target); });
-  }
-  driver::Attribute attributes[2];
+  const driver::Handle kernel = detail::kernel_for(entry, target, shape);
+  driver::Attribute attributes[3];
   u32 count = 0;
+  if (is_cooperative) attributes[count++] = {driver::Attribute::kCooperative, {1}};
   if (target.arch >= 90 && pdl.wanted) attributes[count++] = {driver::Attribute::kPdl, {1}};
   if (cluster.count() != 1) {
     attributes[count++] = {driver::Attribute::kClusterShape, {int(cluster.x), int(cluster.y), int(cluster.z)}};
@@ -108,6 +115,23 @@ namespace detail {
       .attribute_count = count,
   };
   return driver::launch_kernel.unchecked(&config, kernel, arguments, nullptr);
+}
+
+inline int blocks_per_sm(Entry& entry, const Target& target, const LaunchShape& shape) {
+  const driver::DeviceScope scope(target.device);
+  driver::Handle function;
+  int blocks;
+  driver::get_function(&function, detail::kernel_for(entry, target, shape));
+  driver::get_occupancy(&blocks, function, shape.block.count(), shape.shared.count);
+  return blocks;
+}
+
+inline int sm_count(const Target& target) {
+  constexpr int kSmCount = 16;  // CUdevice_attribute
+  int device, count;
+  driver::get_device(&device, target.device);
+  driver::get_attribute(&count, kSmCount, device);
+  return count;
 }
 
 inline void check_launch(driver::Status status, const Entry& entry, const LaunchShape& shape) {

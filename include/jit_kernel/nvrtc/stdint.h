@@ -5,11 +5,16 @@
 using int8_t = signed char;
 using int16_t = short;
 using int32_t = int;
-using int64_t = long long;
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using uint32_t = unsigned;
+#ifdef JIT_KERNEL_LONG_INT64  // as on the host; see jit_kernel/jit/source/includes.py
+using int64_t = long;
+using uint64_t = unsigned long;
+#else
+using int64_t = long long;
 using uint64_t = unsigned long long;
+#endif
 using intptr_t = int64_t;
 using uintptr_t = uint64_t;
 

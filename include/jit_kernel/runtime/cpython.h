@@ -16,8 +16,8 @@ struct PyMethodDef {
 
 #pragma GCC visibility push(default)
 extern "C" {
-extern PyObject _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct;
-extern PyObject PyLong_Type, PyFloat_Type, PyTuple_Type, PyBytes_Type;
+extern PyObject _Py_NoneStruct, _Py_TrueStruct, _Py_FalseStruct, _Py_EllipsisObject;
+extern PyObject PyLong_Type, PyFloat_Type, PyTuple_Type, PyList_Type, PyDict_Type, PyBytes_Type;
 extern PyObject *PyExc_RuntimeError, *PyExc_ValueError;
 
 PyObject* Py_NewRef(PyObject*);
@@ -36,12 +36,16 @@ double PyFloat_AsDouble(PyObject*);
 PyObject* PyBool_FromLong(long);
 PyObject* PyUnicode_InternFromString(const char*);
 char* PyBytes_AsString(PyObject*);
+PyObject* PyBytes_FromStringAndSize(const char*, long);
 long PyBytes_Size(PyObject*);
 PyObject* PyTuple_New(long);
 long PyTuple_Size(PyObject*);
 PyObject* PyTuple_GetItem(PyObject*, long);
 int PyTuple_SetItem(PyObject*, long, PyObject*);
+long PyList_Size(PyObject*);
+PyObject* PyList_GetItem(PyObject*, long);
 PyObject* PyDict_New();
+long PyDict_Size(PyObject*);
 int PyDict_SetItem(PyObject*, PyObject*, PyObject*);
 PyObject* PyDict_GetItem(PyObject*, PyObject*);
 PyObject* PyDict_GetItemString(PyObject*, const char*);
@@ -65,6 +69,13 @@ inline long type_offset;  // in an object's header, which is larger in free-thre
 
 inline PyObject* Py_TYPE(PyObject* object) {
   return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + type_offset);
+}
+
+inline bool read_int(PyObject* object, i64& value, i64 low, i64 high) {
+  int overflow = 0;
+  if (Py_TYPE(object) != &PyLong_Type) return false;
+  value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return !overflow && low <= value && value <= high;
 }
 
 // A Python exception is set already.
@@ -100,24 +111,22 @@ class WithoutGil {
   void* state_;
 };
 
-// `self.*kMethod` as a built-in Python function. `self` must live for good. A method that wants the call's
-// keywords takes a third parameter: the tuple of their names, or null. Their values follow the arguments.
+template <class Body>
+PyObject* raising_in_python(Body body) {
+  try {
+    return body();
+  } catch (const Raised& error) {
+    PyErr_SetString(__builtin_strcmp(error.kind, "ValueError") ? PyExc_RuntimeError : PyExc_ValueError, error.message);
+  } catch (const PythonError&) {
+  }
+  return nullptr;
+}
+
+// `self.*kMethod` as a built-in Python function. `self` must live for good.
 template <auto kMethod, class Self>
 PyObject* as_function(Self* self) {
-  const auto call = [](PyObject* address, PyObject* const* args, long count, PyObject* keywords) -> PyObject* {
-    Self* const self = static_cast<Self*>(PyLong_AsVoidPtr(address));
-    try {
-      if constexpr (requires { (self->*kMethod)(args, count); }) {
-        return (self->*kMethod)(args, count);
-      } else {
-        return (self->*kMethod)(args, count, keywords);
-      }
-    } catch (const Raised& error) {
-      PyErr_SetString(__builtin_strcmp(error.kind, "ValueError") ? PyExc_RuntimeError : PyExc_ValueError,
-                      error.message);
-    } catch (const PythonError&) {
-    }
-    return nullptr;
+  const auto call = [](PyObject* address, PyObject* const* args, long count, PyObject*) {
+    return raising_in_python([&] { return (static_cast<Self*>(PyLong_AsVoidPtr(address))->*kMethod)(args, count); });
   };
   static PyMethodDef definition{"jit_kernel_native", call};
   PyObject* const address = PyLong_FromVoidPtr(self);

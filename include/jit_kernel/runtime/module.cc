@@ -44,12 +44,33 @@ struct Module {
 
   PyObject* new_user_kernel(PyObject* const* args, long) {
     UserKernel* const kernel = new UserKernel(Settings{args[0]});
-    return Py_BuildValue("NN", PyLong_FromVoidPtr(kernel), as_function<&UserKernel::accept>(kernel));
+    return Py_BuildValue("NNN", PyLong_FromVoidPtr(kernel), as_function<&UserKernel::accept>(kernel),
+                         as_function<&UserKernel::occupancy>(kernel));
   }
 
-  PyObject* new_user_variants(PyObject* const* args, long) {
-    UserVariants* const variants = new UserVariants(args[0]);
-    return Py_BuildValue("NN", as_function<&UserVariants::launch>(variants), as_function<&UserVariants::add>(variants));
+  PyObject* bind_user_variants(PyObject* const* args, long) { return UserVariants::bind(args[0]); }
+
+  // address_of(library, device, symbol) of a variable.
+  PyObject* address_of(PyObject* const* args, long) {
+    const driver::Handle library = PyLong_AsVoidPtr(args[0]);
+    const char* const symbol = PyBytes_AsString(args[2]);
+    const driver::DeviceScope scope(PyLong_AsLongLong(args[1]));
+    void* address;
+    if (driver::get_managed.unchecked(&address, nullptr, library, symbol)) {
+      driver::get_global(&address, nullptr, library, symbol);
+    }
+    return PyLong_FromVoidPtr(address);
+  }
+
+  // tensor_map(tensor, box, swizzle) gives its bytes.
+  PyObject* tensor_map(PyObject* const* args, long) {
+    Tensor view;
+    char map[kTensorMapBytes];
+    torch->read(args[0], view);
+    if (const driver::Status status = encode_tensor_map(view, args[1], args[2], map)) {
+      fail("ValueError", "the driver refuses this tensor map with %s (%d)", driver::error_name(status), status);
+    }
+    return PyBytes_FromStringAndSize(map, sizeof map);
   }
 
   // is_plain(*args): whether they are all plain tensors or simple scalars, and nothing traces this thread.
@@ -67,8 +88,9 @@ struct Module {
 PyObject* functions() {
   static Module module;
 #define JK_FUNCTION(name) #name, as_function<&Module::name>(&module)
-  return Py_BuildValue("{sNsNsNsNsNsNsN}", JK_FUNCTION(configure), JK_FUNCTION(load_cubin), JK_FUNCTION(new_launcher),
-                       JK_FUNCTION(new_op), JK_FUNCTION(new_user_kernel), JK_FUNCTION(new_user_variants),
+  return Py_BuildValue("{sNsNsNsNsNsNsNsNsN}", JK_FUNCTION(configure), JK_FUNCTION(load_cubin),
+                       JK_FUNCTION(new_launcher), JK_FUNCTION(new_op), JK_FUNCTION(new_user_kernel),
+                       JK_FUNCTION(bind_user_variants), JK_FUNCTION(address_of), JK_FUNCTION(tensor_map),
                        JK_FUNCTION(is_plain));
 #undef JK_FUNCTION
 }

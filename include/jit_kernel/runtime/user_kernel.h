@@ -1,16 +1,13 @@
-// Launches a user's entry point, with arguments packed by its C++ signature. Whatever is unusual or wrong is
-// declined; jit_kernel/jit/arguments.py then converts it, or raises a detailed error.
+// Launches a user's entry point.
 #pragma once
 
 #include <jit_kernel/host/entry.h>
-#include <jit_kernel/runtime/torch.h>
-
-#include <atomic>
-#include <bit>
-#include <cmath>
-#include <vector>
+#include <jit_kernel/runtime/packing.h>
 
 namespace jk::runtime {
+
+// What a kernel has been warned of, and now lets pass: a bit for each parameter's strides, and this one.
+constexpr int kSyncWithoutCooperation = 62;
 
 class UserKernel {
  public:
@@ -19,39 +16,67 @@ class UserKernel {
         target_{settings.address<driver::Handle>("library"), int(settings.integer("device")),
                 int(settings.integer("arch")), nullptr},
         device_{DLDeviceType(settings.integer("device_type")), target_.device},
-        launch_type_(settings.kept("launch_type")) {
-    PyObject* const parameters = settings.object("parameters");
-    for (long i = 0; i < PyTuple_Size(parameters); ++i) {
-      const Settings from{PyTuple_GetItem(parameters, i)};
-      parameters_.push_back({Kind(from.integer("kind")), int(from.integer("code")), int(from.integer("bits")),
-                             from.integer("size"), from.integer("alignment")});
-    }
-  }
+        launch_type_(settings.kept("launch_type")),
+        cooperative_type_(settings.kept("cooperative_type")),
+        types_{settings},
+        parameters_(Parameter::list(settings.object("parameters"))),
+        bytes_(settings.integer("bytes")),
+        syncs_grid_(settings.integer("syncs_grid")) {}
 
   // `args` are the launch's shape, then the kernel's arguments. Says whether it launched.
-  bool try_launch(PyObject* const* args, long count) { return launch(args, count, false); }
+  bool try_launch(PyObject* const* args, long count, u64 excused) {
+    constexpr long kMaxParameters = 256, kMaxBytes = 8192;
+    Shape shape;
+    if (count-- != long(parameters_.size()) + 1 || count > kMaxParameters || bytes_ > kMaxBytes) return false;
+    if (!read_shape(*args++, shape)) return false;
+    if (syncs_grid_ && !shape.is_cooperative && !(excused >> kSyncWithoutCooperation & 1)) return false;
+    alignas(16) char packed[kMaxBytes];
+    void* arguments[kMaxParameters];
+    __builtin_memset(packed, 0, bytes_);
+    Packer packer(types_, device_);
+    for (long i = 0; i < count; ++i) {
+      const bool takes_any_strides = i < kSyncWithoutCooperation && excused >> i & 1;
+      char* const to = packed + parameters_[i].offset;
+      if (arguments[i] = to; !packer.pack(parameters_[i], args[i], to, takes_any_strides)) return false;
+    }
+    if (!packer.has_tensor()) return false;  // Python must choose the device
+    packer.bump_versions();                  // now, since a dict may lose its tensors once other threads run
+    launch(shape, arguments);
+    return true;
+  }
 
-  // The same for a call that Python has checked.
+  // accept(shape, *bytes): for a call that Python has checked and packed.
   PyObject* accept(PyObject* const* args, long count) {
-    JK_REQUIRE(launch(args, count, true));
+    Shape shape;
+    JK_REQUIRE(count == long(parameters_.size()) + 1 && read_shape(args[0], shape));
+    std::vector<void*> arguments;
+    for (long i = 1; i < count; ++i) arguments.push_back(PyBytes_AsString(args[i]));
+    launch(shape, arguments.data());
     return Py_NewRef(Py_None);
   }
 
- private:
-  enum Kind { kValue, kConstPointer, kPointer };  // as in device/signature.cuh
-
-  struct Parameter {
-    Kind kind;
-    int code, bits;  // DLPack's, of the value or the element; no bits for a struct or void
-    i64 size, alignment;
-  };
-
-  static bool read_int(PyObject* object, i64& value, i64 low, i64 high) {
-    int overflow = 0;
-    if (Py_TYPE(object) != &PyLong_Type) return false;
-    value = PyLong_AsLongLongAndOverflow(object, &overflow);
-    return !overflow && low <= value && value <= high;
+  // occupancy(threads, shared_bytes): how many blocks one SM holds.
+  PyObject* occupancy(PyObject* const* args, long) {
+    const LaunchShape shape{1, PyLong_AsLongLong(args[0]), SharedBytes(PyLong_AsLongLong(args[1]))};
+    return Py_BuildValue("i", blocks_per_sm(entry_, target_, shape));
   }
+
+  // Whether each argument has this dtype, or else this Python type.
+  bool has_types(PyObject* const* args, long count, PyObject* types) const {
+    bool same = count == PyTuple_Size(types);
+    for (long i = 0; same && i < count; ++i) {
+      PyObject* const object = Py_TYPE(args[i]) == types_.strided ? attribute(args[i], types_.tensor) : args[i];
+      same =
+          PyTuple_GetItem(types, i) == (torch->is_tensor(object) ? attribute(object, types_.dtype) : Py_TYPE(object));
+    }
+    return same;
+  }
+
+ private:
+  struct Shape : LaunchShape {
+    Pdl pdl{false};
+    bool is_cooperative = false;
+  };
 
   static bool read_dims(PyObject* object, Dim3& dims, i64 low, Dim3 high) {
     if (Py_TYPE(object) != &PyTuple_Type) return read_int(object, dims.x, low, high.x);
@@ -62,133 +87,78 @@ class UserKernel {
   }
 
   // From (grid, block) or a jk.Launch.
-  bool read_shape(PyObject* object, LaunchShape& shape, Pdl& pdl) const {
+  bool read_shape(PyObject* object, Shape& shape) const {
     const auto item = [&](int index) { return PyTuple_GetItem(object, index); };
     const bool is_pair = Py_TYPE(object) == &PyTuple_Type && PyTuple_Size(object) == 2;
-    if (!is_pair && Py_TYPE(object) != launch_type_) return false;
+    shape.is_cooperative = Py_TYPE(object) == cooperative_type_;
+    if (!is_pair && !shape.is_cooperative && Py_TYPE(object) != launch_type_) return false;
     if (!read_dims(item(0), shape.grid, 0, {0x7fffffff, 0xffff, 0xffff})) return false;
     if (!read_dims(item(1), shape.block, 1, {1024, 1024, 64}) || shape.block.count() > 1024) return false;
     if (is_pair) return true;
-    pdl.wanted = item(4) == Py_True;
-    const auto& [grid, block, shared, cluster] = shape;
+    shape.pdl.wanted = item(4) == Py_True;
+    const Dim3 &grid = shape.grid, &cluster = shape.cluster;
     return read_int(item(2), shape.shared.count, 0, 0x7fffffff) && read_dims(item(3), shape.cluster, 1, {16, 16, 16}) &&
-           (pdl.wanted || item(4) == Py_False) && !(grid.x % cluster.x || grid.y % cluster.y || grid.z % cluster.z);
+           (shape.pdl.wanted || item(4) == Py_False) &&
+           !(grid.x % cluster.x || grid.y % cluster.y || grid.z % cluster.z);
   }
 
-  // Points `argument` at the value's bytes, which go into `word` unless they are a Python bytes object's.
-  static bool read_value(const Parameter& parameter, PyObject* object, u64& word, void*& argument) {
-    static_assert(std::endian::native == std::endian::little);
-    i64 integer;
-    if (Py_TYPE(object) == &PyBytes_Type) {
-      argument = PyBytes_AsString(object);
-      return PyBytes_Size(object) == parameter.size;
-    }
-    if (!parameter.bits) return false;
-    if (parameter.code == kDLBool) return word = object == Py_True, word || object == Py_False;
-    if (parameter.code == kDLInt || parameter.code == kDLUInt) {
-      const bool is_signed = parameter.code == kDLInt;
-      const i64 high = parameter.bits == 64 ? INT64_MAX : (i64(1) << (parameter.bits - is_signed)) - 1;
-      return read_int(object, integer, is_signed ? -high - 1 : 0, high) && (word = integer, true);
-    }
-    if (parameter.code != kDLFloat || parameter.bits < 32) return false;
-    const bool is_float = Py_TYPE(object) == &PyFloat_Type;
-    if (!is_float && !read_int(object, integer, INT64_MIN, INT64_MAX)) return false;
-    const double number = is_float ? PyFloat_AsDouble(object) : integer;
-    word = parameter.bits == 64 ? std::bit_cast<u64>(number) : std::bit_cast<u32>(float(number));
-    return parameter.bits == 64 || std::isinf(float(number)) == std::isinf(number);
-  }
-
-  bool suits(const Parameter& parameter, const Tensor& view) const {
-    return view.device.device_type == device_.device_type && view.device.device_id == device_.device_id &&
-           (!parameter.bits || view.has_dtype(parameter.code, parameter.bits)) &&
-           (reinterpret_cast<u64>(view.data) & (parameter.alignment - 1)) == 0;
-  }
-
-  bool launch(PyObject* const* args, long count, bool checked) {
-    constexpr long kMaxParameters = 256;
-    LaunchShape shape;
-    Pdl pdl{false};
-    u64 words[kMaxParameters];
-    void* arguments[kMaxParameters];
-    if (count-- != long(parameters_.size()) + 1 || count > kMaxParameters || !read_shape(*args++, shape, pdl))
-      return false;
-    bool on_device = checked;  // with no tensor, Python must choose the device
-    for (long i = 0; i < count; ++i) {
-      const Parameter& parameter = parameters_[i];
-      arguments[i] = &words[i];
-      Tensor view;
-      if (parameter.kind == kValue) {
-        const bool takes_bytes = checked || !parameter.bits;
-        if (!takes_bytes && Py_TYPE(args[i]) == &PyBytes_Type) return false;
-        if (!read_value(parameter, args[i], words[i], arguments[i])) return false;
-        continue;
-      }
-      if (args[i] != Py_None && checked) {
-        torch->read(args[i], view);
-      } else if (args[i] != Py_None) {
-        if (!torch->is_tensor(args[i]) || !torch->read_plain(args[i], view) || !suits(parameter, view)) return false;
-        on_device = true;
-      }
-      words[i] = reinterpret_cast<u64>(view.data);
-    }
-    if (!on_device) return false;
+  void launch(const Shape& shape, void** arguments) {
     Target target = target_;
     target.stream = torch->current_stream(device_);
-    {
-      const WithoutGil released;
-      check_launch(jk::try_launch(entry_, target, shape, arguments, pdl), entry_, shape);
+    const WithoutGil released;
+    const driver::Status status = jk::try_launch(entry_, target, shape, arguments, shape.pdl, shape.is_cooperative);
+    if (status == driver::kCooperativeLaunchTooLarge) {
+      const int blocks = blocks_per_sm(entry_, target, shape), sms = sm_count(target);
+      fail("ValueError", "a cooperative launch of this kernel takes at most %d blocks (%d on each of %d SMs), got %lld",
+           blocks * sms, blocks, sms, shape.grid.count());
     }
-    for (long i = 0; i < count && !checked; ++i) {
-      if (parameters_[i].kind == kPointer && args[i] != Py_None) torch->bump_version(args[i]);
-    }
-    return true;
+    check_launch(status, entry_, shape);
   }
 
   Entry entry_;
   const Target target_;
   const DLDevice device_;
-  PyObject* const launch_type_;
-  std::vector<Parameter> parameters_;
+  PyObject *const launch_type_, *const cooperative_type_;
+  const ArgumentTypes types_;
+  const std::vector<Parameter> parameters_;
+  const long bytes_;
+  const bool syncs_grid_;
 };
 
-// `kernel[shape](*args, **variant)`: finds the variant by its keywords, and on which device it takes the arguments.
+// `kernel[shape](*args, **variant)`. Python owns all its state, in one tuple, so a kernel that is dropped is freed:
+// (launch_in_python, excused, ((UserKernel's address, keywords, their values, the arguments' types or None), ...)).
 class UserVariants {
  public:
-  explicit UserVariants(PyObject* launch_in_python) : launch_in_python_(Py_NewRef(launch_in_python)) {}
-
-  PyObject* launch(PyObject* const* args, long count, PyObject* keywords) {
-    const bool is_plain = torch->is_plain_thread() && torch->is_forward_ad_off();
-    for (const Known* known = is_plain ? first_.load() : nullptr; known; known = known->next) {
-      if (known->is(keywords, args + count) && known->kernel->try_launch(args, count)) return Py_NewRef(Py_None);
-    }
-    return call_python(launch_in_python_, args, count, keywords);
-  }
-
-  // add(kernel, names, values)
-  PyObject* add(PyObject* const* args, long) {
-    Known* const known =
-        new Known{static_cast<UserKernel*>(PyLong_AsVoidPtr(args[0])), Py_NewRef(args[1]), Py_NewRef(args[2]), first_};
-    while (!first_.compare_exchange_weak(known->next, known)) {
-    }
-    return Py_NewRef(Py_None);
+  static PyObject* bind(PyObject* state) {
+    static PyMethodDef definition{"jit_kernel_launch", launch};
+    return PyCFunction_NewEx(&definition, state, nullptr);
   }
 
  private:
-  struct Known {
-    UserKernel* kernel;
-    PyObject *names, *values;
-    const Known* next;
-
-    bool is(PyObject* keywords, PyObject* const* given) const {
-      const long count = keywords ? PyTuple_Size(keywords) : 0;
-      bool same = count == PyTuple_Size(names);
-      for (long i = 0; same && i < count; ++i) {
-        same = equal(given[i], PyTuple_GetItem(values, i)) &&
-               equal(PyTuple_GetItem(keywords, i), PyTuple_GetItem(names, i));
+  static PyObject* launch(PyObject* state, PyObject* const* args, long count, PyObject* keywords) {
+    return raising_in_python([&] {
+      PyObject* const variants = PyTuple_GetItem(state, 2);
+      const bool is_plain = torch->is_plain_thread() && torch->is_forward_ad_off();
+      for (long i = 0, known = is_plain ? PyTuple_Size(variants) : 0; i < known; ++i) {
+        const auto part = [variant = PyTuple_GetItem(variants, i)](int at) { return PyTuple_GetItem(variant, at); };
+        if (!has_keywords(keywords, args + count, part(1), part(2))) continue;
+        UserKernel& kernel = *static_cast<UserKernel*>(PyLong_AsVoidPtr(part(0)));
+        if (part(3) != Py_None && !kernel.has_types(args + 1, count - 1, part(3))) continue;
+        if (kernel.try_launch(args, count, PyLong_AsLongLong(PyTuple_GetItem(state, 1)))) return Py_NewRef(Py_None);
       }
-      return same;
+      return call_python(PyTuple_GetItem(state, 0), args, count, keywords);
+    });
+  }
+
+  static bool has_keywords(PyObject* keywords, PyObject* const* given, PyObject* names, PyObject* values) {
+    const long count = keywords ? PyTuple_Size(keywords) : 0;
+    bool same = count == PyTuple_Size(names);
+    for (long i = 0; same && i < count; ++i) {
+      same =
+          equal(given[i], PyTuple_GetItem(values, i)) && equal(PyTuple_GetItem(keywords, i), PyTuple_GetItem(names, i));
     }
-  };
+    return same;
+  }
 
   static bool equal(PyObject* a, PyObject* b) {
     constexpr int Py_EQ = 2;
@@ -196,9 +166,6 @@ class UserVariants {
     if (answer < 0) throw PythonError{};
     return answer;
   }
-
-  PyObject* const launch_in_python_;
-  std::atomic<const Known*> first_ = nullptr;
 };
 
 }  // namespace jk::runtime

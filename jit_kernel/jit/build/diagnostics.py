@@ -4,8 +4,11 @@ import re
 
 _ERROR = re.compile(r"\b(error|fatal)\b[ #\w-]*:|undefined reference|cannot find|multiple definition", re.I)
 _WARNING = re.compile(r"\bwarning\b[ #\w-]*:", re.I)
+# The second is about a function whose callers were host code.
+_HARMLESS = re.compile(r'annotation is ignored on|function "[^\n]*" was declared but never referenced')
+_MOST_WARNINGS = 8
 _MISSING_HEADER = r"(?:open source file \"|fatal error: )"
-BAD_ENTRY = "The entry point must be one __global__ function, named like the kernel or by `entry=`."
+_KILLED = re.compile(r"\bKilled\b|signal 9|code=137|out of memory|Cannot allocate memory|OUT_OF_MEMORY|bad_alloc")
 _REMEDIES = {
     r"cc1plus": "This compiler has no C++ front end: install g++ (`apt install g++`) or set CXX.",
     _MISSING_HEADER + r"(cub|cuda|thrust|nv)/": (
@@ -16,7 +19,6 @@ _REMEDIES = {
         "That header comes with CUDA: `pip install nvidia-cuda-runtime nvidia-cuda-crt` (nvidia-cuda-runtime-cu12 "
         "and nvidia-cuda-nvcc-cu12 for CUDA 12), or set CUDA_HOME to a toolkit."
     ),
-    r"signature\.cuh\(\d+\): error": BAD_ENTRY,
 }
 _RESOURCES = {
     "registers": r"Used (\d+) registers",
@@ -43,13 +45,30 @@ def _diagnostics(output: str, kind: re.Pattern[str]) -> list[str]:
 def first_error(output: str) -> str:
     """With a remedy, where one is known."""
     errors = _diagnostics(output, _ERROR)
+    # A parameter of an unknown type makes a function look like a variable, which draws other errors first.
+    place = errors[0].partition(" error")[0] if errors else ""
+    errors = [
+        each for each in errors if each.startswith(place) and '" is undefined' in each.partition("\n")[0]
+    ] or errors
     error = "\n".join(errors[0].splitlines()[:30]) if errors else " ".join(output.splitlines()[-4:])
     remedies = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, error.partition("\n")[0]))
     return "\n".join([error, *remedies])
 
 
-def warnings(output: str) -> list[str]:
-    return list(dict.fromkeys(_diagnostics(output, _WARNING)))
+def was_killed(output: str) -> bool:
+    """Indented lines quote the user's source, which may say anything."""
+    return any(_KILLED.search(line) for line in output.splitlines() if not line.startswith(" "))
+
+
+def is_crash(output: str) -> bool:
+    return was_killed(output) or output.startswith("error: NVRTC crashed")
+
+
+def warnings(output: str, foreign: tuple[str, ...]) -> list[str]:
+    """The first few, without those that start with a `foreign` place."""
+    found = dict.fromkeys(_diagnostics(output, _WARNING))
+    shown = [each for each in found if not (each.startswith(foreign) or _HARMLESS.search(each))]
+    return shown[:_MOST_WARNINGS] + ([f"and {len(shown) - _MOST_WARNINGS} more"] if shown[_MOST_WARNINGS:] else [])
 
 
 def resources(output: str) -> Resources:

@@ -5,11 +5,13 @@ import json
 import os
 import platform
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..ffi import tvm_ffi
+from ..source.folders import is_known
 from . import spec as specs
-from .scan import Stamp, read, scan
+from .scan import Frozen, Scan, Stamp, read, scan
 from .spec import SEARCH_OPTIONS, Option, Spec
 
 
@@ -17,7 +19,7 @@ from .spec import SEARCH_OPTIONS, Option, Spec
 class Inputs:
     key: str = ""
     stamps: dict[str, Stamp] = field(default_factory=dict)
-    computed_device_include: bool = False
+    libraries: str = ""  # a digest of the headers of CUTLASS and the like in the user's folders, if there are any
 
 
 def _linked_files(options: list[Option]) -> list[str]:
@@ -32,24 +34,69 @@ def _without_paths(options: list[Option]) -> list[Option]:
     return [(option, "" if option in (*SEARCH_OPTIONS, "-include", "file") else value) for option, value in options]
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _values(options: list[Option], *names: str) -> list[str]:
+    return [value for option, value in options if option in names]
+
+
+def _own_folders(options: list[Option]) -> list[str]:
+    return [folder for folder in _values(options, *SEARCH_OPTIONS) if not is_known(folder)]
+
+
+def scan_own_sources(spec: Spec) -> Scan:
+    """Of the device code, without the headers of torch, CUDA and the libraries."""
+    options = spec.options(cuda=True)
+    files = [*_values(options, "-include"), *map(str, spec.device_files)]
+    return scan(files, spec.device_sources, _own_folders(options), skips_libraries=True)
+
+
+def _scan_libraries(spec: Spec, own: Scan) -> Scan | None:
+    return scan(own.libraries, (), _own_folders(spec.options(cuda=True))) if own.libraries else None
+
+
+def has_computed_include(spec: Spec) -> bool:
+    own = scan_own_sources(spec)
+    return any(found.computed for found in (own, _scan_libraries(spec, own)) if found)
+
+
 def fingerprint(spec: Spec) -> Inputs:
     """Read the inputs and derive the key. Changing the key of a spec that exists today needs a new cache format."""
+    if not spec.is_cubin:
+        return fingerprint_with(spec)
+    own = scan_own_sources(spec)
+    options = _without_paths([each for each in spec.options(cuda=True) if each[0] not in SEARCH_OPTIONS])
+    paths = list(own.stamps) if spec.lineinfo else None  # which line tables hold
+    described = [spec.markers, spec.arch, spec.entry, spec.is_module, spec.group, spec.compiler, options, paths]
+    inputs = Inputs(_digest(json.dumps(described) + own.trail_json), own.stamps)
+    if libraries := _scan_libraries(spec, own):
+        inputs.stamps, inputs.libraries = own.stamps | libraries.stamps, _digest(libraries.trail_json)
+    return inputs
+
+
+def fingerprint_with(
+    spec: Spec, more: Sequence[Option] = (), before: Sequence[Frozen] = (), after: Sequence[Frozen] = ()
+) -> Inputs:
+    """As cache formats 1 and 2 have it. The latter put further options and headers around a user's kernel."""
     inputs = Inputs()
     parts = {"markers": json.dumps(spec.markers), "arch": json.dumps(spec.arch)}  # each as JSON, so scans are reused
     uses_ffi_cpp = bool(spec.cpp_wrappers or spec.cuda_wrappers)
-    device_files = (*spec.device_files, specs.SIGNATURE) if spec.entry else spec.device_files
     for kind, files, texts, fixed in (
         ("cpp", spec.cpp_files, spec.cpp_sources, specs.CXX_FLAGS),
         ("cuda", spec.cuda_files, spec.cuda_sources, specs.NVCC_FLAGS),
-        ("device", device_files, spec.device_sources, specs.DEVICE_FLAGS),
+        ("device", spec.device_files, spec.device_sources, specs.DEVICE_FLAGS),
     ):
         if files or texts:
             options = spec.options(cuda=kind != "cpp")
-            forced = [value for option, value in options if option == "-include"]
-            found = scan([*forced, *files], texts, (value for option, value in options if option in SEARCH_OPTIONS))
+            found = scan(
+                [*_values(options, "-include"), *before, *files, *after], texts, _values(options, *SEARCH_OPTIONS)
+            )
+            at = len(options) - spec.lineinfo
+            options[at:at] = more
             parts[kind] = f"[{json.dumps(fixed)}, {json.dumps(_without_paths(options))}, {found.trail_json}]"
             inputs.stamps.update(found.stamps)
-            inputs.computed_device_include |= kind == "device" and found.computed
             uses_ffi_cpp |= found.uses_ffi_cpp
     if not spec.is_cubin:
         link_options = spec.link_options()
@@ -66,5 +113,5 @@ def fingerprint(spec: Spec) -> Inputs:
     if spec.lineinfo:  # line tables hold paths
         parts["paths"] = json.dumps(list(inputs.stamps))
     text = ", ".join(f'"{name}": {value}' for name, value in sorted(parts.items()))
-    inputs.key = hashlib.sha256(f"{{{text}}}".encode()).hexdigest()
+    inputs.key = _digest(f"{{{text}}}")
     return inputs

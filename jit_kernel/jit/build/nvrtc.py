@@ -34,7 +34,7 @@ _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal
 class Compiled(NamedTuple):
     log: str
     cubin: bytes | None = None  # None if it failed
-    ptx: bytes | None = None
+    ptx: bytes = b""
 
 
 class _Died(Exception):
@@ -185,7 +185,7 @@ def compile_unit(library: Path, folder: Path, unit: str, options: Sequence[str],
     """Compile the file `unit` with `folder` as the working directory. Raises `subprocess.TimeoutExpired`."""
     request = ("compile", os.fsencode(folder), os.fsencode(unit), list(map(os.fsencode, options)))
     reply = _ask(library, request, timeout)
-    return Compiled(reply["log"].decode(errors="replace"), reply.get("cubin"), reply.get("ptx"))
+    return Compiled(reply["log"].decode(errors="replace"), reply.get("cubin"), reply.get("ptx", b""))
 
 
 def architectures(library: Path) -> list[int]:

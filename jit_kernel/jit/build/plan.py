@@ -4,11 +4,8 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from .device import CUBIN
-from .spec import CXX_FLAGS, LINK_FLAGS, NVCC_FLAGS
+from .spec import CUBIN, CXX_FLAGS, LIBRARY, LINK_FLAGS, NVCC_FLAGS
 from .workspace import Workspace
-
-LIBRARY = "module.so"
 
 _WRAPPER_HEADERS = ("container/tensor.h", "extra/c_env_api.h", "function.h")
 _EMBED_CUBIN = f"""\
@@ -37,7 +34,8 @@ class Plan:
             objects.append(self._step(f"{unit}.o", [unit], words))
         if nvcc := space.tools.nvcc:
             for unit in self._units(spec.cuda_files, spec.cuda_sources, spec.cuda_wrappers, "cu"):
-                words = space.nvcc_command(nvcc, unit, f"{unit}.o", ["-c", *NVCC_FLAGS])
+                words = space.nvcc_command(nvcc, ["-c", *NVCC_FLAGS], space.other_flags(nvcc))
+                words += space.compile_words(unit, f"{unit}.o", nvcc)
                 objects.append(self._step(f"{unit}.o", [unit], words))
         self._link(objects)
         space.write("build.ninja", "\n".join(self._steps))

@@ -1,7 +1,7 @@
 """Finds every header that some sources include, without running a compiler.
 
 The scan ignores #if, so it may see more headers than the compiler does. It cannot follow
-`#include MACRO`; the compiler's dependency files report those after the build.
+`#include MACRO`; the build reports those.
 """
 
 import hashlib
@@ -11,7 +11,10 @@ import re
 import stat
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
+
+from ..source.folders import LIBRARY
 
 SETTLED_NS = 2 * 10**9  # covers file systems with coarse clocks
 
@@ -29,6 +32,14 @@ _TIME_BITS = 72
 class Stamp(NamedTuple):
     sha256: str
     changed_ns: int  # the inode's change time, which no program can set, so it shows an edit whose mtime was kept
+
+
+class Frozen(NamedTuple):
+    """Stands for a file as an earlier release had it."""
+
+    name: str
+    path: str
+    sha256: str
 
 
 def read(path: str) -> tuple[bytes, Stamp]:
@@ -88,8 +99,12 @@ def _includes(text: bytes) -> tuple[list[tuple[bytes, bytes]], bool]:
 class Scan:
     """Walks the includes of files and texts that share one search path."""
 
-    def __init__(self, files: tuple[str, ...], texts: tuple[str, ...], folders: tuple[str, ...]) -> None:
+    def __init__(
+        self, files: tuple[str | Frozen, ...], texts: tuple[str, ...], folders: tuple[str, ...], skips_libraries: bool
+    ) -> None:
         self.stamps: dict[str, Stamp] = {}
+        self.libraries: dict[str, None] = {}  # the paths of the headers that were skipped
+        self._skips_libraries = skips_libraries
         self.computed = False
         self.uses_ffi_cpp = False
         self._started_ns = time.time_ns()
@@ -101,7 +116,11 @@ class Scan:
         self._folder_ids: dict[str, str] = {}
         self._watched: dict[str, int] = {}  # each file, and each folder in which a header was sought
         for path in files:
-            self._visit(path, json.dumps(os.path.basename(path)))
+            if isinstance(path, Frozen):
+                self.stamps[path.path] = Stamp(path.sha256, 0)
+                self._trail.append(json.dumps([path.name, path.sha256]))
+            else:
+                self._visit(path, json.dumps(os.path.basename(path)))
         for text in texts:
             self._trail.append(f'["", "{hashlib.sha256(text.encode()).hexdigest()}"]')
             self._follow(text.encode(), "")
@@ -144,6 +163,9 @@ class Scan:
             if sought not in self._matches:
                 self._matches[sought] = "\0".join(self._find(own_folder, os.fsdecode(raw)))
             name, *paths = self._matches[sought].split("\0")
+            if self._skips_libraries and paths and LIBRARY.fullmatch(os.fsdecode(raw)):
+                self.libraries.update(dict.fromkeys(paths))
+                continue
             for path in paths:
                 self._visit(path, name)
 
@@ -161,12 +183,15 @@ class Scan:
                 yield path
 
 
-_scans: dict[tuple[tuple[str, ...], ...], Scan] = {}
+_scans: dict[tuple[object, ...], Scan] = {}
 
 
-def scan(files: Iterable[str | os.PathLike[str]], texts: Iterable[str], folders: Iterable[str]) -> Scan:
+def scan(
+    files: Iterable[str | Path | Frozen], texts: Iterable[str], folders: Iterable[str], *, skips_libraries: bool = False
+) -> Scan:
     """A scan of the sources as they are now. The variants of a kernel share one while no file changes."""
-    what = (tuple(os.fspath(file) for file in files), tuple(texts), tuple(folders))
+    paths = tuple(file if isinstance(file, Frozen) else os.fspath(file) for file in files)
+    what = (paths, tuple(texts), tuple(folders), skips_libraries)
     if not (found := _scans.get(what)) or not found.is_current():
         found = _scans[what] = Scan(*what)
     return found

@@ -15,6 +15,7 @@ CXX_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden")
 NVCC_FLAGS = ("-std=c++20", "-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden")
 DEVICE_FLAGS = ("-std=c++20",)
 LINK_FLAGS = ("-shared",)
+CUBIN, LIBRARY = "device.cubin", "module.so"  # in a build's folder
 
 SEARCH_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter")
 PATH_OPTIONS = (*SEARCH_OPTIONS, "-include", "-L")
@@ -64,17 +65,21 @@ class Spec:
     ldflags: tuple[str, ...] = ()
     include_paths: tuple[Path, ...] = ()
     header_only: bool = True
-    entry: str | None = None  # the __global__ function whose signature the cubin records
+    entry: str | None = None  # the label of the __global__ function to build, as jit/source/entries.py has it
+    is_module: bool = False  # of a `Module`. With no entry, it has the variables and every plain kernel.
+    group: tuple[str, ...] = ()  # and then these entries too
     compiler: str | None = None  # of device code, if it is not left to JIT_KERNEL_COMPILER
     lineinfo: bool = False
     # The rest is no part of the key.
     no_split_compile: bool = False  # other builds fill the cores
     arch_specific: bool = False  # asks for sm_90a and the like where there is such a target
     builtin: bool = False
+    needs_ptx: bool = False  # which a cubin of cache format 2 lacks
 
     @property
     def title(self) -> str:
-        return " ".join([*self.markers, *([f"sm_{self.arch}"] if self.arch else [])])
+        of_module = [self.entry or "with its variables"] if self.is_module else []
+        return " ".join([*self.markers, *of_module, *([f"sm_{self.arch}"] if self.arch else [])])
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -92,13 +97,20 @@ class Spec:
     def is_cubin(self) -> bool:
         return not (self.cpp_files or self.cpp_sources or self.has_cuda_code)
 
+    @property
+    def has_interface(self) -> bool:
+        """Whether Python launches it, and so needs its signatures."""
+        return bool(self.entry or self.is_module)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.entry,) if self.entry else self.group
+
     def options(self, *, cuda: bool) -> list[Option]:
         """Everything that the C++ or the CUDA compiler is told beyond the fixed flags."""
         options = [("-D", f"JIT_KERNEL_ARCH={self.arch.rstrip('af')}")] if self.arch else []
         options += [("-I", str(folder)) for folder in (*self.include_paths, INCLUDE_DIR)]
         options += parse_options(self.cuda_cflags if cuda else self.cflags)
-        if cuda and self.entry:
-            options += [("-D", f"JIT_KERNEL_ENTRY={self.entry}"), ("-include", str(PRELUDE))]
         return [*options, ("", "-lineinfo")] if cuda and self.lineinfo else options
 
     def link_options(self) -> list[Option]:

@@ -142,10 +142,15 @@ def find_ninja() -> str:
     raise ToolchainError("ninja was not found; `pip install ninja`")
 
 
+def _wheel_roots() -> list[Path]:
+    return [Path(entry, "nvidia").absolute() for entry in sys.path if os.path.isdir(os.path.join(entry, "nvidia"))]
+
+
 def _wheel_folders() -> list[Path]:
     """Where NVIDIA's wheels put the compilers."""
-    roots = [Path(entry, "nvidia").absolute() for entry in sys.path if os.path.isdir(os.path.join(entry, "nvidia"))]
-    return [folder for root in roots for name in ("cu[0-9]*", "cuda_nvrtc") for folder in sorted(root.glob(name))]
+    return [
+        folder for root in _wheel_roots() for name in ("cu[0-9]*", "cuda_nvrtc") for folder in sorted(root.glob(name))
+    ]
 
 
 def _nvrtc_in(root: Path) -> Iterator[Cuda]:
@@ -159,6 +164,12 @@ def _nvrtc_in(root: Path) -> Iterator[Cuda]:
 
 def _toolkit_folders() -> list[Path]:
     return [root for root in (settings.cuda_home(), Path(sys.prefix), SYSTEM_TOOLKIT) if root]
+
+
+def find_program(name: str) -> str | None:
+    """One of the toolkit's."""
+    folders = (str(root / "bin") for root in (*_toolkit_folders(), *_wheel_folders()))
+    return shutil.which(name) or shutil.which(name, path=os.pathsep.join(folders))
 
 
 def _nvrtcs() -> list[Cuda]:
@@ -180,11 +191,19 @@ def nvrtc_header_dirs(compiler: Cuda) -> list[Path]:
     """CUDA's headers and CCCL: from beside this NVRTC, then from a toolkit of its major version."""
     [own] = compiler.include_dirs
     # CUDA 12's wheels have a folder each.
-    siblings = ("cuda_runtime", "cuda_nvcc", "cuda_cccl") if own.parent.name == "cuda_nvrtc" else ()
+    siblings = ("cuda_runtime", "cuda_nvcc", "cuda_cccl", "curand") if own.parent.name == "cuda_nvrtc" else ()
     folders = [own, *(own.parents[1] / name / "include" for name in siblings)]
     toolkits = (folder for root in _toolkit_folders() for folder in (root / "include", *root.glob("targets/*/include")))
     folders += itertools.islice((folder for folder in toolkits if _runtime_major(folder) == compiler.version[0]), 1)
     return [path for folder in dict.fromkeys(folders) for path in (folder, folder / "cccl") if path.is_dir()]
+
+
+def wheel_header_dirs(compiler: Cuda) -> list[Path]:
+    """Where torch's wheels have cuBLAS's headers and the like, which torch's own include and a toolkit may lack."""
+    if any((folder / "cublas_v2.h").is_file() for folder in compiler.include_dirs):
+        return []
+    names = ["cublas", "cusparse", "cusolver", "curand"] if compiler.version[0] == 12 else [f"cu{compiler.version[0]}"]
+    return [folder for root in _wheel_roots() for name in names if (folder := root / name / "include").is_dir()]
 
 
 def _describe_nvcc(path: Path) -> Cuda:
@@ -243,20 +262,13 @@ def device_compiler_kinds(choice: str | None = None) -> tuple[str, ...]:
     return {"auto": ("NVRTC", "nvcc"), "nvrtc": ("NVRTC",), "nvcc": ("nvcc",)}[choice or settings.compiler()]
 
 
-def find_toolchain(spec: Spec, *, computed_device_include: bool = False) -> Toolchain:
+def find_toolchain(spec: Spec) -> Toolchain:
     """The tools that `spec` needs, and no others."""
     cxx = None if spec.is_cubin else find_cxx()
     nvcc = find_cuda(spec.arch, "nvcc") if spec.arch and spec.has_cuda_code else None
     device = None
     if spec.arch and spec.has_device_code:
-        # NVRTC does not report the headers it read, so an edit behind `#include MACRO` would go unseen.
-        kinds = ("nvcc",) if computed_device_include else device_compiler_kinds(spec.compiler)
-        try:
-            device = nvcc or find_cuda(spec.arch, *kinds)
-        except ToolchainError as error:
-            if computed_device_include:
-                raise ToolchainError(f"device code with `#include MACRO` needs nvcc, but there is {error}") from None
-            raise
+        device = nvcc or find_cuda(spec.arch, *device_compiler_kinds(spec.compiler))
     if device and device.kind == "nvcc":  # which preprocesses with it
         cxx = cxx or find_cxx()
     return Toolchain(None if spec.is_cubin else find_ninja(), cxx, nvcc, device)

@@ -6,11 +6,11 @@ So an awkward folder appears only as a symlink with a plain name, and macros onl
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..ffi import tvm_ffi
-from .spec import SEARCH_OPTIONS, Spec
+from .spec import SEARCH_OPTIONS, Option, Spec
 from .toolchain import Cuda, Toolchain
 
 SHELL_SPECIAL = re.compile(r"""[$`"'\\;&|<>()*?\s]""")
@@ -19,6 +19,24 @@ PLAIN = re.compile(r"[\w./+-]+", re.ASCII)
 _ALIAS = re.compile(r"(?<![\w/])(?:\./)?(in\d+)(?=/)")
 
 KeepSource = Callable[[str, bytes], Path]
+
+
+def macro_lines(options: Iterable[Option]) -> str:
+    """The -D and -U among them, as source text."""
+    lines = []
+    for option, value in options:
+        if option in ("-D", "-U"):
+            name, equals, body = value.partition("=")
+            lines.append(f"#undef {name.partition('(')[0]}\n")
+            if option == "-D":
+                lines.append(f"#define {name} {body if equals else 1}\n\n")
+    return "".join(lines)
+
+
+def source_names(spec: Spec, sources: Sequence[str], suffix: str) -> list[str]:
+    """A source in a string becomes a file named after the module, which diagnostics then name."""
+    stem = re.sub(r"\W+", "_", spec.markers[0], flags=re.ASCII)[:60]
+    return [f"{stem}.source{index or ''}.{suffix}" for index in range(len(sources))]
 
 
 class Workspace:
@@ -52,45 +70,42 @@ class Workspace:
         name = f"{self.spell(file.parent, plain)}/{file.name}"
         return f"#include <{name}>\n" if '"' in name else f'#include "{name}"\n'
 
+    def source_files(self, sources: Sequence[str], suffix: str) -> list[str]:
+        """Writes them, and returns their names in the folder, or the paths at which they are kept."""
+        files = []
+        for name, text in zip(source_names(self.spec, sources, suffix), sources, strict=True):
+            if self._keep_source:
+                files.append(str(self._keep_source(name, text.encode())))
+                self.kept_sources.add(os.path.realpath(files[-1]))
+            else:
+                (self.folder / name).write_bytes(text.encode())
+                files.append(name)
+        return files
+
     def includes(
         self, files: Sequence[Path], sources: Sequence[str], suffix: str, plain: re.Pattern[str] = PLAIN
     ) -> list[str]:
-        """An #include line for each. A source becomes a file named after the module, which diagnostics then name."""
-        lines = [self.include(file, plain) for file in files]
-        stem = re.sub(r"\W+", "_", self.spec.markers[0], flags=re.ASCII)[:60]
-        for index, text in enumerate(sources):
-            name = f"{stem}.source{index or ''}.{suffix}"
-            if self._keep_source:
-                kept = self._keep_source(name, text.encode())
-                self.kept_sources.add(os.path.realpath(kept))
-                lines.append(self.include(kept, plain))
-            else:
-                (self.folder / name).write_bytes(text.encode())
-                lines.append(f'#include "{name}"\n')
-        return lines
+        """An #include line for each."""
+        paths = [*files, *map(Path, self.source_files(sources, suffix))]
+        return [self.include(path, plain) if path.is_absolute() else f'#include "{path}"\n' for path in paths]
 
-    def preamble(self, *, cuda: bool, plain: re.Pattern[str] = PLAIN) -> str:
+    def preamble(self, *, cuda: bool) -> str:
         """The macros and forced includes among the flags, as source text."""
-        lines = []
         options = self.spec.options(cuda=cuda)
-        for option, value in options:
-            if option in ("-D", "-U"):
-                name, equals, body = value.partition("=")
-                lines.append(f"#undef {name.partition('(')[0]}\n")
-                if option == "-D":
-                    lines.append(f"#define {name} {body if equals else 1}\n\n")
-        return "".join(lines + [self.include(Path(value), plain) for option, value in options if option == "-include"])
+        return macro_lines(options) + "".join(self.include(Path(path)) for flag, path in options if flag == "-include")
 
-    def folder_flags(self, *, cuda: bool) -> list[str]:
-        """The search path of g++ or nvcc: the user's folders, then tvm-ffi's and the toolkit's."""
+    def folder_flags(self, *, cuda: bool, system: Sequence[str] = ()) -> list[str]:
+        """The search path of g++ or nvcc: the user's folders, then tvm-ffi's, the toolkit's and `system`."""
         words = ["-I."]
         for option, value in self.spec.options(cuda=cuda):
+            if option in SEARCH_OPTIONS and system and os.path.realpath(value) in system:
+                continue
             if option == "-I" or (cuda and option in SEARCH_OPTIONS):
                 words.append(f"-I{self.spell(value)}")
             elif option not in ("", "-D", "-U", "-include"):
                 words += [option, self.spell(value)]
         toolkit = self.tools.nvcc.include_dirs if self.tools.nvcc else ()
-        folders = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path(), *toolkit)
+        folders = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path(), *toolkit, *system)
         return words + [
             word for folder in dict.fromkeys(map(str, folders)) for word in ("-isystem", self.spell(folder))
         ]
@@ -114,8 +129,8 @@ class Workspace:
         ours = ["-include", macros, "-MMD", "-MF", f"{unit}.d", "-o", output]
         return [*self.folder_flags(cuda=cuda), *ours, *self.other_flags(nvcc), unit]
 
-    def nvcc_command(self, nvcc: Cuda, unit: str, output: str, fixed: Sequence[str]) -> list[str]:
-        flags = self.other_flags(nvcc)
+    def nvcc_command(self, nvcc: Cuda, fixed: Sequence[str], flags: Sequence[str]) -> list[str]:
+        """Its start, up to the user's `flags`, which are checked here."""
         if unsafe := [flag for flag in flags if SHELL_SPECIAL.search(flag)]:
             raise ValueError(
                 f"nvcc would hand the flag {unsafe[0]!r} to a shell; give one word per flag, and paths as -I, "
@@ -127,4 +142,4 @@ class Workspace:
             compiler = Path(cxx.command[0])
             host = ["-ccbin", os.path.join(".", self.spell(compiler.parent), compiler.name)]
         target = f"-gencode=arch=compute_{self.spec.arch},code=sm_{self.spec.arch}"
-        return [str(nvcc.path), *fixed, target, *host, *self.compile_words(unit, output, nvcc)]
+        return [str(nvcc.path), *fixed, target, *host]

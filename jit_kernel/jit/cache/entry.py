@@ -7,15 +7,17 @@ import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
-FORMATS = (1, 2)
+FORMATS = (1, 2, 3)
 MANIFEST = "manifest.json"
 NAME = re.compile(r"\w+-[0-9a-f]{32}", re.ASCII)
 # The umask decides whether a group shares the cache. Everyone else never may write.
 FOLDER_MODE, FILE_MODE = 0o775, 0o664
 
-_SUFFIXES = {"library": "so", "cubin": "cubin", "tuning": "json"}
-_NEW_IN_FORMAT_2 = ("kind", "resources")
+_SUFFIXES = {"library": "so", "cubin": "cubin", "tuning": "json", "kernel": "cubin"}
+_FORMAT_OF_KIND = {"library": 1, "cubin": 2, "tuning": 2, "kernel": 3}
+_FORMAT_OF_FIELD = {"kind": 2, "resources": 2, "ptx_bytes": 3, "libraries": 3, "interface": 3}
 
 
 class Damaged(Exception):
@@ -23,8 +25,8 @@ class Damaged(Exception):
 
 
 def format_of(kind: str) -> int:
-    """Libraries stay in format 1, which every release opens."""
-    return 1 if kind == "library" else 2
+    """Each kind stays in the first format that had it, so that the most releases open it."""
+    return _FORMAT_OF_KIND[kind]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Manifest:
     hidden_inputs: dict[str, str]  # headers that the key does not cover: relative path -> digest
     kind: str = "library"
     resources: dict[str, dict[str, int]] = field(default_factory=dict)  # of a cubin's entry points
+    ptx_bytes: int = 0  # at the payload's end
+    libraries: str = ""  # as in jit/build/inputs.py
+    interface: dict[str, Any] | None = None  # as in jit/interface.py
 
     @property
     def payload(self) -> str:
@@ -104,9 +109,9 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 def write_entry(folder: Path, manifest: Manifest, payload: bytes) -> None:
-    fields = {"format": format_of(manifest.kind), **asdict(manifest)}
-    if fields["format"] == 1:
-        fields = {name: value for name, value in fields.items() if name not in _NEW_IN_FORMAT_2}
+    format = format_of(manifest.kind)
+    fields = {name: value for name, value in asdict(manifest).items() if _FORMAT_OF_FIELD.get(name, 1) <= format}
+    fields = {"format": format, **fields}
     folder.mkdir(FOLDER_MODE)
     write_file(folder / manifest.payload, payload)
     write_file(folder / MANIFEST, json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode())

@@ -60,6 +60,9 @@ class Store:
     def entry(self, name: str) -> Path:
         return self._entries / name
 
+    def exists(self) -> bool:
+        return os.path.lexists(self._entries)
+
     def lock_file(self, name: str) -> Path:
         return self._locks / f"{name}.lock"
 

@@ -1,0 +1,33 @@
+"""Tells the user's headers from those of torch, CUDA and the libraries."""
+
+import functools
+import os
+import re
+import sys
+from importlib.util import find_spec
+
+# These build under NVRTC as they are, so its own preprocessor reads them. They may come from the user's folders.
+LIBRARY = re.compile(r"(cutlass|cute|cub|thrust|nv|cuda/std|cuda/experimental)/.+|cuda/\w+")
+
+
+@functools.cache
+def torch_folders() -> tuple[str, ...]:
+    """Found without importing torch, which the wheel's build lacks."""
+    spec = getattr(sys.modules.get("torch"), "__spec__", None) or find_spec("torch")
+    if not (spec and spec.origin):
+        return ()
+    root = os.path.realpath(os.path.join(os.path.dirname(spec.origin), "include"))
+    return root, os.path.join(root, "torch/csrc/api/include")
+
+
+def find(name: str, folders: tuple[str, ...]) -> str | None:
+    return next((path for folder in folders if os.path.isfile(path := os.path.join(folder, name))), None)
+
+
+def torch_version_header() -> str | None:
+    return find("torch/headeronly/version.h", torch_folders())
+
+
+def is_known(folder: str) -> bool:
+    """Whether an include path that the user gives is torch's, Python's or CUDA's, which we find by ourselves."""
+    return any(find(mark, (folder,)) for mark in ("cuda_runtime.h", "ATen/ATen.h", "torch/all.h", "pyconfig.h"))

@@ -1,0 +1,78 @@
+"""What is known of the headers and macros that are not the user's own."""
+
+import functools
+import re
+
+from .folders import find, torch_folders
+
+# These build under NVRTC as they are, like the libraries.
+TOOLKIT = re.compile(
+    r"(cuda|cuda_(fp|bf|tf)\d+|cuda_(pipeline|awbarrier)\w*|cooperative_groups(/\w+)?|mma|math_constants|cuComplex"
+    r"|curand_(kernel|normal|uniform|philox4x32_x)|cudaTypedefs)\.(h|hpp)"
+)
+# Those of CUDA's runtime, which NVRTC has built in, and headers that give device code nothing but macros and types.
+HOST = re.compile(
+    r"(cuda_\w+|cu(blas|dnn|fft|rand|solver|sparse|tensor|pti|file)\w*|nccl\w*|nv(ml|rtc|Tools\w+)|nvtx3/.+|crt/.+"
+    r"|device_\w+|driver_\w+|vector_\w+|builtin_types|library_types|math_functions|host_\w+|sm_\d+_\w+|texture_\w+"
+    r"|surface_\w+|channel_descriptor|Python|pybind11/.+|numpy/.+|omp|\w*intrin|arm_neon|(sys|bits|linux|arpa)/.+"
+    r"|assert|ctype|dirent|dlfcn|errno|execinfo|fcntl|fenv|float|getopt|inttypes|limits|locale|malloc|math|memory"
+    r"|pthread|sched|semaphore|setjmp|signal|std(arg|bool|def|int|io|lib)|strings?|time|unistd|wchar|wctype)\.h(pp)?"
+    r"|[a-z_]+"
+)
+TORCH = re.compile(r"(torch|ATen|c10|THC|TH|caffe2)/.+")
+# Of torch's headers, those with device code are read and cut down like the user's. The others are left out.
+TORCH_DEVICE = re.compile(
+    r".+\.cuh|c10/macros/\w+\.h|torch/headeronly/(macros/\w+|core/TensorAccessor)\.h|torch/(headeronly/)?version\.h"
+    r"|(c10|torch/headeronly)/util/(Half|BFloat16|Float8_\w+|bit_cast|floating_point_utils|complex|TypeSafeSignMath)\.h"
+    r"|ATen/(AccumulateType|OpMathType|NumericUtils|ceil_div|core/(TensorAccessor|Array)|cuda/detail/KernelUtils)\.h"
+    r"|c10/cuda/CUDAMathCompat\.h|(c10|torch/headeronly)/core/DeviceType\.h|ATen/cuda/PhiloxCudaState\.h"
+)
+
+# Only a flag or the target defines these.
+NEVER_DEFINED = re.compile(
+    r"__CUDACC_(RTC|RDC|DEBUG|EWP|RELAXED|EXTENDED)\w*|__CUDA_(NO|ARCH_(FEAT|SPECIFIC|FAMILY))_\w+|__CUDA__"
+    r"|__USE_FAST_MATH__|__(CHAR_UNSIGNED|BIG_ENDIAN|LITTLE_ENDIAN|ILP32|SSE[34]\w*|AVX\w*)__|__NVCOMPILER\w*"
+    r"|\w*(ROCM|_HIP|SYCL|MUSA)\w*"
+)
+# A header that NVRTC reads may define these, which the compile then checks.
+OF_LIBRARIES = re.compile(r"CU\w+|NV\w+|THRUST\w+|CCCL\w+|_+(CU|NV|CG_|CCCL|LIBCUDACXX|cccl|nv_)\w*")
+# The host's compiler, its C library or Python may define these.
+OF_THE_HOST = re.compile(
+    r"_\w+_H(_INCLUDED|PP)?_*|_(GLIBCXX|GNU|GCC|POSIX|XOPEN|ISOC|DEFAULT|BSD|LARGEFILE|PSTL|MM|CMP|SC|SIZE|VA|FORTIFY)\w*"
+    r"|__(GLIBC|GNUC?_|GCC|GXX|USE_|STDC|STRICT|cpp_|glibc|has_|attribute|always|extern|nonnull|restrict|bswap|inline)\w*"
+    r"|__(FLT|DBL|LDBL|DEC|U?INT(?!EL)|LONG|SHRT|S?CHAR|WCHAR|WINT|SIZE|PTRDIFF|WORD|FLOAT|HAVE|BIGGEST|ATOMIC|SSE|MMX)\w*"
+    r"|__(OPTIMIZE|NO_INLINE|FINITE|EXCEPTIONS|DEPRECATED|VERSION|DATE|TIME|PIC|PIE|pic|pie|THROW|CONCAT|STRING)\w*"
+    r"|__(BYTE_ORDER|BIG_ENDIAN|LITTLE_ENDIAN|PDP_ENDIAN|BEGIN_DECLS|END_DECLS|ASSERT\w+|ARM_\w+|FP_\w+|k8_*|cdecl)"
+    r"|_?P(y[A-Z_]|Y_|YBIND11|YTHON_)\w*|M_[12A-Z]\w*|(FLT|DBL|LDBL|FP|FE|CLOCK|SEEK|EXIT|PTHREAD|SIG|O|HAVE|SIZEOF|NPY)_\w+"
+    r"|\w*(INT\d*|LONG|CHAR|SHRT|SIZE|PTR|PTRDIFF|PATH|NAME|RAND|LINE|BOOL)_(MAX|MIN|WIDTH|BIT)|U?INT_(LEAST|FAST)\w+"
+    r"|PRI[diouxX]\w+|(BIG|LITTLE|PDP)_ENDIAN|BYTE_ORDER|HUGE_VAL\w*|SNAN\w*|MAXFLOAT|EOF|BUFSIZ|PIPE_BUF|WORD_BIT"
+    r"|alloca|errno|std(in|out|err)|va_\w+|[bl]e\d\dtoh|hto[bl]e\d\d|math_errhandling|E(DOM|RANGE|INVAL|NOMEM)"
+)
+_DIRECTIVE = re.compile(rb"#[ \t]*(?:include[ \t]*[<\"]([^>\"\n]+)|define[ \t]+(\w+))")
+
+
+def is_nvidias(path: str) -> bool:
+    """As opposed to a header of the user's with the same name."""
+    with open(path, "rb") as file:
+        return b"NVIDIA Corporation" in file.read(400)
+
+
+@functools.cache
+def _directives(name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """What one of torch's headers includes, and what it defines. The headers of single ops define nothing."""
+    if name.startswith("ATen/ops/") or not (path := find(name, torch_folders())):
+        return (), ()
+    with open(path, "rb") as file:
+        found = _DIRECTIVE.findall(file.read())
+    return tuple(each[0].decode() for each in found if each[0]), tuple(each[1].decode() for each in found if each[1])
+
+
+@functools.lru_cache(32)
+def brought_by(names: frozenset[str]) -> frozenset[str]:
+    """The names of every header and macro that these headers of torch's may bring, whatever their conditions."""
+    found, waiting = set(names), list(names)
+    while waiting:
+        includes, macros = _directives(waiting.pop())
+        waiting += (name for name in includes if name not in found)
+        found.update(includes, macros)
+    return frozenset(found)

@@ -1,0 +1,101 @@
+"""Writes the #include lines that NVRTC gets, and leaves out the headers that the device code does not use."""
+
+import re
+from collections.abc import Iterable
+
+from .preprocess import Include
+from .tokens import Directive, Token, spelled
+
+LEARNED = re.compile(r"jit_kernel_learned (\w+) = (.*?) ;")  # in the compiler's output
+
+_FOR_THE_HOST = r"cub/device/.*|cutlass/util/.*"
+# For a header, what a name from it looks like. Any other header is always read.
+_IN_USE = {
+    r"cuda_(fp|bf)\d+\.h": r"(?i:.*(half|bfloat|bf16|fp16|_fp[468]).*)",
+    r"cuda\.h|cudaTypedefs\.h": r"CU[a-z_]\w+|cuuint\w+",
+    r"cooperative_groups.*": "cooperative_groups",
+    r"mma\.h": "nvcuda",
+    r"curand.*": r"curand\w+",
+    _FOR_THE_HOST: "",
+    r"cub/.*": r"cub|CUB_\w+",
+    r"thrust/.*": "thrust",
+    r"(cutlass|cute)/.*": r"cutlass|cute|CUT(LASS|E)_\w+",
+}
+_LIGHT = re.compile(r"(cuda_(fp|bf)\d+|cuda|math_constants|mma)\.h")
+_64_BIT_TYPES = [f"{sign}int{kind}_t" for sign in ("", "u") for kind in ("64", "ptr")]
+_USE_OURS = " ".join(f"using ::{name};" for name in _64_BIT_TYPES)
+_PREAMBLE = """
+#define JIT_KERNEL_LONG_INT64
+#define JIT_KERNEL_QUOTE(...) #__VA_ARGS__
+#define JIT_KERNEL_VALUE(...) JIT_KERNEL_QUOTE(__VA_ARGS__)
+"""
+# Under NVRTC libcu++ would make int64_t a long long, where the host has a long.
+_WITH_THE_HOSTS_TYPES = "\n".join(
+    [
+        "#include <stdint.h>",
+        "#if __has_include(<cuda/std/cstdint>)",
+        *(f"#define {name} jit_kernel_unused_{name}" for name in _64_BIT_TYPES),
+        "#include <cuda/std/cstdint>",
+        *(f"#undef {name}" for name in _64_BIT_TYPES),
+        "#ifdef _CCCL_BEGIN_NAMESPACE_CUDA_STD",
+        f"_CCCL_BEGIN_NAMESPACE_CUDA_STD {_USE_OURS} _CCCL_END_NAMESPACE_CUDA_STD",
+        "#else",
+        f"_LIBCUDACXX_BEGIN_NAMESPACE_STD {_USE_OURS} _LIBCUDACXX_END_NAMESPACE_STD",
+        "#endif",
+        "namespace jit_kernel_libcudacxx = ::cuda::std;",
+        "#endif\n",
+    ]
+)
+
+
+def _parts_of_cub(names: set[str]) -> list[str]:
+    """cub/cub.cuh also has the algorithms for the host, which NVRTC refuses."""
+    parts = ["util_type", "util_ptx", "thread/thread_operators"]
+    for name in sorted(names):
+        if found := re.fullmatch(r"(Block|Warp|Thread)[A-Z]\w+|\w+(Iterator)", name):
+            snake_case = re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
+            parts.append(f"{(found[1] or found[2]).lower()}/{snake_case}")
+    return [f"#if __has_include(<cub/{part}.cuh>)\n#include <cub/{part}.cuh>\n#endif" for part in parts]
+
+
+def _is_used(header: str, names: set[str]) -> bool:
+    pattern = next((uses for headers, uses in _IN_USE.items() if re.fullmatch(headers, header)), None)
+    return pattern is None or any(map(re.compile(pattern).fullmatch, filter(None, names)))
+
+
+def _lines(include: Include, names: set[str]) -> str:
+    """The user's macros hold only inside the header, since the code around it is expanded already."""
+    lines = [f"#undef {macro.name}\n#define {spelled(macro.definition)}" for macro in include.macros]
+    reading = ["#include <cub/version.cuh>", *_parts_of_cub(names)] if include.name == "cub/cub.cuh" else [include.text]
+    reading = [f"#line {include.place.line}", *reading]
+    is_clashing = re.match("cuda_(pipeline|awbarrier)", include.name)  # it declares 64-bit types of its own
+    renamed = ("uint64_t", "uintptr_t") if is_clashing else ()
+    lines += [*(f"#define {name} jit_kernel_its_{name}" for name in renamed), *reading]
+    lines += [f"#undef {name}" for name in renamed]
+    lines += [f"#undef {macro.name}" for macro in include.macros if not macro.name.startswith("_")]
+    for name in sorted(include.assumed):
+        report = f'static_assert(false, "jit_kernel_learned {name} = " JIT_KERNEL_VALUE({name}) " ;");'
+        lines += [f"#ifdef {name}", report, "#endif"]
+    return "\n".join(lines)
+
+
+def resolve(tokens: list[Token], names: set[str], more: Iterable[str]) -> tuple[str, list[Token], bool]:
+    """What must come first, the tokens with their includes written out, and whether all headers are light ones.
+
+    `more` are headers that our stand-ins need.
+    """
+    includes, first = [token for token in tokens if isinstance(token, Include)], sorted(set(more))
+    used = {name for name in {each.name for each in includes} if _is_used(name, names)}
+    checked = [index for index, each in enumerate(includes) if each.assumed]
+    defining = includes[: max(checked, default=-1) + 1]  # any of them may define a macro that a condition tests
+    used.update(each.name for each in defining if not re.fullmatch(_FOR_THE_HOST, each.name))
+    is_light = not first and all(map(_LIGHT.fullmatch, used))
+    if not is_light:  # libraries look for the half types
+        used.update(each.name for each in includes if _LIGHT.fullmatch(each.name))
+    written = [
+        Directive(_lines(token, names), "", token.place) if isinstance(token, Include) else token
+        for token in tokens
+        if not isinstance(token, Include) or token.name in used or token.assumed
+    ]
+    head = _PREAMBLE + ("" if is_light else _WITH_THE_HOSTS_TYPES) + "".join(f"#include <{name}>\n" for name in first)
+    return head, written, is_light

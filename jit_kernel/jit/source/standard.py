@@ -1,0 +1,103 @@
+"""What device code has under nvcc without reading a header of the user's: macros, C's types, <cmath> and std."""
+
+import platform
+import re
+from collections.abc import Iterable, Sequence
+
+from .shake import opens_std
+from .tokens import Token
+
+# By the macro of include/jit_kernel/standard/c.h that completes their overloads.
+_MATH = {
+    "JIT_PROMOTE_1": """acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs floor ilogb
+        lgamma llrint llround log log10 log1p log2 logb lrint lround nearbyint rint round sin sinh sqrt tan tanh tgamma
+        trunc""",
+    "JIT_PROMOTE_2": "atan2 copysign fdim fmax fmin fmod hypot nextafter remainder",
+    "JIT_PROMOTE_3": "fma",
+    "JIT_SCALE": "ldexp scalbn",
+    "JIT_POWER": "pow",
+    "JIT_CLASSIFY": "isfinite isinf isnan signbit",
+    "": "frexp modf remquo labs llabs",
+}
+_RENAMED = f"{_MATH['JIT_POWER']} {_MATH['JIT_CLASSIFY']}".split()
+_NAMES = {name: f"jit_kernel_{name}" for name in _RENAMED} | {f"jit_kernel_builtin_{name}": name for name in _RENAMED}
+_IN_LIBRARY = re.compile(r"\b(cuda|cute|cutlass|thrust|cub) ::( \w+ ::)?$")
+# The rest of namespace std that device code may use, by the header of libcu++ that has it.
+_FROM_LIBCUDACXX = {
+    "array": "array",
+    "cstddef": "byte to_integer",
+    "tuple": "tuple make_tuple tie get apply tuple_cat",
+    "optional": "optional nullopt",
+    "functional": "plus minus multiplies divides less greater less_equal greater_equal equal_to",
+    "utility": "pair make_pair (make_)?(index|integer)_sequence exchange",
+    "bit": "popcount count[lr]_(zero|one) has_single_bit bit_(ceil|floor|width) rot[lr]",
+    "type_traits": """(add_(const|pointer|[lr]value_reference)|remove_(pointer|extent|all_extents)|decay|common_type
+        |make_(un)?signed|underlying_type|aligned_storage|type_identity|invoke_result)(_t)?
+        (conjunction|disjunction|negation|alignment_of|extent|rank|is_(pointer|array|reference|base_of|convertible|empty
+        |standard_layout|trivial|(default_|copy_)?constructible|invocable))(_v)?""",
+}
+_PATTERNS = {header: "|".join(re.sub(r"\s+\|", "|", names).split()) for header, names in _FROM_LIBCUDACXX.items()}
+_YEARS = {"03": "199711", "11": "201103", "14": "201402", "17": "201703", "20": "202002", "23": "202302"}
+
+
+def compiler_macros(arch: str, version: tuple[int, int], flags: Sequence[str]) -> str:
+    """Those that follow from the target and the flags, as source text."""
+    number, (major, minor) = int(arch.rstrip("af")), version
+    standard = next((flag[-2:] for flag in reversed(flags) if flag.startswith("-std=")), "20")
+    macros: dict[str, object] = {
+        "__CUDA_ARCH__": number * 10,
+        "__CUDA_ARCH_LIST__": number * 10,
+        "__CUDACC_VER_MAJOR__": major,
+        "__CUDACC_VER_MINOR__": minor,
+        "CUDART_VERSION": major * 1000 + minor * 10,
+        "__cplusplus": f"{_YEARS.get(standard, _YEARS['20'])}L",
+    }
+    is_arm = platform.machine() == "aarch64"
+    names = ["__aarch64__", "__CHAR_UNSIGNED__"] if is_arm else ["__x86_64__", "__x86_64", "__amd64__"]
+    if arch.endswith("a"):
+        names.append(f"__CUDA_ARCH_FEAT_SM{number}_ALL")
+    if not arch.isdigit() and version >= (12, 9):
+        macros["__CUDA_ARCH_FAMILY_SPECIFIC__"] = number * 10
+        macros |= {"__CUDA_ARCH_SPECIFIC__": number * 10} if arch.endswith("a") else {}
+    by_flag = {
+        "--expt-relaxed-constexpr": "__CUDACC_RELAXED_CONSTEXPR__",
+        "--expt-extended-lambda": "__CUDACC_EXTENDED_LAMBDA__",
+        "--use_fast_math": "__USE_FAST_MATH__",
+        "-G": "__CUDACC_DEBUG__",
+    }
+    macros |= dict.fromkeys([*names, *(name for flag, name in by_flag.items() if flag in flags)], 1)
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+
+
+def overloads(words: set[str]) -> str:
+    """Follows c.h, for the math functions among these words."""
+    found = [(macro, name) for macro, names in _MATH.items() for name in names.split() if name in words]
+    lines = [f"{macro}({name})" for macro, name in found if macro]
+    floats = [f"{name}f" for names in _MATH.values() for name in names.split() if f"{name}f" in words]
+    usings = (f"using ::{name};" for name in (*(name for _, name in found), *floats) if "std" in words)
+    return "\n".join([*lines, "namespace std {", *usings, "}"])
+
+
+def from_libcudacxx(texts: list[str]) -> str:
+    """Declares those names in std that the code has and libcu++ alone supplies. Reaching one brings its header."""
+    is_open = opens_std(texts)
+    qualified = {texts[at + 2] for at, text in enumerate(texts[:-2]) if text == "std" and texts[at - 1] != "::"}
+    candidates = qualified | {text for index, text in enumerate(texts[:-1]) if is_open and texts[index + 1] == "<"}
+    supplied = sorted(filter(header_of, candidates))
+    return "".join(f"namespace std {{ using jit_kernel_libcudacxx::{name}; }}\n" for name in supplied)
+
+
+def header_of(name: str) -> str | None:
+    return next((f"cuda/std/{header}" for header, pattern in _PATTERNS.items() if re.fullmatch(pattern, name)), None)
+
+
+def adapted(tokens: Iterable[Token]) -> list[Token]:
+    """Renames the functions that c.h replaces, unless they are a library's own."""
+    result: list[Token] = []
+    for token in tokens:
+        if token.text == "register":  # which nvcc only warns of
+            continue
+        if token.text in _NAMES and not _IN_LIBRARY.search(" ".join(each.text for each in result[-4:])):
+            token = Token(_NAMES[token.text], token.space, token.place)
+        result.append(token)
+    return result
