@@ -5,13 +5,18 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from jit_kernel import testing
+from jit_kernel.errors import ToolchainError
 from jit_kernel.jit import host_runtime
+from jit_kernel.jit.build import toolchain
 from jit_kernel.jit.cache.store import PREBUILT
+from jit_kernel.jit.template import KERNELS
 from jit_kernel.runtime import gpu
 
-from . import emulator
+from .watching import Watched
 
 ROOT = Path(__file__).parent.parent
+pytest_plugins = ["pytester"]
 
 settings.register_profile(
     "quick",
@@ -58,11 +63,26 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def emulated(monkeypatch):
-    """Kernels run on CPU tensors during this test. Gives the emulated driver's state."""
-    if emulator.has_real_driver():
-        pytest.skip("the emulator needs a machine with no NVIDIA driver")
-    return emulator.activate(monkeypatch)
+def emulated():
+    """Kernels run on CPU tensors during this test. Gives the emulated device, which remembers its last launch."""
+    with testing.emulating(device := Watched()):
+        yield device
+
+
+@pytest.fixture
+def nvcc():
+    try:
+        return toolchain.find_cuda("90", "nvcc")
+    except ToolchainError as error:
+        pytest.skip(f"needs nvcc: {error}"[:80])
+
+
+@pytest.fixture(autouse=True)
+def forget_declared_kernels():
+    before = dict(KERNELS)
+    yield
+    KERNELS.clear()
+    KERNELS.update(before)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,11 @@
 """A kernel from one string: `cap * tanh(x / cap)`. docs/own-kernels.md walks through it."""
 
+import contextlib
+
 import torch
 
 import jit_kernel as jk
+from jit_kernel import testing
 
 SOFTCAP = jk.Kernel(
     "softcap",
@@ -39,5 +42,8 @@ def capped_logits(x: torch.Tensor) -> torch.Tensor:
 
 if __name__ == "__main__":
     x = 50 * torch.randn(4, 1001, device="cuda" if torch.cuda.is_available() else "cpu")
-    torch.testing.assert_close(capped_logits(x), 30 * torch.tanh(x / 30))
-    print("ran the kernel" if x.is_cuda and can_use_softcap(x.dtype) else "ran the torch fallback")
+    wanted = 30 * torch.tanh(x / 30)
+    torch.testing.assert_close(capped_logits(x), wanted)
+    with contextlib.nullcontext() if x.is_cuda else testing.emulate():
+        torch.testing.assert_close(softcap(x, 30.0), wanted)
+    print("ran the kernel" if x.is_cuda else "emulated the kernel")

@@ -1,8 +1,11 @@
 """An autotuned row softmax with cub, which keeps each row in dynamic shared memory: 64 KB of it for 16,384 floats."""
 
+import contextlib
+
 import torch
 
 import jit_kernel as jk
+from jit_kernel import testing
 
 SOFTMAX = jk.Kernel(
     "softmax",
@@ -35,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(JIT_THREADS) softmax(float* x, int 
 )
 
 
-@jk.autotune(configs=SOFTMAX.variants(), key=lambda x: x.shape[1].bit_length(), restore=["x"])
+@jk.autotune(configs=SOFTMAX.variants(), key=lambda x: x.shape[1].bit_length(), check=lambda x: x.copy_(x.softmax(-1)))
 def softmax_(x: torch.Tensor, *, threads: int) -> None:
     """In place, on a contiguous float32 matrix."""
     if not x.is_contiguous():
@@ -45,12 +48,9 @@ def softmax_(x: torch.Tensor, *, threads: int) -> None:
 
 
 if __name__ == "__main__":
-    if torch.cuda.is_available():
-        x = torch.randn(512, 16384, device="cuda")
-        wanted = x.softmax(-1)
+    x = torch.randn(512, 16384, device="cuda") if torch.cuda.is_available() else torch.randn(2, 16384)
+    wanted = x.softmax(-1)
+    with contextlib.nullcontext() if x.is_cuda else testing.emulate():
         softmax_(x)
-        torch.testing.assert_close(x, wanted, rtol=1e-5, atol=0)
-        print("ran the kernel")
-    else:
-        SOFTMAX.load(arch=90, threads=256)
-        print("compiled the kernel")
+    torch.testing.assert_close(x, wanted, rtol=1e-5, atol=0)
+    print("ran the kernel" if x.is_cuda else "emulated the kernel")

@@ -1,6 +1,7 @@
-"""`jit-kernel demo`: a kernel from a string, then the fused QK norm and RoPE on a Qwen3-8B-shaped batch."""
+"""`jit-kernel demo`: a kernel from a string, a fault caught in it, and the fused QK norm and RoPE of Qwen3-8B."""
 
 import argparse
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -78,36 +79,45 @@ def _run_op(device: str, tokens: int) -> None:
         )
 
 
-def _run_string_kernel(on_gpu: bool, arch: str) -> None:
+def _run_string_kernel(device: str) -> None:
     axpy = Kernel("axpy", source=_SOURCE)
     print(_SOURCE)
-    print(f"compiled:   from this string in {_seconds(axpy.load if on_gpu else lambda: axpy.load(arch=arch)):.2f} s")
-    if on_gpu:
-        x, y = torch.randn(2, 1000, device="cuda")
-        wanted = y + 2 * x
-        axpy[4, 256](x, y, 2.0, len(x))
-        print(f"launched:   axpy[4, 256](x, y, 2.0, 1000), which differs from torch by {(y - wanted).abs().max():.1e}")
+    print(f"compiled:   from this string in {_seconds(axpy.load):.2f} s")
+    x, y = torch.randn(2, 1000, device=device)
+    wanted = y + 2 * x
+    axpy[4, 256](x, y, 2.0, len(x))
+    print(f"launched:   axpy[4, 256](x, y, 2.0, 1000), which differs from torch by {(y - wanted).abs().max():.1e}")
     try:
-        axpy.load(arch=arch)[4, 256](torch.zeros(1000).half(), None, 2.0, 1000)
+        axpy[4, 256](x.half(), y, 2.0, 1000)
     except TypeError as error:
-        print(f"checked:    {error}\n")
+        print(f"checked:    {error}")
+
+
+def _catch_a_fault() -> None:
+    from .. import testing
+
+    wrong, x, y = Kernel("axpy", source=_SOURCE.replace("i < n", "i <= n")), torch.zeros(1000), torch.zeros(1000)
+    try:
+        with testing.emulate():
+            wrong[4, 256](x, y, 2.0, len(x))
+    except testing.KernelFault as fault:
+        print(f"caught:     with `i <= n`, the emulator says: {fault}\n")
 
 
 def run(args: argparse.Namespace) -> int:
-    on_gpu = gpu.available()
-    arch = gpu.device_arch() if on_gpu else "90"
-    spec = fused.KERNEL._spec(arch, fused.variant(_DIM, True, torch.bfloat16, False))
-    if on_gpu:
-        host_runtime.load()
-    with settings.empty_cache():
-        _run_string_kernel(on_gpu, arch)
+    from .. import testing  # the other commands need no emulator
+
+    device = "cuda" if gpu.available() else "cpu"
+    host_runtime.load()
+    with settings.empty_cache(), contextlib.nullcontext() if gpu.available() else testing.emulate():
+        _run_string_kernel(device)
+        _catch_a_fault()
+        spec = fused.KERNEL._spec_on(gpu.device_index(), fused.variant(_DIM, True, torch.bfloat16, False))
         built, loaded = _seconds(lambda: resolve(spec, load=False)), _seconds(lambda: resolve(spec, load=True))
         print(f"kernel:     {spec.title}")
         print(f"cold load:  {built + loaded:.2f} s, compiling into an empty cache")
         print(f"warm load:  {loaded * 1e3:.1f} ms, from the cache")
-        if on_gpu:
-            print(f"ran:        the CUDA kernel, on {torch.cuda.get_device_name()}")
-        else:
-            print("ran:        the plain-torch version, on the CPU. With no NVIDIA GPU the kernels were only compiled.")
-        _run_op("cuda" if on_gpu else "cpu", 32768 if on_gpu else _CHECKED_TOKENS)
+        where = f"on {torch.cuda.get_device_name()}" if gpu.available() else "emulated on the CPU, for lack of a GPU"
+        print(f"ran:        the CUDA kernels, {where}")
+        _run_op(device, 32768 if gpu.available() else _CHECKED_TOKENS)
     return 0

@@ -139,7 +139,7 @@ def load_jit(
         ldflags=as_flags("extra_ldflags", extra_ldflags),
         include_paths=as_paths("extra_include_paths", extra_include_paths, folder) + ((folder,) if folder else ()),
         header_only=bool(header_only),
-        arch=(gpu.device_arch() if arch is None else parse_arch(arch)) if cuda or cuda_texts or device else None,
+        arch=(gpu.device_arch("cuda") if arch is None else parse_arch(arch)) if cuda or cuda_texts or device else None,
     )
     module = resolve.load(spec, or_compatible=arch is None).module
     assert module is not None

@@ -23,7 +23,7 @@ from .launch.launchable import Launchable, errors_named
 from .launch.variables import SharedVariables, new_token, whole_spec
 from .launch.wrappers import Strided
 from .loader import Flags, Paths, as_flags, as_paths, as_sources
-from .template import KERNELS, Template, Unlisted
+from .template import KERNELS, Template, Unlisted, for_device
 from .variants import LaunchedFromPython, Values
 
 if TYPE_CHECKING:
@@ -158,12 +158,12 @@ class ModuleKernel(Kernel):
         spec = self._spec(arch, {})
         return replace(spec, entry=f"{spec.entry} @ {values[0]}") if values else spec
 
-    def _is_open(self, arch: str, types: Values) -> bool:
+    def _is_open(self, device: int, types: Values) -> bool:
         """The cache tells, if it has either build."""
-        plain = self._spec(arch, {})
+        plain = self._spec_on(device, {})
         if resolve.is_cached(plain):
             return False
-        if resolve.is_cached(self._spec_for(arch, types)):
+        if resolve.is_cached(for_device(self._spec_for(gpu.device_arch(device), types), device)):
             return True
         resolve.expect_build(plain)
         with contextlib.suppress(CompileError):  # nvcc may yet take it
@@ -173,7 +173,7 @@ class ModuleKernel(Kernel):
     def _deduced(self, device: int, args: tuple[Any, ...]) -> tuple[Values, tuple[object, ...] | None]:
         types = (",".join(map(_spelled_type, args)),)
         if self._deduces is None:
-            self._deduces = self._is_open(gpu.device_arch(device), types)
+            self._deduces = self._is_open(device, types)
         return (types, tuple(map(_type_of, args))) if self._deduces else ((), None)
 
     def _specs(self, arch: str, variant: Mapping[str, Any]) -> list[Spec]:

@@ -33,7 +33,11 @@ def probe(load: Callable[P, object]) -> Callable[P, bool]:
     def reason(*args: Any, **kwargs: Any) -> str | None:
         known, until, key = None, 0.0, None
         try:
-            key = (gpu.device_index() if gpu.available() else None, repr(args), repr(sorted(kwargs.items())))
+            key = (
+                gpu.device_index() if gpu.available() or gpu.is_emulating() else None,
+                repr(args),
+                repr(sorted(kwargs.items())),
+            )
             known, until = answers.get(key, (None, 0.0))
             if time.monotonic() >= until:
                 load(*args, **kwargs)

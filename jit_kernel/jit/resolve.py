@@ -119,7 +119,7 @@ class _Request:
     def search(self, *, in_need: bool = False) -> Resolved | None:
         """Format 2 has no layouts of structs, so a kernel that takes one serves from there only `in_need`."""
         found, spec = self._first(), self.spec
-        if found or not spec.is_cubin or spec.is_module or (spec.needs_ptx and not in_need):
+        if found or not spec.is_cubin or spec.is_module or spec.needs_ptx:
             return found
         if any(cache.store(2).exists() for cache, _ in self.caches()):
             found = self._first(entry_name(spec.title, format2.key(spec)))
@@ -311,7 +311,7 @@ def load(spec: Spec, *, or_compatible: bool = False) -> Resolved:
             raise
         log.info("%s serves for %s", stand_in.manifest.title, spec.title)
         found = stand_in
-    record.note(spec)
+    record.note(replace(spec, lineinfo=False, needs_ptx=False, ptx_only=False))
     return found
 
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from ..arch import OLDEST_ARCH, arch_number, specific_arch
 from ..errors import ToolchainError
+from ..runtime import gpu
 from . import host_runtime
 from .axes import IDENTIFIER, Axis, AxisValue, Types, checked_axis, macro_flags, refuse_shared_macros, spell
 from .build.spec import Spec, parse_options
+from .resolve import Resolved
 
 Variant = dict[str, Any]
 
@@ -103,6 +105,9 @@ class Template:
             cuda_cflags=flags + self._base.cuda_cflags,
         )
 
+    def _spec_on(self, device: int, variant: Mapping[str, Any]) -> Spec:
+        return for_device(self._spec(gpu.device_arch(device), variant), device)
+
     def _specs(self, arch: str, variant: Mapping[str, Any]) -> list[Spec]:
         """All that this variant's launches need."""
         return [self._spec(arch, variant)]
@@ -113,10 +118,17 @@ def driver_refusal(name: str, device: int, error: RuntimeError) -> ToolchainErro
     return ToolchainError(message, transient="OUT_OF_MEMORY" in message)
 
 
-def load_cubin(name: str, cubin: bytes, device: int) -> int:
-    """Hand a cubin to the driver, and return the library's handle."""
+def for_device(spec: Spec, device: int) -> Spec:
+    """The emulator runs PTX, and names the source line of a fault."""
+    return replace(spec, lineinfo=True, needs_ptx=True, ptx_only=spec.builtin) if device in gpu.EMULATED else spec
+
+
+def load_cubin(name: str, found: Resolved, device: int) -> int:
+    """Hand a build to the driver or the emulator, and return the library's handle."""
+    if device in gpu.EMULATED:
+        return gpu.emulator().load(found.ptx, found.manifest.resources)
     runtime = host_runtime.load()
     try:
-        return runtime.load_cubin(cubin, device)
+        return runtime.load_cubin(found.binary, device)
     except RuntimeError as error:
         raise driver_refusal(name, device, error) from None

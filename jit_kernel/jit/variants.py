@@ -7,14 +7,14 @@ import torch
 
 from ..once import cache_once
 from ..runtime import gpu
-from ..runtime.gpu import Device
+from ..runtime.gpu import Device, Passed
 from . import host_runtime, resolve
 from .build.spec import Spec
 from .ffi import tvm_ffi
-from .launch.arguments import Passed, device_of
+from .launch.arguments import device_of
 from .launch.compiled import CompiledKernel, Place, parameter_names
 from .resolve import Resolved
-from .template import driver_refusal
+from .template import driver_refusal, for_device
 from .tuning.journal import tensors_in
 
 Values = tuple[Any, ...]  # which tell a kernel's variants apart
@@ -53,7 +53,11 @@ class LaunchedFromPython(Variants):
     def _for_device(self, device: Device, values: Values) -> CompiledKernel:
         index = gpu.device_index(device)
         host_runtime.load_meanwhile()
-        compiled = self.for_arch(gpu.device_arch(index), values, True)
+        if index in gpu.EMULATED:
+            spec = for_device(self._spec_for(gpu.device_arch(index), values), index)
+            compiled = self._wrap(spec, resolve.load(spec))
+        else:
+            compiled = self.for_arch(gpu.device_arch(index), values, True)
         compiled._on_device(index)
         return compiled
 
@@ -75,7 +79,7 @@ class WithOwnLauncher(Variants):
         return found.module
 
     def _for_device(self, device: Device, values: Values) -> tvm_ffi.Module:
-        index = gpu.device_index(device)
+        index = gpu.device_index("cuda" if device in gpu.EMULATED else device)  # its launcher calls the driver itself
         module = self.for_arch(gpu.device_arch(index), values, True)
         if module.implements_function("jit_kernel_prepare"):
             try:

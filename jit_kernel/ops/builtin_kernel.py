@@ -38,7 +38,7 @@ class BuiltinKernel(Template):
         base = Spec((name,), device_files=(source,), cuda_cflags=_FLAGS, builtin=True)
         super().__init__(base, axes, STORAGE_TYPES, valid=valid)
         self._derived = macros
-        self._cubin, self._library = cache_once(self._load_cubin), cache_once(self._load_library)
+        self._cubin, self._library = cache_once(resolve.load), cache_once(self._load_library)
         self._launcher = cache_once(self._new_launcher)
         KERNELS[name, OWNER] = self
 
@@ -53,12 +53,9 @@ class BuiltinKernel(Template):
     def _macros(self, variant: Variant) -> dict[str, AxisValue]:
         return {**variant, "op": self.name, **(self._derived(**variant) if self._derived else {})}
 
-    def _load_cubin(self, arch: str, values: tuple[AxisValue, ...]) -> resolve.Resolved:
-        return resolve.load(self._spec(arch, self._variant(values)), or_compatible=True)
-
     def _load_library(self, device: int, values: tuple[AxisValue, ...]) -> dict[str, Any]:
-        found = self._cubin(gpu.device_arch(device), values)
-        library = load_cubin(self.name, found.binary, device)
+        found = self._cubin(self._spec_on(device, self._variant(values)), or_compatible=True)
+        library = load_cubin(self.name, found, device)
         return {"library": library, "device": device, "arch": arch_number(str(found.manifest.arch))}
 
     def _new_launcher(self, name: str, fields: int, device: int, *variant: tuple[str, AxisValue]) -> int:

@@ -213,10 +213,15 @@ class Op:
                 "fixed": tuple(fixed),
                 "call": self._call_in_python,
                 "run": self._run_in_python,
+                "emulate": self._emulate,
             }
         )
         self._accept = accept
         return accept
+
+    def _emulate(self, library: int, symbol: str, shape: Any, arguments: int, args: Sequence[Any]) -> None:
+        passed = [gpu.Passed(*each) for each in zip(self.parameters, args, strict=True) if isinstance(each[1], Tensor)]
+        gpu.emulator().launch(library, self.name, symbol, gpu.Shape(*shape), arguments, passed)
 
     def _log(self, args: Sequence[Any]) -> None:
         call_log.setLevel(logging.DEBUG)

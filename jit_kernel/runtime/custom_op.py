@@ -15,6 +15,7 @@ from . import native, torch_internals
 from .torch_internals import OpOverload
 
 F = TypeVar("F", bound=Callable[..., Any])
+Autograd = tuple[Callable[..., Any] | None, Callable[..., Any] | None]  # backward and setup_context
 
 NAMESPACE = "jit_kernel"
 _BESIDE_BUILTIN = "user"  # the overload that a user's op gets if a built-in one has its name
@@ -50,8 +51,10 @@ def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
 class _UserOp:
     """A registered function. It pickles as its registration, which a Ray worker then repeats."""
 
-    def __init__(self, name: str, fn: Callable[..., Any], mutated: tuple[str, ...], fake: Callable[..., Any]) -> None:
-        self.name, self.fn, self.mutated, self.fake = name, fn, mutated, fake
+    def __init__(
+        self, name: str, fn: Callable[..., Any], mutated: tuple[str, ...], fake: Callable[..., Any], autograd: Autograd
+    ) -> None:
+        self.name, self.fn, self.mutated, self.fake, self.autograd = name, fn, mutated, fake, autograd
         self.origin = (fn.__module__, fn.__qualname__)
         self._parameters = list(inspect.signature(fn).parameters)
         self._places = [(self._parameters.index(argument), argument) for argument in mutated]
@@ -59,11 +62,16 @@ class _UserOp:
             raise ValueError(f"the op {name} exists already; choose another op_name")
         is_builtin = name in _libraries and (name not in _user_ops or f"{name}.{_BESIDE_BUILTIN}" in _libraries)
         schema = torch.library.infer_schema(fn, mutates_args=mutated)
-        self.op = define_op(f"{name}.{_BESIDE_BUILTIN}" if is_builtin else name, schema, self._dispatched, self._trace)
+        qualified = f"{name}.{_BESIDE_BUILTIN}" if is_builtin else name
+        self.op = define_op(qualified, schema, self._dispatched, self._trace)
+        if autograd[0]:
+            torch.library.register_autograd(
+                qualified, autograd[0], setup_context=autograd[1], lib=_libraries[qualified]
+            )
         _user_ops[name] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.name, self.fn, self.mutated, self.fake)
+        return _unpickled, (self.name, self.fn, self.mutated, self.fake, self.autograd)
 
     def _written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         return list(_tensors(args[place] if place < len(args) else kwargs.get(name) for place, name in self._places))
@@ -115,13 +123,15 @@ class _UserOp:
         return (self.op if torch_internals.needs_dispatcher(tensors) else self.run)(*args, **kwargs)
 
 
-def _unpickled(name: str, fn: Callable[..., Any], mutated: tuple[str, ...], fake: Callable[..., Any]) -> _UserOp:
+def _unpickled(
+    name: str, fn: Callable[..., Any], mutated: tuple[str, ...], fake: Callable[..., Any], autograd: Autograd
+) -> _UserOp:
     known = _user_ops.get(name)
     if known and known.fn.__code__ == fn.__code__:  # registering again would break the calls that hold it
         twin = object.__new__(_UserOp)
         vars(twin).update(vars(known), fn=fn)
         return twin
-    return _UserOp(name, fn, mutated, fake)
+    return _UserOp(name, fn, mutated, fake, autograd)
 
 
 def _default_fake(fn: Callable[..., Any], schema: str, out_shape: str | None) -> Callable[..., Any]:
@@ -146,6 +156,8 @@ def register_custom_op(  # type: ignore[misc]
     mutates_args: Iterable[str] | None = None,
     out_shape: str | None = None,
     fake_impl: Callable[..., Any] | None = None,
+    backward: Callable[..., Any] | None = None,
+    setup_context: Callable[..., Any] | None = None,
 ) -> Any:
     """Make an annotated function opaque to `torch.compile`. Eager calls on plain tensors go straight to it.
 
@@ -154,11 +166,11 @@ def register_custom_op(  # type: ignore[misc]
         mutates_args: The arguments that it writes.
         out_shape: The argument `x` for which the result is like `torch.empty_like(x)`.
         fake_impl: For any other result, a function that makes it from fake tensors.
+        backward, setup_context: As in `torch.library.register_autograd`.
     """
     if fn is None:
-        return functools.partial(
-            register_custom_op, op_name=op_name, mutates_args=mutates_args, out_shape=out_shape, fake_impl=fake_impl
-        )
+        options = {"op_name": op_name, "mutates_args": mutates_args, "out_shape": out_shape, "fake_impl": fake_impl}
+        return functools.partial(register_custom_op, **options, backward=backward, setup_context=setup_context)
     name = op_name or fn.__name__
     if not re.fullmatch(r"([A-Za-z_]\w*::)?[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"op_name must be an identifier or namespace::identifier, got {name!r}")
@@ -167,9 +179,16 @@ def register_custom_op(  # type: ignore[misc]
     if isinstance(mutates_args, str):
         raise TypeError(f"mutates_args must be a list of names, got {mutates_args!r}")
     mutated = tuple(mutates_args or ())
+    for keyword, given in (("backward", backward), ("setup_context", setup_context)):
+        if given is not None and not callable(given):
+            raise TypeError(f"{keyword} must be a function, got {given!r}")
+    if setup_context and not backward:
+        raise ValueError("setup_context saves what backward needs, so give backward too")
+    if backward and mutated:
+        raise ValueError(f"{name} writes {mutated[0]}, and torch gives no backward to such an op; return a new tensor")
     schema = torch.library.infer_schema(fn, mutates_args=mutated)
     fake = fake_impl or _default_fake(fn, schema, out_shape)
-    registered = _UserOp(name if "::" in name else f"{NAMESPACE}::{name}", fn, mutated, fake)
+    registered = _UserOp(name if "::" in name else f"{NAMESPACE}::{name}", fn, mutated, fake, (backward, setup_context))
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,27 +1,100 @@
-"""The GPUs that torch sees."""
+"""The GPUs that torch sees, and the emulated one that `jit_kernel.testing` can add."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 
 from ..arch import arch_number
 from ..errors import ToolchainError
+from ..once import no_fork
+from . import native
 from .torch_internals import constant_when_traced
 
 Device = torch.device | str | int | None
+Dims = tuple[int, int, int]
 
-DLPACK_DEVICE_TYPE = 2  # kDLCUDA
+# As in include/jit_kernel/host/entry.h. Launchers take the first for an H100, and the second for an H200.
+EMULATED = (126, 127)
+
+
+class Shape(NamedTuple):
+    grid: Dims
+    block: Dims
+    shared_bytes: int
+    cluster: Dims
+    pdl: bool
+    is_cooperative: bool
+
+
+class Passed(NamedTuple):
+    """A tensor among a launch's arguments."""
+
+    name: str
+    tensor: torch.Tensor
+    is_written: bool = False
+    place: tuple[int, int] | None = None  # the parameter and the byte that hold its address, if known
+
+
+class Emulator(Protocol):
+    """What stands in for the driver. CPU tensors are on it."""
+
+    index: int
+
+    def load(self, ptx: str, resources: Mapping[str, Mapping[str, int]]) -> int: ...
+
+    def launch(
+        self, library: int, name: str, symbol: str, shape: Shape, arguments: int, passed: Sequence[Passed]
+    ) -> None: ...
+
+    def variable(self, library: int, symbol: str) -> torch.Tensor: ...
+
+    def occupancy(self, library: int, symbol: str, threads: int, shared_bytes: int) -> int: ...
+
+
+_emulators: list[Emulator] = []
+
+
+@contextlib.contextmanager
+def emulated_by(device: Emulator) -> Iterator[None]:
+    with no_fork:
+        _emulators.append(device)
+        native.set_emulated_device(device.index)
+    try:
+        yield
+    finally:
+        with no_fork:
+            _emulators.remove(device)
+            native.set_emulated_device(_emulators[-1].index if _emulators else -1)
+
+
+def is_emulating() -> bool:
+    return bool(_emulators)
+
+
+def emulator() -> Emulator:
+    for device in _emulators[-1:]:
+        return device
+    raise RuntimeError("emulation has ended; CPU tensors run kernels only inside `with testing.emulate():`")
 
 
 def available() -> bool:
+    """Whether there is a real GPU."""
     return torch.version.hip is None and torch.cuda.is_available()
 
 
 def index_of(tensor: torch.Tensor) -> int | None:
-    """The NVIDIA GPU that a tensor is on, or None."""
+    """The NVIDIA GPU that a tensor is on, or the emulated one, or None."""
+    if _emulators and tensor.is_cpu:
+        return emulator().index
     return tensor.get_device() if tensor.is_cuda and torch.version.hip is None else None
 
 
 def device_index(device: Device = None) -> int:
-    """The index of an NVIDIA device, by default the current one."""
+    """The index of an NVIDIA device. By default that is the emulated one if there is one, and else the current one."""
+    if _emulators and (device is None or device in EMULATED or str(device) == "cpu"):
+        return emulator().index
     if not available():
         raise ToolchainError(
             f"torch {torch.__version__} sees no NVIDIA GPU; to build without one, name an architecture (arch=90)"
@@ -33,16 +106,18 @@ def device_index(device: Device = None) -> int:
 
 
 def device_arch(device: Device = None) -> str:
-    major, minor = torch.cuda.get_device_capability(device_index(device))
+    if (index := device_index(device)) in EMULATED:
+        return "90"
+    major, minor = torch.cuda.get_device_capability(index)
     return f"{major}{minor}"
 
 
 def visible_archs() -> list[str]:
-    device_index()
+    device_index("cuda")
     return sorted({device_arch(index) for index in range(torch.cuda.device_count())})
 
 
 @constant_when_traced
 def is_arch_support_pdl() -> bool:
     """Whether the current device has programmatic dependent launch, PDL (sm_90 and later)."""
-    return available() and arch_number(device_arch()) >= 90
+    return available() and arch_number(device_arch("cuda")) >= 90

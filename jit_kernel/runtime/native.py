@@ -19,18 +19,19 @@ def _unknown(*args: object) -> bool:
 
 # Whether a call with these arguments surely needs none of the care below. Native once the runtime is loaded.
 is_plain: Callable[..., bool] = _unknown
+set_emulated_device: Callable[[int], object] = _unknown
 
 
 def bind(functions_address: int) -> SimpleNamespace:
     """The runtime's functions, as built-in Python functions."""
-    global is_plain
+    global is_plain, set_emulated_device
     if not (exchange := getattr(Tensor, "__dlpack_c_exchange_api__", None)):
         raise ToolchainError(f"torch {torch.__version__} lacks DLPack's exchange API; install torch 2.10 or later")
     runtime = SimpleNamespace(**ctypes.PYFUNCTYPE(ctypes.py_object)(functions_address)())
     type_offset = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)
     internals = torch_internals.native_internals()
     runtime.configure({"type_offset": type_offset, "tensor_type": Tensor, "exchange": exchange, "internals": internals})
-    is_plain = runtime.is_plain
+    is_plain, set_emulated_device = runtime.is_plain, runtime.set_emulated_device
     return runtime
 
 

@@ -59,7 +59,7 @@ def is_traced() -> bool:
 class WriteWatcher(Protocol):
     def will_write(self, tensors: Iterable[Tensor]) -> None: ...
     def will_draw(self) -> None: ...
-    def has_allocated(self, tensors: Iterable[Tensor]) -> None: ...
+    def has_allocated(self, tensors: Sequence[Tensor], *, are_blank: bool) -> None: ...
 
 
 def _tensors_of(values: Iterable[object]) -> list[Tensor]:
@@ -95,7 +95,8 @@ class _WriteMode(python_dispatch.TorchDispatchMode):
         result = op(*args, **kwargs)
         old = {each.untyped_storage().data_ptr() for each in _tensors_of(given.values()) if has_own_memory(each)}
         made = (each for each in _tensors_of([result]) if has_own_memory(each))
-        self.watcher.has_allocated(each for each in made if each.untyped_storage().data_ptr() not in old)
+        new = [each for each in made if each.untyped_storage().data_ptr() not in old]
+        self.watcher.has_allocated(new, are_blank="empty" in op.name())
         return result
 
 

@@ -13,7 +13,6 @@ from ..jit.build.spec import Spec
 from ..jit.cache.store import writable_cache
 from ..jit.resolve import resolve, why_not_cached
 from ..ops import expect
-from ..runtime import gpu
 from .jobs import default_jobs, side_by_side
 from .needs import Need
 from .selection import Filters, Named, specs_for
@@ -73,7 +72,7 @@ def build_guesses(needs: Iterable[Need], device: int) -> None:
     specs = []
     for kernel, variant in {(kernel, tuple(variant.items())) for kernel, variant in needs}:
         with contextlib.suppress(ValueError, JitKernelError):  # a dtype, a head size or a GPU that we lack
-            specs.append(kernel._spec(gpu.device_arch(device), dict(variant)))
+            specs.append(kernel._spec_on(device, dict(variant)))
     list(side_by_side(_build_quietly, specs))
 
 

@@ -1,8 +1,5 @@
 import pytest
 
-from jit_kernel.errors import ToolchainError
-from jit_kernel.jit.build import toolchain
-from jit_kernel.jit.template import KERNELS
 from jit_kernel.runtime import gpu
 
 from .support import Compiler, Project
@@ -22,14 +19,6 @@ def compiler(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def nvcc():
-    try:
-        return toolchain.find_cuda("90", "nvcc")
-    except ToolchainError as error:
-        pytest.skip(f"needs nvcc: {error}"[:80])
-
-
-@pytest.fixture
 def pretend_gpus(monkeypatch):
     """Stands in for GPUs of these architectures. Modules are built and loaded, but not handed to a driver."""
 
@@ -41,11 +30,3 @@ def pretend_gpus(monkeypatch):
         monkeypatch.setattr("tvm_ffi.Module.implements_function", lambda self, name: False)
 
     return install
-
-
-@pytest.fixture(autouse=True)
-def forget_declared_kernels():
-    before = dict(KERNELS)
-    yield
-    KERNELS.clear()
-    KERNELS.update(before)

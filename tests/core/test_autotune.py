@@ -12,7 +12,6 @@ from jit_kernel.jit import autotune
 from jit_kernel.jit.cache import upkeep
 from jit_kernel.jit.cache.store import writable_cache
 from jit_kernel.jit.tuning import journal
-from jit_kernel.runtime import gpu
 
 from .support import in_processes, only_entry
 
@@ -21,8 +20,7 @@ COSTS = {1: 30.0, 2: 10.0, 4: 20.0}
 
 def script_the_gpu(patch, model="H100", capturing=False):
     """A call takes as long as it says that it does."""
-    patch.setattr(gpu, "available", lambda: True)
-    patch.setattr(gpu, "index_of", lambda tensor: 0)
+    patch.setattr(autotune, "gpu", SimpleNamespace(available=lambda: True, index_of=lambda tensor: 0, EMULATED=()))
     patch.setattr(torch.cuda, "device", lambda index: contextlib.nullcontext())
     patch.setattr(torch.cuda, "get_device_name", lambda: model)
     patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
@@ -282,3 +280,48 @@ def test_on_a_gpu_a_cursor_never_passes_the_end(cache):
         state.cursor = memory.new_zeros(1)
         tune(lambda out: kernel[1, 1](out, state.cursor))(memory[:1])
     assert memory.tolist() == [7] + [0] * 63 and state.cursor == 1
+
+
+SUM_ROWS = """__global__ void sums(const float* x, float* out, int width) {
+  float sum = 0;
+  for (int i = 0; i + JIT_STEP <= width; i += JIT_STEP)  // it loses the end of a row
+    for (int j = 0; j < JIT_STEP; ++j) sum += x[threadIdx.x * width + i + j];
+  out[threadIdx.x] = sum;
+}"""
+
+
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_config_that_is_wrong_is_passed_over(kernel_device, cache, caplog, returns):
+    kernel = jk.Kernel("sums", source=SUM_ROWS, axes={"step": int})
+
+    def tune(*steps):
+        @jk.autotune(configs=[{"step": each} for each in steps], key=lambda x, out: 0, check=lambda x, out: x.sum(1))
+        def sums(x, out, *, step):
+            kernel[1, len(x)](x, out, x.shape[1], step=step)
+            return out if returns else None
+
+        return sums
+
+    x = torch.rand(8, 99, device=kernel_device)
+    tune(128, 64, 3)(x, out := x.sum(1))  # a result that is there already does not excuse a config
+    torch.testing.assert_close(out, x.sum(1))
+    assert len(caplog.messages) == 2 and "('step', 64)] is passed over, since it gives 8 wrong values" in caplog.text
+    with pytest.raises(RuntimeError, match="no config agrees with the check"):
+        tune(64, 2)(x, out)
+    torch.testing.assert_close(out, x.sum(1))
+
+
+def test_the_fastest_right_config_is_stored(scripted, caplog):
+    def right(x):
+        x.mul_(2)
+
+    @jk.autotune(configs=[{"unroll": n} for n in COSTS], key=len, check=right)
+    def double_(x, *, unroll):
+        calls.append(unroll)
+        x.mul_(2 if unroll != 2 else 2.01)
+        return COSTS[unroll]
+
+    with pytest.raises(ValueError, match="returns nothing and writes no argument"):
+        tuned(calls := [], check=lambda x: None)(torch.ones(2))
+    double_(x := torch.ones(2))
+    assert calls[-1] == 4 and x.tolist() == [2, 2] and "passed over" in caplog.text

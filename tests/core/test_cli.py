@@ -186,10 +186,10 @@ def test_doctor(run, real_device, monkeypatch):
 
 def test_demo_says_what_ran(run, real_device, cache):
     printed = run("demo")
-    assert ("the CUDA kernel" if gpu.available() else "the plain-torch version") in printed
+    assert ("emulated on the CPU" in printed) != gpu.available() and "i <= n`, the emulator says: axpy" in printed
     assert ("bandwidth" in printed) == gpu.available() and "cold load" in printed and not cache.exists()
     error, rounding = (float(word.strip(")")) for word in printed.partition("error: ")[2].split() if "e-0" in word)
-    assert error <= 1.1 * rounding and "from this string" in printed and ("launched: " in printed) == gpu.available()
+    assert error <= 1.1 * rounding and "from this string" in printed and "launched: " in printed
 
 
 @pytest.mark.parametrize(
@@ -255,4 +255,5 @@ def test_inspect(run, tmp_path):
     used = run("inspect", "mine", "--arch", 90, "--json", "--output", tmp_path / "out")["mine sm_90"]["mine"]
     assert (used["registers"], used["shared_bytes"]) == (24, 400) and used["spill_store_bytes"] > 100
     assert (tmp_path / "out" / "mine_sm_90.cubin").read_bytes().startswith(b"\x7fELF")
+    assert ".entry mine" in (tmp_path / "out" / "mine_sm_90.ptx").read_text()
     assert "jk_copy_to_gpu_no_ce_tiny" in run("inspect", "upload", "--arch", 90)

@@ -139,13 +139,13 @@ def test_too_little_address_space_is_a_transient_error(cache, monkeypatch):
 
 def test_a_thread_that_outlives_the_main_one_can_build_and_launch(cache, kernel_device):
     code = """if True:
-        import sys, threading, pytest, torch, jit_kernel as jk
-        from tests import emulator
+        import sys, threading, torch, jit_kernel as jk
+        from jit_kernel import testing
         def late():
             threading.main_thread().join()
             jk.Kernel("k", source=sys.argv[1])[1, 1](x := torch.zeros(1, device=sys.argv[2]))
             print(x.item(), *jk.prewarm("upload", arch=90).values())
         if sys.argv[2] == "cpu":
-            emulator.activate(pytest.MonkeyPatch())
+            (emulation := testing.emulate()).__enter__()
         threading.Thread(target=late).start()"""
     assert python(code, QUICK % 3, kernel_device) == "3.0 built"

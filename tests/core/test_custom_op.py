@@ -134,3 +134,34 @@ def test_a_backward_that_torch_was_given_is_used(way):
     torch.library.register_autograd(f"tests::{name}", lambda context, gradient: 6 * gradient)
     WAYS[way](lambda x: op(x) + x)(x := torch.ones(1, requires_grad=True)).backward()
     assert x.grad == 7
+
+
+@jk.register_custom_op(
+    out_shape="x",
+    backward=lambda ctx, grad: (None, ctx.factor * grad),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "factor", inputs[0]),
+)
+def trained_scale(factor: float, x: Tensor) -> Tensor:
+    return torch.tensor([value * factor for value in x.tolist()])
+
+
+@pytest.mark.parametrize("prepare", [lambda fn: fn, lambda fn: torch.compile(fn, fullgraph=True, backend="aot_eager")])
+def test_a_backward_is_used(prepare):
+    prepare(lambda x: (trained_scale(6.0, x) + x).sum())(x := torch.ones(2, requires_grad=True)).backward()
+    assert x.grad.tolist() == [7, 7]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"backward": 1}, "backward must be a function"),
+        ({"setup_context": print}, "give backward too"),
+        ({"backward": print, "mutates_args": ["x"]}, "writes x"),
+    ],
+)
+def test_a_wrong_backward(options, words):
+    def nothing(x: Tensor) -> None:
+        pass
+
+    with pytest.raises((TypeError, ValueError), match=words):
+        jk.register_custom_op(nothing, **options)

@@ -1,4 +1,4 @@
-"""The examples of users' kernels: compiled everywhere, and run against torch on a GPU."""
+"""The examples of users' kernels: each checks itself against torch, on a GPU or emulated."""
 
 import runpy
 
@@ -12,17 +12,21 @@ from jit_kernel.runtime import gpu
 from ..conftest import ROOT
 
 FOLDER = ROOT / "examples" / "own_kernel"
+ONLY_ON_HOPPER = ("cluster_sum", "tma_matmul")
 
 
-@pytest.mark.parametrize("name", ["softcap", "softmax", "cluster_sum"])
-def test_example(name, real_device, capsys, caplog):
+@pytest.mark.parametrize("file", sorted(FOLDER.parent.glob("*/*.py")), ids=lambda file: file.stem)
+def test_example(file, real_device, capsys, caplog):
     compiler = toolchain.find_cuda("90", *toolchain.device_compiler_kinds())
     folders = toolchain.nvrtc_header_dirs(compiler) if compiler.kind == "NVRTC" else None
-    if name != "softcap" and folders is not None and not any((folder / "cub").is_dir() for folder in folders):
+    if file.stem != "softcap" and folders is not None and not any((folder / "cub").is_dir() for folder in folders):
         pytest.skip("needs CCCL")
-    runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
-    runs = gpu.available() and (name != "cluster_sum" or gpu.device_arch() == "90")
-    assert (capsys.readouterr().out == "ran the kernel\n") == runs and "warning" not in caplog.text
+    runpy.run_path(str(file), run_name="__main__")
+    wanted = "ran" if gpu.available() else "emulated"
+    if file.stem in ONLY_ON_HOPPER and not (gpu.available() and gpu.device_arch() == "90"):
+        wanted = "compiled"
+    assert capsys.readouterr().out == f"{wanted} the kernel\n"
+    assert not [record.message for record in caplog.records if record.name == "jit_kernel"]
 
 
 def test_softcap_is_prewarmed_and_compiles_whole(kernel_device):

@@ -16,7 +16,7 @@ PACKAGE = Path(jk.__file__).parent
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["__init__"],
+    ["__init__", "testing"],
     ["integrations"],
     ["warmup"],
     ["models", "reference"],
@@ -61,10 +61,6 @@ def test_host_and_device_headers_stay_apart():
                     assert line[len("#include <") :].startswith((*prefixes, *of_both_sides))
 
 
-def test_all_ptx_is_in_the_one_header_that_the_emulator_replaces():
-    assert [file.name for file in INCLUDE_DIR.rglob("*.cuh") if re.search(r"\basm\b", file.read_text())] == ["ptx.cuh"]
-
-
 def test_private_torch_names_are_used_in_one_file():
     users = [file.name for file in PACKAGE.rglob("*.py") if re.search(r"\btorch(\.\w+)*\._(?!_)", file.read_text())]
     assert users == ["torch_internals.py"]
@@ -81,7 +77,7 @@ def test_import_makes_no_file_process_or_cuda_call(tmp_path):
         sys.addaudithook(record)
         import jit_kernel
         same = os.environ == environment and gc.isenabled()
-        print(events, same, {"torch._dynamo", "transformers"} & set(sys.modules))"""
+        print(events, same, {"torch._dynamo", "transformers", "jit_kernel.testing"} & set(sys.modules))"""
     printed = python(code, HOME=tmp_path, JIT_KERNEL_CACHE_DIR=tmp_path / "cache", PYTHONDONTWRITEBYTECODE=1)
     assert printed == "set() True set()" and not list(tmp_path.iterdir())
 

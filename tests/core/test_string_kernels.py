@@ -66,7 +66,7 @@ def test_arguments_arrive_as_their_parameters_types(echo, monkeypatch):
     assert echo(**unusual) == echo(shape=([1], numpy.int64(1))) == wanted
     assert echo(x=None, anything=echo.good["out"], huge=2**64 - 1, ratio=3)[:7] == [-1, 0, *wanted[2:5], 2**64, 3]
     assert echo(dtype=torch.int16, x=echo.good["x"].short() * 7)[0] == 7
-    monkeypatch.delattr("jit_kernel.jit.launch.compiled.Arguments")  # a usual call stays native
+    monkeypatch.delattr("jit_kernel.jit.launch.compiled.checked_shape")  # a usual call stays native
     assert echo() == echo(shape=jk.Launch((1, 1), 1, pdl=False)) == wanted and echo(ratio=math.inf)[6] == math.inf
 
 
@@ -187,7 +187,7 @@ def test_shapes_threads_and_a_graph_break(kernel_device):
 def test_much_shared_memory_is_asked_for(emulated):
     kernel, out = jk.Kernel("count", source=COUNT), torch.zeros(1, dtype=torch.int32)
     kernel[jk.Launch(1, 1, shared_bytes=100_000, pdl=True)](out)
-    assert (emulated.shared_bytes, emulated.pdl) == (100_000, 1)
+    assert (emulated.shape.shared_bytes, emulated.shape.pdl) == (100_000, 1)
     with pytest.raises(RuntimeError, match="1000000 bytes of dynamic shared memory"):
         kernel[jk.Launch(1, 1, shared_bytes=10**6)](out)
 

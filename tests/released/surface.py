@@ -1,4 +1,4 @@
-"""Prints, as JSON, what a program can rely on. surface.json is its output at commit c4db90d, and never changes."""
+"""Prints, as JSON, what a program can rely on. surface.json is its output at 6e1d4b8, which has all of c4db90d's."""
 
 import argparse
 import contextlib

@@ -1,18 +1,25 @@
-"""Formats 1 and 2, spelled out. Released caches must keep opening, so these values never change."""
+"""The stored formats, spelled out. Released caches must keep opening, so these values never change."""
 
 import hashlib
 import json
 import platform
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
+import torch
 
 import jit_kernel as jk
+from jit_kernel.cli import main
+from jit_kernel.jit import autotune
 from jit_kernel.jit.build.spec import Spec
 from jit_kernel.jit.cache import upkeep
 from jit_kernel.jit.cache.store import writable_cache
 from jit_kernel.jit.resolve import resolve
+
+from ..core.test_autotune import script_the_gpu
+from . import program
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int __tvm_ffi_nothing() { return 0; }\n#include "a.h"\n'
 KEYS = {
@@ -52,21 +59,64 @@ def test_an_entry_written_to_format_1_loads_verifies_and_prunes(tmp_path, cache,
     assert [item.path for item in upkeep.prune(writable_cache(), max_bytes=0)] == [entry]
 
 
-def test_a_cubin_entry_is_written_as_format_2_says(cache):
+@pytest.fixture
+def stored(cache, monkeypatch):
+    """What 6e1d4b8 wrote: entries of format 2, one of them a tuning result of format 1, and a record of format 1."""
+    shutil.copytree(Path(__file__).with_name("stored"), cache)
+    monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
+    return cache
+
+
+def test_entries_of_format_2_list_verify_and_prune(stored, capsys):
+    assert main(["cache", "verify"]) == main(["cache", "info"]) == 0
+    assert capsys.readouterr().out.count("3 entries") == 2
+    assert len(upkeep.prune(writable_cache(), max_bytes=0)) == 3 and not writable_cache().entries()
+
+
+def test_kernels_of_format_2_load(stored, real_device):
+    if real_device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the stored cubins are for sm_90")
+    fill, pair = program.kernels()
+    with pytest.raises(TypeError, match="out must be a tensor of int32"):
+        fill[1, 1](out := torch.zeros(2, device=real_device), 1)
+    if real_device == "cuda":
+        fill[1, 1](out := out.int(), 7)
+        pair[1, 1](out[1:], b"\2\0\0\0\3\0\0\0")
+        assert out.tolist() == [7, 6]
+    assert fill.registers == 8
+
+
+def test_a_tuning_result_of_format_1_serves(stored, monkeypatch):
+    script_the_gpu(monkeypatch)
+    monkeypatch.delattr(autotune, "_microseconds")
+    assert program.tuned_cost() == 1
+
+
+def test_a_record_of_format_1_replays(stored, monkeypatch, tmp_path):
+    monkeypatch.setenv("JIT_KERNEL_CACHE_DIR", str(tmp_path / "empty"))
+    monkeypatch.delenv("JIT_KERNEL_NO_COMPILE")
+    assert main(["prewarm", "--from", str(stored / "record.jsonl")]) == 0
+    monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
+    assert all(kernel.cubin for kernel in program.kernels())
+
+
+def test_a_kernel_is_written_as_format_3_says(cache):
     (folder := cache.parent / "src").mkdir()
     (folder / "k.cuh").write_text('extern "C" __global__ void frozen() {}')
     resolve(Spec(("frozen",), "90", device_files=(folder / "k.cuh",)), load=False)
-    [entry] = (cache / "jit-kernel-v2" / "entries").iterdir()
+    [entry] = (cache / "jit-kernel-v3" / "entries").iterdir()
     fields = json.loads((entry / "manifest.json").read_text())
     assert fields.pop("checksum") == hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
     assert (fields["format"], fields["kind"], fields["key"]) == (
-        2,
-        "cubin",
-        "95730556de84d712fb995e9808e4ac7512d23f7460c7ec7a057401d93b4518ec",
+        3,
+        "kernel",
+        "bdb5bd7168191d06d40738741980cbffb55838a5dd30902e3ea11a45f0575d95",
     )
     assert sorted(fields) == [
-        *["arch", "cuda_major", "format", "hidden_inputs", "key", "kind"],
-        *["resources", "sha256", "title", "toolchain"],
+        *["arch", "cuda_major", "format", "hidden_inputs", "interface", "key", "kind", "libraries"],
+        *["ptx_bytes", "resources", "sha256", "title", "toolchain"],
     ]
-    assert hashlib.sha256((entry / f"{fields['sha256'][:16]}.cubin").read_bytes()).hexdigest() == fields["sha256"]
+    payload = (entry / f"{fields['sha256'][:16]}.cubin").read_bytes()
+    assert hashlib.sha256(payload).hexdigest() == fields["sha256"] and payload.startswith(b"\x7fELF")
+    assert b".entry frozen" in payload[-fields["ptx_bytes"] :]
     assert entry.name == f"frozen_sm_90-{fields['key'][:32]}" and not (cache / "jit-kernel-v1").exists()

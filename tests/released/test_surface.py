@@ -1,4 +1,4 @@
-"""Everything that the release at commit c4db90d offered is still there. New things may only come after it."""
+"""Everything that the releases at c4db90d and 6e1d4b8 offered is still there. New things may only come after it."""
 
 import json
 import subprocess

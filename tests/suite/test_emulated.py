@@ -1,6 +1,5 @@
-"""What only the emulated driver can show: which entry points run, in which context, and with the GIL released."""
+"""What only the emulated device can show, such as which entry points run."""
 
-import ctypes
 import re
 import threading
 from collections import Counter
@@ -10,20 +9,24 @@ import pytest
 import torch
 
 import jit_kernel as jk
+from jit_kernel import testing
 from jit_kernel.jit import host_runtime
-from jit_kernel.jit.build import nvrtc
 from jit_kernel.jit.resolve import resolve
+from jit_kernel.jit.template import for_device
 from jit_kernel.ops.op import OPS
-from jit_kernel.runtime import native, torch_internals
+from jit_kernel.runtime import gpu, native, torch_internals
 
-from .. import emulator
-from ..core.support import wait_for
+from ..watching import Watched
 from .harness import NAMES, Call, assert_ends_match, names_op
 from .maker import LAYOUTS
 
 every_op = pytest.mark.parametrize("name", NAMES)
 KERNELS = {op.kernel.name: op.kernel for op in OPS.values()}
 LONG_BATCH_ENTRIES = {"prefill", "two_heads", "by_16"}
+
+
+def first_variant(kernel):
+    return resolve(for_device(kernel._spec("90", kernel.variants()[0]), gpu.EMULATED[0]), load=False)
 
 
 def suffix(entry, kernel):
@@ -33,22 +36,21 @@ def suffix(entry, kernel):
 
 
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
-def test_every_entry_point_runs_and_is_right(kernel, emulated):
+def test_every_entry_point_runs_and_is_right(kernel):
     """Long batches too, as on an H100 and as on an H200, whose launchers choose differently."""
     names = [name for name in NAMES if OPS[name].kernel is kernel]
-    entries = resolve(kernel._spec("90", kernel.variants()[0]), load=False).manifest.resources
+    entries = re.findall(r"\.entry (\w+)", first_variant(kernel).ptx)
     # One random case may be too simple, such as a single head for an entry point that takes two at a time.
     missing = Counter(3 * list({suffix(entry, kernel) for entry in entries} - {"cluster"}))
 
     def run(step):
         nonlocal missing
         step()
-        missing -= Counter([suffix(emulated.kernel.decode(), kernel)])
+        missing -= Counter([suffix(emulated.symbol, kernel)])
 
     for seed in range(100):
         name = names[seed % len(names)]
-        with pytest.MonkeyPatch.context() as patch:
-            emulator.activate(patch, (emulator.H100_KILOHERTZ, emulator.H200_KILOHERTZ)[seed // len(names) % 2])
+        with testing.emulating(emulated := Watched(index=gpu.EMULATED[seed // len(names) % 2])):
             for layout in LAYOUTS:
                 run(Call(name, seed, "cpu", layout).check)
             call = Call(name, seed, "cpu")
@@ -65,36 +67,15 @@ def test_every_entry_point_runs_and_is_right(kernel, emulated):
 def test_the_entry_point_says_which_op_it_is_and_pdl_is_as_asked(name, emulated):
     for enable_pdl in (None, False, True):
         Call(name, 0, "cpu").run(enable_pdl=enable_pdl)
-        assert names_op(emulated.kernel.decode(), name) and emulated.pdl == (enable_pdl is not False)
+        assert names_op(emulated.symbol, name) and emulated.shape.pdl == (enable_pdl is not False)
 
 
-@every_op
-def test_other_threads_run_while_a_launch_blocks(name, emulated):
-    call = Call(name, 0, "cpu").run()
-    emulated.hold = 1
-    with ThreadPoolExecutor(1) as pool:
-        launch = pool.submit(call.run)
-        wait_for(lambda: emulated.hold == 2)
-        emulated.hold = 0
-        launch.result()  # had it kept the GIL, the driver would have given up and failed the launch
-
-
-@every_op
-def test_a_context_stays_current_only_if_it_is_on_the_device(name, emulated):
-    primary, green, of_device_1 = 0x1000, 0x2000, 0x2001
-    for current, used in ((green, green), (of_device_1, primary)):
-        emulator.driver().cuCtxPushCurrent_v2(ctypes.c_void_p(current))
-        try:
-            Call(name, 0, "cpu").check()
-        finally:
-            emulator.driver().cuCtxPopCurrent_v2(ctypes.byref(after := ctypes.c_void_p()))
-        assert (emulated.context, after.value) == (used, current)
-
-
-def test_wide_rows_do_without_a_cluster_where_none_fits(emulated):
-    before = emulated.refused_clusters
-    Call("rmsnorm", 0, "cpu", case={"width": 8192}, dtype=torch.float32).check()
-    assert emulated.refused_clusters == before + 1
+def test_a_remembered_call_does_not_outlive_its_emulation():
+    call = Call("rmsnorm", 0, "cpu")
+    with testing.emulating(emulated := Watched()):
+        call.check().check()
+    del emulated.symbol
+    assert call.check() and not hasattr(emulated, "symbol")
 
 
 def test_threads_share_an_op(emulated):
@@ -108,7 +89,7 @@ def test_threads_share_an_op(emulated):
         assert all(pool.map(work, range(4)))
 
 
-def test_a_torch_of_unknown_layout_is_slower_but_right(emulated, monkeypatch, caplog):
+def test_a_torch_of_unknown_layout_is_slower_but_right(emulated, caplog):
     functions = resolve(host_runtime.spec(), load=True).module.functions()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch_internals, "_THREAD_KEYS_SYMBOL", b"gone")
@@ -124,10 +105,7 @@ def test_a_torch_of_unknown_layout_is_slower_but_right(emulated, monkeypatch, ca
 
 
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
-def test_the_next_kernel_is_released_early_only_on_a_condition(kernel, cache, monkeypatch):
+def test_the_next_kernel_is_released_early_only_on_a_condition(kernel):
     """That condition is `enable_pdl`. The upload never does it, since attention reads lengths before its own wait."""
-    compiled, compile_unit = [], nvrtc.compile_unit
-    monkeypatch.setattr(nvrtc, "compile_unit", lambda *args: compiled.append(compile_unit(*args)) or compiled[-1])
-    resolve(kernel._spec("90", kernel.variants()[0]), load=False)
-    releases = re.findall(rb"(bra [^;]*;[^;]*)?griddepcontrol.launch_dependents", compiled[0].ptx)
+    releases = re.findall(r"(bra [^;]*;[^;]*)?griddepcontrol.launch_dependents", first_variant(kernel).ptx)
     assert all(releases) and bool(releases) == (kernel.name != "upload")

@@ -9,7 +9,7 @@ namespace jk::driver {
 using Handle = void*;
 using Status = int;
 
-constexpr int kMaxDevices = 128;
+constexpr int kMaxDevices = 128, kFirstEmulatedDevice = 126;
 constexpr Status kCooperativeLaunchTooLarge = 720, kInvalidClusterSize = 912;
 
 // CUlaunchAttribute and CUlaunchConfig, whose layout the driver's ABI fixes.

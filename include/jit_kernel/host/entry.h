@@ -54,6 +54,13 @@ struct Target {
   int device;
   int arch;
   driver::Handle stream;
+
+  bool is_emulated() const { return device >= driver::kFirstEmulatedDevice; }
+};
+
+// What the stream of an emulated device points to.
+struct EmulatedStream {
+  virtual void launch(const Entry&, const Target&, const LaunchShape&, void** arguments, Pdl, bool is_cooperative) = 0;
 };
 
 namespace detail {
@@ -97,6 +104,10 @@ inline driver::Handle kernel_for(Entry& entry, const Target& target, const Launc
          entry.name, grid.x);
   JK_REQUIRE(u64(grid.x | grid.y | grid.z | block.x | block.y | block.z | shared.count) <= 0x7fffffff);
   JK_REQUIRE(u64(cluster.x | cluster.y | cluster.z) <= 0xffff);
+  if (target.is_emulated()) {
+    static_cast<EmulatedStream*>(target.stream)->launch(entry, target, shape, arguments, pdl, is_cooperative);
+    return 0;
+  }
   const driver::DeviceScope scope(target.device);
   const driver::Handle kernel = detail::kernel_for(entry, target, shape);
   driver::Attribute attributes[3];

@@ -27,6 +27,7 @@ inline u16 rows_ahead(i64 rows, i64 row_bytes) {
 // An H100 (25 GB/s for each SM) is fastest with about 32 KB of loads in flight on each, and loses 1%
 // with twice that. An H200 (36 GB/s) needs twice that, or loses 5%.
 inline bool has_fast_memory(int index) {
+  if (index >= driver::kFirstEmulatedDevice) return index > driver::kFirstEmulatedDevice;
   constexpr int kSmCount = 16, kMemoryKilohertz = 36, kBusBits = 37;
   int device, sms = 0, kilohertz = 0, bits = 0;
   driver::get_device(&device, index);

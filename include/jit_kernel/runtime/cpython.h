@@ -26,6 +26,7 @@ PyObject* Py_BuildValue(const char*, ...);
 int PyType_IsSubtype(PyObject*, PyObject*);
 PyObject* PyObject_GetAttr(PyObject*, PyObject*);
 PyObject* PyObject_Call(PyObject*, PyObject*, PyObject*);
+PyObject* PyObject_CallFunction(PyObject*, const char*, ...);
 int PyObject_RichCompareBool(PyObject*, PyObject*, int);
 long long PyLong_AsLongLong(PyObject*);
 long long PyLong_AsLongLongAndOverflow(PyObject*, int*);
@@ -54,6 +55,8 @@ void PyErr_Clear();
 void PyErr_SetString(PyObject*, const char*);
 void* PyCapsule_GetPointer(PyObject*, const char*);
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
+int PyGILState_Ensure();
+void PyGILState_Release(int);
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void*);
 }

@@ -43,6 +43,8 @@ class Launcher {
     unpack_(this, target, fields);
   }
 
+  const Target& target() const { return target_; }
+
   // Each JK_LAUNCHER adds one to the list.
   struct Kind {
     const char* name;

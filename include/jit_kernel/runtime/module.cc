@@ -27,6 +27,11 @@ struct Module {
     return PyLong_FromVoidPtr(library);
   }
 
+  PyObject* set_emulated_device(PyObject* const* args, long) {
+    emulated_device = PyLong_AsLongLong(args[0]);
+    return Py_NewRef(Py_None);
+  }
+
   PyObject* new_launcher(PyObject* const* args, long) {
     const Settings settings{args[0]};
     for (const Launcher::Kind* kind = Launcher::Kind::first; kind; kind = kind->next) {
@@ -88,10 +93,10 @@ struct Module {
 PyObject* functions() {
   static Module module;
 #define JK_FUNCTION(name) #name, as_function<&Module::name>(&module)
-  return Py_BuildValue("{sNsNsNsNsNsNsNsNsN}", JK_FUNCTION(configure), JK_FUNCTION(load_cubin),
+  return Py_BuildValue("{sNsNsNsNsNsNsNsNsNsN}", JK_FUNCTION(configure), JK_FUNCTION(load_cubin),
                        JK_FUNCTION(new_launcher), JK_FUNCTION(new_op), JK_FUNCTION(new_user_kernel),
                        JK_FUNCTION(bind_user_variants), JK_FUNCTION(address_of), JK_FUNCTION(tensor_map),
-                       JK_FUNCTION(is_plain));
+                       JK_FUNCTION(is_plain), JK_FUNCTION(set_emulated_device));
 #undef JK_FUNCTION
 }
 

@@ -2,6 +2,7 @@
 // fact that they can depend on, and a later call with the same facts goes straight to the same launcher.
 #pragma once
 
+#include <jit_kernel/runtime/emulation.h>
 #include <jit_kernel/runtime/known_calls.h>
 
 namespace jk::runtime {
@@ -60,6 +61,7 @@ class Op {
         written_(settings.integer("written")),
         call_in_python_(settings.kept("call")),
         run_in_python_(settings.kept("run")),
+        emulate_(settings.kept("emulate")),
         known_(settings.integer("fewest_tokens"), settings.integer("most_tokens")) {
     PyObject *const places = settings.object("places"), *const fixed = settings.object("fixed");
     JK_REQUIRE(count_ <= kMaxArguments && PyTuple_Size(places) <= kMaxArguments);
@@ -102,7 +104,7 @@ class Op {
       }
       known_.add(Facts(call.values, count_, written_), launcher, std::move(token_places), std::move(outer_strides));
     }
-    launch(*launcher, call);
+    launch(*launcher, call, args + 2);
     return Py_NewRef(Py_None);
   }
 
@@ -120,8 +122,8 @@ class Op {
     };
     if (count != count_ || !torch->is_forward_ad_off() || !call.read(args, count, read_tensor)) return false;
     Launcher* const launcher = known_.find(Facts(call.values, count, written_));
-    if (!launcher) return false;
-    launch(*launcher, call);
+    if (!launcher || !is_present(launcher->target().device)) return false;
+    launch(*launcher, call, args);
     for (u64 outputs = written_; outputs; outputs &= outputs - 1) {
       const int i = std::countr_zero(outputs);
       if (args[i] != Py_None && (stand_ins_[i] < 0 || args[stand_ins_[i]] == Py_None)) torch->bump_version(args[i]);
@@ -130,19 +132,20 @@ class Op {
   }
 
   // On the stream of the first written tensor's device.
-  void launch(Launcher& launcher, const Call& call) const {
+  void launch(Launcher& launcher, const Call& call, PyObject* const* args) const {
     const Value* values[kMaxArguments];
     for (size_t i = 0; i < fields_.size(); ++i) {
       values[i] = fields_[i].place < 0 ? &fields_[i].fixed : &call.values[fields_[i].place];
     }
     void* const stream = torch->current_stream(call.values[std::countr_zero(written_)].tensor.device);
+    EmulatedCall emulated(emulate_, args, count_);
     const WithoutGil released;
-    launcher.call(stream, values);
+    launcher.call(launcher.target().is_emulated() ? static_cast<EmulatedStream*>(&emulated) : stream, values);
   }
 
   const long count_;
   const u64 written_;  // a bit for each argument
-  PyObject *const call_in_python_, *const run_in_python_;
+  PyObject *const call_in_python_, *const run_in_python_, *const emulate_;
   int stand_ins_[kMaxArguments];  // for each argument, the one that is written instead if it is given, or -1
   std::vector<Field> fields_;
   KnownCalls known_;

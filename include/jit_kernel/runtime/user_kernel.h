@@ -1,7 +1,7 @@
 // Launches a user's entry point.
 #pragma once
 
-#include <jit_kernel/host/entry.h>
+#include <jit_kernel/runtime/emulation.h>
 #include <jit_kernel/runtime/packing.h>
 
 namespace jk::runtime {
@@ -15,7 +15,8 @@ class UserKernel {
       : entry_{PyBytes_AsString(settings.kept("symbol"))},
         target_{settings.address<driver::Handle>("library"), int(settings.integer("device")),
                 int(settings.integer("arch")), nullptr},
-        device_{DLDeviceType(settings.integer("device_type")), target_.device},
+        device_(target_.is_emulated() ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, target_.device}),
+        emulate_(settings.kept("emulate")),
         launch_type_(settings.kept("launch_type")),
         cooperative_type_(settings.kept("cooperative_type")),
         types_{settings},
@@ -28,7 +29,7 @@ class UserKernel {
     constexpr long kMaxParameters = 256, kMaxBytes = 8192;
     Shape shape;
     if (count-- != long(parameters_.size()) + 1 || count > kMaxParameters || bytes_ > kMaxBytes) return false;
-    if (!read_shape(*args++, shape)) return false;
+    if (!read_shape(*args++, shape) || !is_present(target_.device)) return false;
     if (syncs_grid_ && !shape.is_cooperative && !(excused >> kSyncWithoutCooperation & 1)) return false;
     alignas(16) char packed[kMaxBytes];
     void* arguments[kMaxParameters];
@@ -41,17 +42,17 @@ class UserKernel {
     }
     if (!packer.has_tensor()) return false;  // Python must choose the device
     packer.bump_versions();                  // now, since a dict may lose its tensors once other threads run
-    launch(shape, arguments);
+    launch(shape, arguments, {emulate_, args, count});
     return true;
   }
 
-  // accept(shape, *bytes): for a call that Python has checked and packed.
+  // accept(shape, *bytes, what an emulator needs): for a call that Python has checked and packed.
   PyObject* accept(PyObject* const* args, long count) {
     Shape shape;
-    JK_REQUIRE(count == long(parameters_.size()) + 1 && read_shape(args[0], shape));
+    JK_REQUIRE(count == long(parameters_.size()) + 2 && read_shape(args[0], shape));
     std::vector<void*> arguments;
-    for (long i = 1; i < count; ++i) arguments.push_back(PyBytes_AsString(args[i]));
-    launch(shape, arguments.data());
+    for (long i = 1; i < count - 1; ++i) arguments.push_back(PyBytes_AsString(args[i]));
+    launch(shape, arguments.data(), {emulate_, args + count - 1, 1});
     return Py_NewRef(Py_None);
   }
 
@@ -102,9 +103,9 @@ class UserKernel {
            !(grid.x % cluster.x || grid.y % cluster.y || grid.z % cluster.z);
   }
 
-  void launch(const Shape& shape, void** arguments) {
+  void launch(const Shape& shape, void** arguments, EmulatedCall emulated) {
     Target target = target_;
-    target.stream = torch->current_stream(device_);
+    target.stream = target.is_emulated() ? static_cast<EmulatedStream*>(&emulated) : torch->current_stream(device_);
     const WithoutGil released;
     const driver::Status status = jk::try_launch(entry_, target, shape, arguments, shape.pdl, shape.is_cooperative);
     if (status == driver::kCooperativeLaunchTooLarge) {
@@ -118,7 +119,7 @@ class UserKernel {
   Entry entry_;
   const Target target_;
   const DLDevice device_;
-  PyObject *const launch_type_, *const cooperative_type_;
+  PyObject *const emulate_, *const launch_type_, *const cooperative_type_;
   const ArgumentTypes types_;
   const std::vector<Parameter> parameters_;
   const long bytes_;

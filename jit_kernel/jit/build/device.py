@@ -70,7 +70,8 @@ class DeviceCompiler:
         space, compiler = self.space, self._compiler
         given = (value for option, value in space.spec.options(cuda=True) if option in SEARCH_OPTIONS)
         search = (".", *first_folders, *given, *map(str, (*nvrtc_header_dirs(compiler), _STANDARD_HEADERS)))
-        words = [f"-arch=sm_{space.spec.arch}", *(f"-I{space.spell(folder, self._plain)}" for folder in search)]
+        target = f"{'compute' if space.spec.ptx_only else 'sm'}_{space.spec.arch}"
+        words = [f"-arch={target}", *(f"-I{space.spell(folder, self._plain)}" for folder in search)]
         if compiler.version >= (12, 9):
             words.append("--no-cache")  # for a cache of its own it would start the CUDA driver
         words += self._flags(flags.for_nvrtc(space.other_flags(compiler)), more)

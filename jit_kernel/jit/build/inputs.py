@@ -69,7 +69,17 @@ def fingerprint(spec: Spec) -> Inputs:
     own = scan_own_sources(spec)
     options = _without_paths([each for each in spec.options(cuda=True) if each[0] not in SEARCH_OPTIONS])
     paths = list(own.stamps) if spec.lineinfo else None  # which line tables hold
-    described = [spec.markers, spec.arch, spec.entry, spec.is_module, spec.group, spec.compiler, options, paths]
+    described = [
+        spec.markers,
+        spec.arch,
+        spec.entry,
+        spec.is_module,
+        spec.group,
+        spec.compiler,
+        spec.ptx_only,
+        options,
+        paths,
+    ]
     inputs = Inputs(_digest(json.dumps(described) + own.trail_json), own.stamps)
     if libraries := _scan_libraries(spec, own):
         inputs.stamps, inputs.libraries = own.stamps | libraries.stamps, _digest(libraries.trail_json)

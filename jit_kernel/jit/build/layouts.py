@@ -49,7 +49,8 @@ def _fields(owner: DIE, start: int) -> Iterator[Parameter]:
         if member.tag not in ("DW_TAG_member", "DW_TAG_inheritance"):
             continue
         inner, offset, name = _type_of(member)[0], _offset(member), _name(member)
-        if name.startswith(("_vptr", "__vptr")) or (offset is None and member.tag == "DW_TAG_inheritance"):
+        name = "" if name.startswith("__b_") else name  # nvcc writes a base as a member
+        if name.startswith(("_vptr", "__vptr", "__v_")) or (offset is None and member.tag == "DW_TAG_inheritance"):
             raise NotImplementedError
         if offset is None:
             continue

@@ -70,6 +70,7 @@ class Spec:
     group: tuple[str, ...] = ()  # and then these entries too
     compiler: str | None = None  # of device code, if it is not left to JIT_KERNEL_COMPILER
     lineinfo: bool = False
+    ptx_only: bool = False  # NVRTC then makes no cubin, which takes half of its time
     # The rest is no part of the key.
     no_split_compile: bool = False  # other builds fill the cores
     arch_specific: bool = False  # asks for sm_90a and the like where there is such a target

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import gpu, native, torch_internals
+from ...runtime.gpu import Passed
 from ..axes import spell
 from ..interface import Parameter
 from . import numbers
@@ -21,17 +22,26 @@ _BYTES = (bytes, bytearray, memoryview)
 _NOT_CONTIGUOUS = "is not contiguous, and a pointer has no strides; call contiguous(), or pass jk.strided(tensor)"
 
 
-class Passed(NamedTuple):
-    name: str
-    tensor: Tensor
-    is_written: bool
+_NOTHING = torch.empty(0, device="cpu")
+
+
+class _Bytes(NamedTuple):
+    """Some of one parameter's."""
+
+    view: memoryview
+    parameter: int
+    offset: int = 0
+
+    def part(self, offset: int, size: int) -> "_Bytes":
+        return _Bytes(self.view[offset : offset + size], self.parameter, self.offset + offset)
 
 
 def device_of(tensors: Sequence[Passed]) -> int | None:
     """The GPU that they are all on, or None if there are none."""
-    for name, tensor, _ in tensors:
+    for name, tensor, *_ in tensors:
         if gpu.index_of(tensor) is None:
-            raise ValueError(f"{name} must be on an NVIDIA GPU, got {tensor.device}")
+            hint = "; jit_kernel.testing.emulate() runs kernels without one" if tensor.is_cpu else ""
+            raise ValueError(f"{name} must be on an NVIDIA GPU, got {tensor.device}{hint}")
         if tensor.device != tensors[0].tensor.device:
             raise ValueError(
                 f"{name} must be on {tensors[0].tensor.device} like {tensors[0].name}, got {tensor.device}"
@@ -53,7 +63,7 @@ def _listed(names: Iterable[object]) -> str:
 
 
 class Arguments:
-    """Those of one launch. `tensors` has every tensor among them, and `values` each argument's bytes."""
+    """Those of one launch. `tensors` has every tensor among them."""
 
     def __init__(self, parameters: Sequence[Parameter], args: Sequence[Any], excuse: Excuse | None) -> None:
         if len(args) != len(parameters):
@@ -61,16 +71,19 @@ class Arguments:
             missing = f"; {names[len(args)]} is missing" if len(args) < len(names) else ""
             raise TypeError(f"it takes {len(names)} arguments ({_listed(names)}), got {len(args)}{missing}")
         self.tensors: list[Passed] = []
-        self._maps: list[tuple[TensorMap, memoryview]] = []
+        self.nulls: list[Passed] = []  # the pointers that are None
+        self._maps: list[tuple[TensorMap, _Bytes]] = []
         self._values = [bytearray(parameter.size) for parameter in parameters]
         for index, (parameter, value) in enumerate(zip(parameters, args, strict=True)):
             if excuse and parameter.kind == "pointer" and isinstance(value, Tensor):
                 parameter, value = self._excused(index, parameter, value, excuse)
-            self._pack(parameter.name, parameter, value, memoryview(self._values[index]))
+            self._pack(parameter.name, parameter, value, _Bytes(memoryview(self._values[index]), index))
 
-    def values(self, encode: Callable[[Tensor, tuple[int, ...], int], bytes]) -> list[bytes]:
+    def values(self, encode: Callable[[Tensor, tuple[int, ...], int], bytes] | None) -> list[bytes]:
+        """Each argument's bytes. Only a driver can `encode` a tensor map."""
         for tensor_map, place in self._maps:
-            place[:] = encode(tensor_map.tensor, tensor_map.box, tensor_map.swizzle)
+            if encode:
+                place.view[:] = encode(tensor_map.tensor, tensor_map.box, tensor_map.swizzle)
         return list(map(bytes, self._values))
 
     def _excused(self, index: int, parameter: Parameter, tensor: Tensor, excuse: Excuse) -> tuple[Parameter, Any]:
@@ -89,15 +102,15 @@ class Arguments:
             excuse(index, ValueError(f"{name} {_NOT_CONTIGUOUS}"))
         return parameter, Strided(tensor)
 
-    def _pack(self, name: str, parameter: Parameter, value: Any, to: memoryview) -> None:
+    def _pack(self, name: str, parameter: Parameter, value: Any, to: _Bytes) -> None:
         if parameter.kind == "pointer":
-            to[:] = self._address(name, parameter, value).to_bytes(8, "little")
+            to.view[:] = self._address(name, parameter, value, to).to_bytes(8, "little")
         elif isinstance(value, _BYTES) and (parameter.kind != "number" or parameter.spelling):
             if len(value := bytes(value)) != parameter.size:
                 raise ValueError(f"{name} must be {parameter.size} bytes, the size of its type, got {len(value)}")
-            to[:] = value
+            to.view[:] = value
         elif parameter.kind == "number":
-            to[:] = numbers.packed(name, getattr(torch, parameter.dtypes[0]), value)
+            to.view[:] = numbers.packed(name, getattr(torch, parameter.dtypes[0]), value)
         elif parameter.kind == "struct" or (parameter.kind == "vector" and isinstance(value, Mapping)):
             self._pack_struct(name, parameter, value, to)
         elif parameter.kind in ("vector", "array"):
@@ -112,7 +125,7 @@ class Arguments:
             what = f"is {parameter.spelling or 'a struct'}, whose fields cannot be set from Python"
             raise TypeError(f"{name} {what}, so it must be {parameter.size} bytes, got {describe(value)}")
 
-    def _tensor(self, name: str, parameter: Parameter, value: Any, or_else: str = "") -> Tensor:
+    def _tensor(self, name: str, parameter: Parameter, value: Any, to: _Bytes, or_else: str = "") -> Tensor:
         if not isinstance(value, Tensor) or (parameter.dtypes and spell(value.dtype) not in parameter.dtypes):
             of_dtype = f" of {' or '.join(parameter.dtypes)}" if parameter.dtypes else ""
             raise TypeError(f"{name} must be a tensor{of_dtype}{or_else}, got {describe(value)}")
@@ -124,18 +137,19 @@ class Arguments:
             raise ValueError(f"{name} must not be a negative or conjugate view; call resolve_neg() or resolve_conj()")
         if (address := value.data_ptr()) % parameter.alignment:
             raise ValueError(f"{name} must be aligned to {parameter.alignment} bytes for its type, got {address:#x}")
-        self.tensors.append(Passed(name, value, parameter.is_written))
+        self.tensors.append(Passed(name, value, parameter.is_written, (to.parameter, to.offset)))
         return value
 
-    def _address(self, name: str, parameter: Parameter, value: Any) -> int:
+    def _address(self, name: str, parameter: Parameter, value: Any, to: _Bytes) -> int:
         if value is None:
+            self.nulls.append(Passed(name, _NOTHING, False, (to.parameter, to.offset)))
             return 0
-        tensor = self._tensor(name, parameter, value.tensor if isinstance(value, Strided) else value, " or None")
+        tensor = self._tensor(name, parameter, value.tensor if isinstance(value, Strided) else value, to, " or None")
         if not (isinstance(value, Strided) or tensor.is_contiguous()):
             raise ValueError(f"{name} {_NOT_CONTIGUOUS}")
         return tensor.data_ptr()
 
-    def _pack_struct(self, name: str, struct: Parameter, value: Any, to: memoryview) -> None:
+    def _pack_struct(self, name: str, struct: Parameter, value: Any, to: _Bytes) -> None:
         fields = {field.name: field for field in struct.fields}
         if value is None and not fields:
             return
@@ -159,9 +173,9 @@ class Arguments:
         for index, field in enumerate(given):
             if other := next((each for each in given[:index] if _overlap(field, each)), None):
                 raise ValueError(f"{name}.{other.name} and {name}.{field.name} share a union, so give only one")
-            self._pack(f"{name}.{field.name}", field, value[field.name], to[field.offset : field.offset + field.size])
+            self._pack(f"{name}.{field.name}", field, value[field.name], to.part(field.offset, field.size))
 
-    def _pack_items(self, name: str, parameter: Parameter, value: Any, to: memoryview) -> None:
+    def _pack_items(self, name: str, parameter: Parameter, value: Any, to: _Bytes) -> None:
         item = parameter.fields[0]
         count, items = parameter.size // (item.size or 1), value
         if parameter.spelling == "dim3":
@@ -172,24 +186,26 @@ class Arguments:
             raise TypeError(f"{name} is {what}, so it must be a tuple of {count}, got {describe(value)}")
         for index, each in enumerate(items):
             place = f"{name}[{index}]" if parameter.kind == "array" else f"{name}.{'xyzw'[index]}"
-            self._pack(place, item, each, to[index * item.size : (index + 1) * item.size])
+            self._pack(place, item, each, to.part(index * item.size, item.size))
 
-    def _pack_accessor(self, name: str, accessor: Parameter, value: Any, to: memoryview) -> None:
+    def _pack_accessor(self, name: str, accessor: Parameter, value: Any, to: _Bytes) -> None:
         data, sizes, strides = accessor.fields
-        tensor, index = self._tensor(name, data, value), sizes.fields[0]
+        tensor, index = self._tensor(name, data, value, to.part(data.offset, 8)), sizes.fields[0]
         if tensor.ndim != (rank := sizes.size // index.size):
             raise ValueError(f"{name} must have {rank} dimensions, got shape {list(tensor.shape)}")
         extent = max(native.byte_span(tensor) // tensor.itemsize, *tensor.shape, *tensor.stride())
         if extent > torch.iinfo(getattr(torch, index.dtypes[0])).max:
             raise ValueError(f"{name} spans {extent} elements, too many for its accessor's {index.dtypes[0]} indices")
-        to[data.offset : data.offset + 8] = tensor.data_ptr().to_bytes(8, "little")
+        to.part(data.offset, 8).view[:] = tensor.data_ptr().to_bytes(8, "little")
         for field, values in ((sizes, tuple(tensor.shape)), (strides, tensor.stride())):
-            self._pack_items(name, field, values, to[field.offset : field.offset + field.size])
+            self._pack_items(name, field, values, to.part(field.offset, field.size))
 
-    def _pack_tensor_map(self, name: str, parameter: Parameter, value: Any, to: memoryview) -> None:
+    def _pack_tensor_map(self, name: str, parameter: Parameter, value: Any, to: _Bytes) -> None:
         if not isinstance(value, TensorMap):
             raise TypeError(f"{name} must be a jk.TensorMap(tensor, box), got {describe(value)}")
         try:  # the tensor may have changed since
-            self._maps.append((TensorMap(self._tensor(name, parameter, value.tensor), value.box, value.swizzle), to))
+            self._maps.append(
+                (TensorMap(self._tensor(name, parameter, value.tensor, to), value.box, value.swizzle), to)
+            )
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None

@@ -18,6 +18,7 @@ from ..build import format2
 from ..build.spec import Spec
 from ..interface import DLPACK_TYPES, EntryPoint, Interface, Kind, Parameter
 from ..resolve import Resolved
+from ..template import for_device
 from ..tuning.journal import tensors_in
 from .arguments import Arguments, device_of, has_union
 from .launchable import SYNC_WITHOUT_COOPERATION, Launchable, errors_named, refuse_tracing
@@ -48,8 +49,15 @@ def _for_native(parameter: Parameter) -> dict[str, Any]:
     }
 
 
+def _emulate(name: str, entry: EntryPoint, library: int, symbol: str, shape: Any, arguments: int, args: Any) -> None:
+    """`args` are the launch's own, or what Python has made of them already."""
+    is_checked = len(args) == 1 and isinstance(args[0], Arguments)
+    checked = args[0] if is_checked else Arguments(entry.parameters, args, lambda index, fault: None)
+    gpu.emulator().launch(library, name, symbol, gpu.Shape(*shape), arguments, checked.tensors + checked.nulls)
+
+
 @cache_once
-def _native(library: int, entry: EntryPoint, device: int, arch: str) -> _Native:
+def _native(name: str, library: int, entry: EntryPoint, device: int, arch: str) -> _Native:
     parameters, offset = [], 0
     for parameter in entry.parameters:
         parameters.append(_for_native(parameter._replace(offset=offset)))
@@ -58,7 +66,7 @@ def _native(library: int, entry: EntryPoint, device: int, arch: str) -> _Native:
         "library": library,
         "symbol": entry.symbol.encode(),
         "device": device,
-        "device_type": gpu.DLPACK_DEVICE_TYPE,
+        "emulate": functools.partial(_emulate, name, entry),
         "arch": arch_number(arch),
         "launch_type": Launch,
         "cooperative_type": CooperativeLaunch,
@@ -68,7 +76,10 @@ def _native(library: int, entry: EntryPoint, device: int, arch: str) -> _Native:
         "bytes": offset,
         "syncs_grid": entry.syncs_grid,
     }
-    return _Native(*host_runtime.load().new_user_kernel(settings))
+    kernel = _Native(*host_runtime.load().new_user_kernel(settings))
+    if device in gpu.EMULATED:
+        return kernel._replace(occupancy=functools.partial(gpu.emulator().occupancy, library, entry.symbol))
+    return kernel
 
 
 def parameter_names(spec: Spec, count: int) -> list[str]:
@@ -133,8 +144,10 @@ class CompiledKernel(Launchable):
         return self._on_device(gpu.device_index()).occupancy(math.prod(shape.block), shape.shared_bytes)  # type: ignore[arg-type]
 
     def _load_on(self, device: int) -> _Native:
+        if (spec := for_device(self._spec, device)) != self._spec:
+            return CompiledKernel(self.name, spec, resolve.load(spec), self._place)._on_device(device)
         library, symbol = self._place(self._spec, self._found, self._interface, device)
-        return _native(library, self._entry._replace(symbol=symbol), device, self._arch)
+        return _native(self.name, library, self._entry._replace(symbol=symbol), device, self._arch)
 
     def _check_and_launch(self, shape: Any, args: tuple[Any, ...], caller: Launchable) -> int:
         """Returns the native kernel's handle. A `Kernel` only warns of what an earlier release let pass."""
@@ -150,11 +163,11 @@ class CompiledKernel(Launchable):
                     raise ValueError(fault)
                 excuse(SYNC_WITHOUT_COOPERATION, RuntimeError(fault))
             arguments = Arguments(self._entry.parameters, args, excuse)
-            kernel = self._on_device(gpu.device_index(device_of(arguments.tensors)))
-            values = arguments.values(host_runtime.load().tensor_map)
+            kernel = self._on_device(device := gpu.device_index(device_of(arguments.tensors)))
+            values = arguments.values(None if device in gpu.EMULATED else host_runtime.load().tensor_map)
             torch_internals.announce_writes(written := [each.tensor for each in arguments.tensors if each.is_written])
             increment_version(written)
-            kernel.accept(shape, *values)
+            kernel.accept(shape, *values, arguments)
         return kernel.handle
 
     def _launch_in_python(self, shape: Any, /, *args: Any) -> None:

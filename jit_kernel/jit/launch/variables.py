@@ -13,7 +13,7 @@ from .. import host_runtime, resolve
 from ..build.spec import Spec
 from ..interface import Interface
 from ..resolve import Resolved
-from ..template import load_cubin
+from ..template import for_device, load_cubin
 
 
 def new_token() -> str:
@@ -21,14 +21,26 @@ def new_token() -> str:
     return os.urandom(12).hex()
 
 
+@dataclass(frozen=True)
+class _Build:
+    """Equal to any other with the same payload."""
+
+    sha256: str
+    found: Resolved = field(compare=False)
+
+
 @cache_once
-def _library(name: str, cubin: bytes, device: int, _token: str | None) -> int:
-    return load_cubin(name, cubin, device)
+def _loaded(name: str, build: _Build, device: int, _token: str | None) -> int:
+    return load_cubin(name, build.found, device)
+
+
+def _library(name: str, found: Resolved, device: int, token: str | None) -> int:
+    return _loaded(name, _Build(found.manifest.sha256, found), device, token)
 
 
 def place_alone(token: str, spec: Spec, found: Resolved, interface: Interface, device: int) -> tuple[int, str]:
     """Declarations with the same code share a library, unless it has variables."""
-    library = _library(spec.markers[0], found.binary, device, token if interface.state else None)
+    library = _library(spec.markers[0], found, device, token if interface.state else None)
     return library, interface.entries[str(spec.entry)].symbol
 
 
@@ -55,9 +67,9 @@ class SharedVariables:
 
     def _load_whole(self, device: int) -> _Whole:
         spec = whole_spec(self._spec_for(gpu.device_arch(device)), self._instances() + self._wishes.get(device, []))
-        found = resolve.load(spec, or_compatible=True)
+        found = resolve.load(for_device(spec, device), or_compatible=True)
         assert found.manifest.interface
-        library = _library(spec.markers[0], found.binary, device, self._token)
+        library = _library(spec.markers[0], found, device, self._token)
         return _Whole(library, Interface.from_json(found.manifest.interface))
 
     def place(self, spec: Spec, found: Resolved, interface: Interface, device: int) -> tuple[int, str]:
@@ -86,6 +98,8 @@ class SharedVariables:
             raise _cannot_share(name, outsider)
         whole.handed_out.add(name)
         dtype = getattr(torch, variable.dtype)
+        if device in gpu.EMULATED:
+            return gpu.emulator().variable(whole.library, variable.symbol).view(dtype).view(variable.shape)
         address = host_runtime.load().address_of(whole.library, device, variable.symbol.encode())
         size = torch.Size(variable.shape).numel() * dtype.itemsize
         memory = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 3}

@@ -180,11 +180,12 @@ class Entry:
     def _deducing(self, part: range, template_names: set[str]) -> str:
         """What stands for a kernel's parameter in its twin."""
         texts = self._unit.texts
+        if len(self.kernels) == 1 and template_names.isdisjoint(texts[part.start : part.stop]):
+            return "jit_kernel_any"  # the launch checks a fixed one, in better words
         for index in part:
             if "TensorAccessor" in texts[index] and texts[index + 1] == "<":
                 return self._text(next(self._unit.split(range(index + 2, part.stop)))) + "*"
-        is_fixed = len(self.kernels) == 1 and template_names.isdisjoint(texts[part.start : part.stop])
-        return "jit_kernel_any" if is_fixed else self._text(part)  # the launch checks a fixed one, in better words
+        return self._text(part)
 
     def _twin(self, kernel: Declaration, name: str, types: Sequence[str]) -> str:
         """A function with the kernel's template parameters, whose result's type holds the kernel's address."""

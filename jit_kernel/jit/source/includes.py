@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from .preprocess import Include
 from .tokens import Directive, Token, spelled
 
-LEARNED = re.compile(r"jit_kernel_learned (\w+) = (.*?) ;")  # in the compiler's output
+LEARNED = re.compile(r'jit_kernel_learned (\w+) = ([^"]*?) ;')  # in the compiler's message, not in its echo of the line
 
 _FOR_THE_HOST = r"cub/device/.*|cutlass/util/.*"
 # For a header, what a name from it looks like. Any other header is always read.

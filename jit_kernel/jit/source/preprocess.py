@@ -170,9 +170,7 @@ class Preprocessor:
     def _pragma(self, file: _File, rest: Line, place: Place) -> Directive | None:
         word = rest[0].text
         if word == "once":
-            if (path := self._real_path(file.path)) in self._once and not file.groups:
-                file.next_line = len(file.lines)  # torch.h has read it since it was opened
-            self._once.add(path)
+            self._once.add(self._real_path(file.path))
         elif word in ("push_macro", "pop_macro") and len(rest) > 2:
             saved = self._pushed.setdefault(name := rest[2].text.strip('"'), [])
             if word == "push_macro":
@@ -245,7 +243,10 @@ class Preprocessor:
         self.torch_headers.add(name)
         path = folders.find(name, folders.torch_folders())
         if path and headers.TORCH_DEVICE.fullmatch(name):
-            self._read(path, False, -1, place)
+            if is_first:  # opened only after torch.h, which may read it too
+                self._enter(f"#include <{name}>", name, False, -1)
+            else:
+                self._read(path, False, -1, place)
         elif name.startswith("THC/"):  # which only CUDA builds of torch have
             self._enter("#include <ATen/cuda/Atomic.cuh>\n#include <ATen/cuda/DeviceUtils.cuh>", name, False, -1)
         elif not path and file.is_users:

@@ -184,6 +184,8 @@ class Program:
         names = f"The source has {', '.join(self.kernel_names) or 'none'}."
         if "::" not in expression and not entry.kernels and entry.name not in self._unit.texts:
             return f"{self._sources.texts[-1][1]}: error: there is no {entry.name}. {BAD_ENTRY} {names}", is_sure
+        if "jit_kernel_of<" in error and "incomplete type" in error:
+            return f"{self._sources.texts[-1][1]}: error: {expression} is no kernel. {BAD_ENTRY} {names}", is_sure
         return f"{error}\n{BAD_ENTRY} {names}", False
 
     def _shaken(self, code: str | None) -> Shaker:

@@ -6,7 +6,7 @@ whatever holds it. Other libraries' kernels announce nothing, so the call's own 
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -38,6 +38,10 @@ def tensors_in(root: object, *, attributes: bool) -> Iterator[Tensor]:
 
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.itemsize, tensor.shape, tensor.stride()
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -72,7 +76,7 @@ class Journal:
 
     def __init__(self, *, must_undo: bool, copies: bool = True) -> None:
         self.is_whole = True
-        self._must_undo, self._makes_copies = must_undo, copies
+        self._must_undo, self._makes_copies, self._poisons = must_undo, copies, False
         self._copies: dict[tuple[Any, ...], _Copy] = {}
         self._written: set[tuple[Any, ...]] = set()  # by the last run
         self._new_storages: set[int] = set()
@@ -90,8 +94,7 @@ class Journal:
             return
         if not self._makes_copies:
             raise torch.OutOfMemoryError
-        place = (tensor.device, tensor.data_ptr(), tensor.itemsize, tensor.shape, tensor.stride())
-        if place not in self._copies:
+        if (place := _place(tensor)) not in self._copies:
             with torch_internals.unwatched(), torch.inference_mode(False):
                 self._copies[place] = _Copy(_bytes_of(tensor), is_written)
         if is_written:
@@ -107,8 +110,18 @@ class Journal:
                     raise NoRoom(f"a written tensor of shape {list(tensor.shape)} is too large to copy") from None
                 self.is_whole = False
 
-    def has_allocated(self, tensors: Iterable[Tensor]) -> None:
-        self._new_storages.update(map(_storage, filter(torch_internals.has_own_memory, tensors)))
+    def has_allocated(self, tensors: Sequence[Tensor], *, are_blank: bool) -> None:
+        self._new_storages.update(map(_storage, tensors))
+        for tensor in tensors if are_blank and self._poisons else ():
+            _bytes_of(tensor).fill_(0xFF)
+
+    def has_written(self, tensor: Tensor) -> bool:
+        """In the last run, as far as it announced that or its values show it."""
+        return any(place[:2] == _place(tensor)[:2] for place in self._written) or self.has_changed(tensor)
+
+    def has_changed(self, tensor: Tensor) -> bool:
+        copy = self._copies.get(_place(tensor))
+        return copy is not None and not torch.equal(copy.view, copy.before)
 
     def will_draw(self) -> None:
         if not self._makes_copies:
@@ -117,8 +130,9 @@ class Journal:
             on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
             self._random_states = torch.get_rng_state(), on_gpu
 
-    def run(self, call: Callable[[], Any]) -> Any:
-        self._written = set()
+    def run(self, call: Callable[[], Any], *, poisons: bool = False) -> Any:
+        """With `poisons`, `torch.empty` gives NaN, and not memory in which an earlier call left its result."""
+        self._written, self._poisons = set(), poisons
         with torch_internals.watching_writes(self):
             return call()
 

@@ -81,7 +81,7 @@ class Norm : public runtime::Launcher {
   // Deals each block's warps out over a cluster. False if the GPU, or the stream's share of it, cannot hold one.
   bool launch_clusters(const Target& target, const LaunchShape& whole, void* params, Pdl pdl) {
     // Under graph capture a green context would refuse the cluster only at replay.
-    if (!has_clusters(arch()) || driver::is_in_green_context(target.stream)) return false;
+    if (!has_clusters(arch()) || target.is_emulated() || driver::is_in_green_context(target.stream)) return false;
     const int parts = whole.grid.x <= 64 ? 4 : 2;
     const LaunchShape shape{
         .grid = {parts, whole.grid.x}, .block = ceil_div(whole.block.x, parts * kWarp) * kWarp, .cluster = parts};

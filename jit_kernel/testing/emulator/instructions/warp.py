@@ -1,0 +1,147 @@
+"""Instructions by which the lanes of a warp exchange values."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..decoder import Decoder, handles
+from ..faults import Unsupported
+from ..floats import Array
+from ..sync import Collective
+from ..threads import Reader, Step, Threads, Writer
+from .bits import LOGIC
+
+if TYPE_CHECKING:
+    from ..machine import Machine
+
+_LANE_BITS = 1 << np.arange(32)
+
+
+def collective(
+    d: Decoder,
+    compute: Callable[..., Sequence[Array]],
+    mask: Reader | None,
+    readers: Sequence[Reader],
+    writers: Sequence[Writer],
+) -> Step:
+    """With no mask, it is for the whole warp."""
+    described, everyone = Collective(d.instruction.opcode, d.pc, compute, writers), np.array([0xFFFFFFFF], np.uint32)
+
+    def step(threads: Threads) -> bool:
+        values = [mask(threads) if mask else everyone, *(read(threads) for read in readers)]
+        return threads.machine.waiting.collective(threads, described, values)
+
+    return step
+
+
+def _by_lane(machine: "Machine", ids: Array, values: Array) -> Array:
+    """A row for each warp. A lane that takes no part has all bits set, which is NaN."""
+    if len(ids) == 32 * machine.warps:
+        return values.reshape(-1, 32)
+    table = np.invert(np.zeros((machine.warps, 32), values.dtype))
+    table[machine.warp[ids], machine.lane[ids]] = values
+    return table
+
+
+def _members(machine: "Machine", ids: Array, mask: Array) -> Array:
+    return machine.lanes_of(ids)[machine.warp[ids]] & mask
+
+
+@handles("shfl")
+def shuffle(d: Decoder) -> Step:
+    mode = d.choice("up", "down", "bfly", "idx")
+    if not (d.flag("sync") and mode):
+        raise Unsupported
+
+    def compute(
+        machine: "Machine", ids: Array, mask: Array, values: Array, by: Array, limits: Array
+    ) -> Sequence[Array]:
+        lane, by, segment = machine.lane[ids], by & 31, limits >> 8 & 31
+        bound = lane & segment | limits & 31 & ~segment
+        source = (
+            lane - by
+            if mode == "up"
+            else lane + by
+            if mode == "down"
+            else lane ^ by
+            if mode == "bfly"
+            else lane & segment | by & ~segment
+        )
+        is_inside = source >= bound if mode == "up" else source <= bound
+        return _by_lane(machine, ids, values).reshape(-1).take(
+            machine.warp[ids] * 32 + np.where(is_inside, source, lane)
+        ), is_inside
+
+    writers = [d.write(each, name) for each, name in zip(d.items(0), (d.type("b32"), "pred"), strict=False)]
+    return collective(d, compute, d.read(4, "b32"), [d.read(1, "b32"), d.read(2, "s32"), d.read(3, "s32")], writers)
+
+
+@handles("vote")
+def vote(d: Decoder) -> Step:
+    mode = d.choice("all", "any", "uni", "ballot")
+    if not (d.flag("sync") and mode):
+        raise Unsupported
+
+    def compute(machine: "Machine", ids: Array, mask: Array, is_for: Array) -> Sequence[Array]:
+        ballot = machine.lanes_of(ids, is_for)[machine.warp[ids]] & mask
+        if mode == "ballot":
+            return [ballot.astype(np.uint32)]
+        is_all = ballot == _members(machine, ids, mask)
+        return [is_all if mode == "all" else ballot != 0 if mode == "any" else is_all | (ballot == 0)]
+
+    return collective(d, compute, d.read(2, "b32"), [d.read(1, "pred")], [d.write(0, d.type())])
+
+
+@handles("match")
+def match(d: Decoder) -> Step:
+    mode = d.choice("any", "all")
+    if not (d.flag("sync") and mode):
+        raise Unsupported
+
+    def compute(machine: "Machine", ids: Array, mask: Array, values: Array) -> Sequence[Array]:
+        members = _members(machine, ids, mask)
+        same = (_by_lane(machine, ids, values)[machine.warp[ids]] == values[:, None]) @ _LANE_BITS & members
+        return (same if mode == "any" else same * (same == members)).astype(np.uint32), same == members
+
+    writers = [d.write(each, name) for each, name in zip(d.items(0), ("b32", "pred"), strict=False)]
+    return collective(d, compute, d.read(2, "b32"), [d.read(1, d.type("b32", "b64"))], writers)
+
+
+@handles("redux")
+def reduce(d: Decoder) -> Step:
+    operations = {**LOGIC, "add": np.add, "min": np.minimum, "max": np.maximum}
+    name, which = d.type("b32", "u32", "s32"), d.choice(*operations)
+    if not (d.flag("sync") and which):
+        raise Unsupported
+
+    def compute(machine: "Machine", ids: Array, mask: Array, values: Array) -> Sequence[Array]:
+        is_member = _members(machine, ids, mask)[:, None] & _LANE_BITS != 0
+        neutral = np.zeros(1, values.dtype) if which in ("add", "xor") else values[:, None]
+        rows = np.where(is_member, _by_lane(machine, ids, values)[machine.warp[ids]], neutral)
+        return [operations[which].reduce(rows, axis=1, dtype=values.dtype)]
+
+    return collective(d, compute, d.read(2, "b32"), [d.read(1, name)], [d.write(0, name)])
+
+
+@handles("elect")
+def elect(d: Decoder) -> Step:
+    d.flag("sync")
+
+    def compute(machine: "Machine", ids: Array, mask: Array) -> Sequence[Array]:
+        leader = (_members(machine, ids, mask)[:, None] & _LANE_BITS != 0).argmax(axis=1)
+        return leader.astype(np.uint32), leader == machine.lane[ids]
+
+    writers = [d.write(each, name) for each, name in zip(d.items(0), ("b32", "pred"), strict=False)]
+    return collective(d, compute, d.read(1, "b32"), [], writers)
+
+
+@handles("activemask")
+def active_mask(d: Decoder) -> Step:
+    write = d.write(0, d.type("b32"))
+
+    def step(threads: Threads) -> None:
+        machine = threads.machine
+        write(threads, machine.lanes_of(threads.ids)[machine.warp[threads.ids]].astype(np.uint32))
+
+    return step

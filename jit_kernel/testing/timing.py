@@ -1,0 +1,119 @@
+"""`bench`: how long a call takes on the GPU and on the host."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+
+from ..once import cache_once
+from ..runtime import gpu, torch_internals
+
+Call = Callable[[], object]
+
+_CALLS_PER_GRAPH, _ROUNDS = 16, 7
+_COPIED_BYTES = 1 << 29
+
+
+@dataclass(frozen=True)
+class Timing:
+    gpu_microseconds: float
+    host_microseconds: float
+    bytes_per_second: float | None
+    share_of_copy_rate: float | None
+    flops_per_second: float | None
+
+    def __str__(self) -> str:
+        parts = [f"{self.gpu_microseconds:.2f} µs on the GPU", f"{self.host_microseconds:.2f} µs on the host"]
+        if self.bytes_per_second is not None:
+            parts.append(f"{self.bytes_per_second / 1e9:.0f} GB/s ({self.share_of_copy_rate:.0%} of the copy rate)")
+        if self.flops_per_second is not None:
+            parts.append(f"{self.flops_per_second / 1e12:.3g} TFLOP/s")
+        return ", ".join(parts)
+
+    __repr__ = __str__
+
+
+def _captured(count: int, *calls: Call) -> torch.cuda.CUDAGraph:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for call in calls * count:
+            call()
+    return graph
+
+
+def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch_internals.sleep_on_gpu(200_000)  # so that the GPU does not wait for the host
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
+def _cold_microseconds(call: Call) -> float:
+    """What each call adds to a graph that empties L2 before it. Reading does that, and leaves nothing to write back."""
+    size = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    sweep, total = torch.zeros(3 * size // 4, device="cuda"), torch.zeros((), device="cuda")
+
+    def evict() -> None:
+        torch.sum(sweep, 0, out=total)
+
+    evict()
+    both, alone = _captured(_CALLS_PER_GRAPH, evict, call), _captured(_CALLS_PER_GRAPH, evict)
+    added = [_replay_microseconds(both) - _replay_microseconds(alone) for _ in range(1 + _ROUNDS)]
+    return max(statistics.median(added[1:]) / _CALLS_PER_GRAPH, 0.0)
+
+
+def host_microseconds(call: Call, repeats: int) -> float:
+    """The mean of calls back to back, too few to fill the GPU's queue."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in itertools.repeat(None, repeats):
+        call()
+    return (time.perf_counter() - start) / repeats * 1e6
+
+
+@cache_once
+def copy_rate(device: int) -> float:
+    """The bytes that a large copy reads and writes each second."""
+    size = min(_COPIED_BYTES, torch.cuda.mem_get_info(device)[0] // 4 & -256)
+    source, target = torch.randint(256, (2, size), dtype=torch.uint8, device=device)
+    return 2 * size / min(map(_timed, [lambda: target.copy_(source)] * _ROUNDS)) * 1e6
+
+
+def _timed(call: Call) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    call()
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3
+
+
+def bench(call: Call, *, bytes: float | None = None, flops: float | None = None) -> Timing:
+    """Time `call()` on the current GPU, under a CUDA graph and with a cold L2, and time it on the host.
+
+    It runs a few hundred times. `bytes` are those that one call reads and writes, and `flops` its operations.
+    """
+    if not callable(call):
+        raise TypeError(f"bench takes a function of no arguments, such as lambda: op(x), got {type(call).__name__}")
+    for name, amount in (("bytes", bytes), ("flops", flops)):
+        if amount is not None and (
+            isinstance(amount, bool) or not isinstance(amount, Real) or not 0 < amount < math.inf
+        ):
+            raise ValueError(f"{name} must be a positive number, got {amount!r}")
+    device = gpu.device_index("cuda")
+    call()  # which may compile or tune
+    repeats = max(2, min(100, int(2e4 / max(_timed(call), 1))))
+    host = statistics.median(host_microseconds(call, repeats) for _ in range(_ROUNDS))
+    microseconds = _cold_microseconds(call)
+    per_second = 1e6 / microseconds if microseconds else math.inf
+    rate = None if bytes is None else bytes * per_second
+    share = None if rate is None else rate / copy_rate(device)
+    return Timing(microseconds, host, rate, share, None if flops is None else flops * per_second)

@@ -1,0 +1,185 @@
+"""The device code is what nvcc would make, or the build goes to nvcc, or it is refused with the reason."""
+
+import re
+
+import pytest
+import torch
+
+import jit_kernel as jk
+from jit_kernel.errors import ToolchainError
+from jit_kernel.jit.build import flags, run
+
+# Each sets VALUE, and NVRTC would get it wrong if it only saw the kernel's part of the file.
+TRAPS = {
+    "gnuc": (
+        "#ifdef __GNUC__\n#define A __attribute__((aligned(32)))\n#else\n#define A\n#endif\n"
+        "struct A S { char c; };\n#define VALUE sizeof(S)"
+    ),
+    "host overload": "char pick(int); __device__ double pick(float);\n#define VALUE sizeof(pick(1))",
+    "virtual": (
+        "#include <string>\nstruct S { int a; virtual std::string name() { return {}; } };\n#define VALUE sizeof(S)"
+    ),
+    "constructor": (
+        "#include <string>\nstruct B { B(std::string) {} int a; char b; }; struct S : B { char c; };\n"
+        "#define VALUE sizeof(S)"
+    ),
+    "promotion": (
+        "#define VALUE sizeof(pow(1.f, 2)) + 10 * sizeof(fmin(1.f, 2)) "
+        "+ 100 * sizeof(atan2(1.f, 2.0)) + 1000 * sizeof(sqrt(2))"
+    ),
+    "int64": (
+        "#include <cstdint>\n#include <type_traits>\n"
+        "#define VALUE (std::is_same_v<int64_t, long> + 2 * sizeof(isnan(1.f)))"
+    ),
+    "rtc": (
+        "#if defined(__CUDACC_RTC__) || !defined(__linux__) || __CUDA_ARCH__ != 900\n"
+        "#define VALUE 1\n#else\n#define VALUE 2\n#endif"
+    ),
+    "limits": (
+        "#include <limits>\n#include <cuda_fp16.h>\n"
+        "#define VALUE (std::numeric_limits<__half>::is_specialized + std::numeric_limits<short>::max())"
+    ),
+    "packing": "#pragma pack(push, 1)\nstruct S { char a; int b; };\n#pragma pack(pop)\n#define VALUE sizeof(S)",
+    "specialisation": (
+        "template <class T> struct N { enum { v = 1 }; }; template <> struct N<int> { enum { v = 7 }; };\n"
+        "#define VALUE N<int>::v"
+    ),
+    "library macro": "#include <cub/version.cuh>\n#if CUB_VERSION > 1\n#define VALUE 3\n#else\n#define VALUE 4\n#endif",
+    "shadow": "constexpr int n = 1; namespace a { constexpr int n = 2, m = n; } using a::m;\n#define VALUE m",
+}
+NEEDS_NVCC = (
+    "#include <vector>\n#include <features.h>\n__global__ void k(int* out) {\n#ifdef __GLIBC__\n*out = 12;\n#endif\n}"
+)
+
+
+def load(source, name="k", **options):
+    return jk.Module(source=source, **options).kernel(name).load(arch=90)
+
+
+def test_traps_give_nvccs_values(emulated, nvcc):
+    """nvcc builds them all at once, which saves it seconds."""
+    values = {}
+    for name, trap in TRAPS.items():
+        source = f"{trap}\n__global__ void k(long* out) {{ *out = VALUE; }}"
+        jk.Module(source=source, compiler="nvrtc").kernel("k")[1, 1](out := torch.zeros(1, dtype=torch.int64))
+        values[name] = out.item()
+    headers = "".join(re.findall(r"#include .*\n", "".join(TRAPS.values())))
+    parts = (
+        f"namespace n{at} {{\n{trap}\n__device__ long f() {{ return VALUE; }} }}\n#undef VALUE\n"
+        for at, trap in enumerate(TRAPS.values())
+    )
+    stores = "".join(f"out[{at}] = n{at}::f();" for at in range(len(TRAPS)))
+    together = jk.Module(
+        source=f"{headers}{''.join(parts)}__global__ void k(long* out) {{ {stores} }}",
+        compiler="nvcc",
+        extra_cuda_cflags=["--expt-relaxed-constexpr"],
+    )
+    together.kernel("k")[1, 1](out := torch.zeros(len(TRAPS), dtype=torch.int64))
+    assert values == dict(zip(TRAPS, out.tolist(), strict=True))
+
+
+def test_torchs_version_is_known():
+    source = (
+        "#include <torch/extension.h>\n__global__ void k(int* out) {\n"
+        "#if TORCH_VERSION_MAJOR >= 2\n*out = 7000 + TORCH_VERSION_MINOR;\n#endif\n}"
+    )
+    assert f", {7000 + int(torch.__version__.split('.')[1])};" in load(source, compiler="nvrtc").ptx
+
+
+def test_a_doubt_goes_to_nvcc_with_one_line(cache, caplog, nvcc):
+    source = NEEDS_NVCC.replace("#include <features.h>", "")
+    assert ", 12;" in load(source).ptx
+    [line] = caplog.messages
+    assert re.fullmatch(r"module k sm_90 is built by nvcc, because .*cu\(4\).*depends on __GLIBC__.*", line)
+    assert jk.prewarm(jk.Module(source=source), arch=90) == {"module k sm_90": "cached"}
+
+
+def test_a_doubt_is_an_error_without_nvcc(cache, monkeypatch):
+    source = NEEDS_NVCC.replace("#include <features.h>", "")
+    with pytest.raises(jk.CompileError, match=r"^module.source.cu\(4\): error: .*__GLIBC__"):
+        load(source, compiler="nvrtc")
+
+    def none(spec):
+        raise ToolchainError("none was found")
+
+    monkeypatch.setattr(run, "find_toolchain", none)
+    with pytest.raises(jk.CompileError, match=r"(?s)cu\(4\).*__GLIBC__.*needs nvcc, but: none was found"):
+        load(source)
+
+
+def test_a_doubt_about_host_code_is_none():
+    assert load("void f() {\n#ifdef __GLIBC__\nputs(0);\n#endif\n}\n__global__ void k() {}", compiler="nvrtc")
+
+
+@pytest.mark.parametrize("compiler", ["nvrtc", "auto"])
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("__global__ void k() {\n  typo = 1;\n}", r"\(2\): error: identifier .typo. is undefined"),
+        ("\n__global__ void k(Missing* x) {}", r"\(2\): error: identifier .Missing. is undefined"),
+        ("\n__global__ void k(int* x) {\n  if (x) { *x = 1; }\n", r'\(2\): error: this "\{" has no "\}"'),
+        ("\ntemplate <class T> __global__ void k(T*) {}", r"\(2\): error: k is a template"),
+        ("int on_host() { return 1; }\n__global__ void k(int* x) { *x = on_host(); }", "on_host"),
+    ],
+)
+def test_a_mistake_is_reported_once_at_its_line(cache, caplog, source, words, compiler):
+    with pytest.raises(jk.CompileError, match=words) as caught:
+        jk.Kernel("k", source=source, compiler=compiler).load(arch=90)
+    assert len(re.findall("error|fatal", str(caught.value).partition("full log")[0])) == 1 and not caplog.messages
+    assert "signature.cuh" not in str(caught.value)
+
+
+@pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
+def test_no_macro_of_the_users_reaches_our_code(compiler, nvcc):
+    source = (
+        "\ufeff#define count 4\n#define Of 1\n#define value 2\n"
+        "__global__ void k(T* x, JIT_DTYPE* y) { *x = count + Of + value + size; }"
+    )
+    options = {"extra_cuda_cflags": ["-DT=float", "-Dsize=3", "-std=c++17"], "axes": {"dtype": [torch.bfloat16]}}
+    assert jk.Kernel("k", source=source, compiler=compiler, **options).load(arch=90, dtype=torch.bfloat16)
+
+
+def test_a_source_written_for_nvrtc_builds_as_it_did():
+    source = "__global__ void k(int* x) {\n#if defined(__CUDACC_RTC__) && !defined(__GLIBC__)\n*x = 31;\n#endif\n}"
+    assert ", 31;" in jk.Kernel("k", source=source, compiler="nvrtc").load(arch=90).ptx
+
+
+def test_device_files_beside_a_launcher_take_any_source(tmp_path):
+    (tmp_path / "k.cu").write_text(
+        '#include <iostream>\nvoid show() { std::cout << 1; }\nextern "C" __global__ void k() {}'
+    )
+    options = {
+        "cpp_sources": ["int one() { return 1; }"],
+        "cpp_wrappers": [("one", "one")],
+        "extra_cuda_cflags": ["-O3"],
+    }
+    assert jk.load_jit("mixed", device_files=[tmp_path / "k.cu"], arch=90, **options).one() == 1
+
+
+def test_ndebug_turns_assertions_off():
+    source = "#include <cassert>\n__global__ void k(int* x) { assert(*x); }"
+    assert ["__assertfail" in load(source, extra_cuda_cflags=given).ptx for given in ([], ["-DNDEBUG"])] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ("-O3 -g --threads 4 -ccbin g++ -rdc=true -lcuda -lineinfo", "-lineinfo"),
+        ("-gencode arch=compute_80,code=sm_80 -arch=sm_80 -use_fast_math", "--use_fast_math"),
+        (
+            "-Xptxas -O2,-v -maxrregcount 64 --std c++17",
+            "--ptxas-options=-O2 --ptxas-options=-v -maxrregcount=64 -std=c++17",
+        ),
+        ("-Xcompiler -fPIC,-funsigned-char --novel", "-Xcompiler=-funsigned-char --novel"),  # which NVRTC then refuses
+    ],
+)
+def test_nvccs_flags(given, kept):
+    assert flags.for_nvrtc(flags.words([given])) == kept.split()
+
+
+def test_a_specific_target_among_the_flags():
+    module = jk.Module(source="__global__ void k() {}", extra_cuda_cflags=["-gencode", "arch=compute_90a,code=sm_90a"])
+    assert ".target sm_90a" in module.kernel("k").load(arch=90).ptx
