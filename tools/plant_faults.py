@@ -11,14 +11,20 @@ from jit_kernel.jit.template import KERNELS
 from jit_kernel.ops.op import OPS
 
 ROOT = Path(__file__).parents[1]
-TESTS = ["tests/suite/test_emulated.py", "tests/suite/test_every_op.py", "tests/ops/test_matvec.py"]
-# By kernel: some of its text, and a wrong version of that. The last three show only on long batches.
+TESTS = [
+    "tests/suite/test_emulated.py",
+    "tests/suite/test_every_op.py",
+    "tests/ops/test_matvec.py",
+    "tests/ops/test_model_rope.py",
+]
+# By kernel: some of its text or of a shared header's, and a wrong version of that.
 FAULTS = [
     ("activation", "values[i] *= up[c][i]", "values[i] *= up[c][0]"),
     ("concat", "column < p.left_width", "column <= p.left_width"),
     ("fused_qk_norm_rope", "6.283185307179586f", "6.28f"),
     ("matvec", "(p, p.layers[1], row)", "(p, p.layers[0], row)"),
     ("mla", "p.inverse_rank, p.eps", "p.inverse_rank, 0.0f"),
+    ("model_rope", "mixed ? P : run.rotary", "mixed ? P : 0"),
     ("qk_norm_rope", "p.inverse_width[thread.group.part]", "p.inverse_width[0]"),
     ("qk_norm_rope", "thread.group.part == 2", "thread.group.part == 3"),
     ("quantize", "(peak, lanes)", "(peak, lanes / 2)"),
@@ -26,9 +32,13 @@ FAULTS = [
     ("rmsnorm", "-error * error), 0) + p.eps", "-error * error), 0)"),
     ("rotary", "rotation.cos.side[0][i], rotation.sin.side[0][i]", "rotation.cos.side[0][i], rotation.sin.side[1][i]"),
     ("upload", "word >> 8 * i", "word >> 4 * i"),
+    # These show only on long batches.
     ("fused_qk_norm_rope", "fused_qk_norm_rope<2, true>", "fused_qk_norm_rope<1, true>"),
     ("mla", "mla<MlaParams::kPrefillHeads, true>", "mla<1, true>"),
     ("rotary", "rotary<kPrefillHeads, true, false>", "rotary<1, true, false>"),
+    # A read out of bounds whose value is never used, and a missing barrier.
+    ("concat", "load_if<kBytes>(exists[u]", "load_if<kBytes>(true"),
+    ("rmsnorm", "__syncthreads();\n    return reduce_shared", "return reduce_shared"),
 ]
 
 
@@ -41,13 +51,17 @@ def main() -> int:
             shutil.copytree(ROOT / part, Path(folder, part))
         shutil.copy(ROOT / "pyproject.toml", folder)
         for kernel, right, wrong in FAULTS:
-            file = Path(folder, "include", "jit_kernel", "ops", kernel, "kernel.cuh")
+            root = Path(folder, "include", "jit_kernel")
+            files = [root / "ops" / kernel / "kernel.cuh", *sorted(root.glob("device/*.cuh"))]
+            if not (file := next((each for each in files if right in each.read_text()), None)):
+                sys.exit(f"{kernel} no longer has {right!r}")
             text = file.read_text()
-            assert right in text, (kernel, right)
             file.write_text(text.replace(right, wrong))
             names = " or ".join([kernel, *(name for name, op in OPS.items() if op.kernel.name == kernel)])
             command = [sys.executable, "-m", "pytest", "-xq", "-rf", "--tb=no", *TESTS, "-k", f"emulated and ({names})"]
-            result = subprocess.run(command, cwd=folder, env=os.environ, capture_output=True, text=True)
+            result = subprocess.run(
+                command, cwd=folder, env={**os.environ, "COLUMNS": "200"}, capture_output=True, text=True
+            )
             failed = [line for line in result.stdout.splitlines() if line.startswith("FAILED")]
             print(f"{kernel}, {wrong!r}: {failed[0] if failed else 'MISSED'}", flush=True)
             missed += not failed

@@ -11,17 +11,18 @@ import torch
 import jit_kernel as jk
 from jit_kernel.jit.template import KERNELS
 from jit_kernel.ops.op import OPS
-from tests.ops import test_matvec
+from tests.ops import test_matvec, test_model_rope
 from tests.suite.harness import Call
 
 _SEEDS = 24
+_WITH_NO_PUBLIC_OP = {"matvec": test_matvec, "model_rope": test_model_rope}
 
 
 def launch_all(kernel: str) -> None:
     names = [name for name, op in OPS.items() if op.kernel.name == kernel]
-    for seed in range(_SEEDS) if kernel == "matvec" else ():  # which has no public op
+    for seed in range(_SEEDS) if kernel in _WITH_NO_PUBLIC_OP else ():
         for layout in ("odd", "dense"):
-            test_matvec.check_case(seed, "cuda", layout)
+            _WITH_NO_PUBLIC_OP[kernel].check_case(seed, "cuda", layout)
     for name in names:
         for seed in range(max(_SEEDS // len(names), _SEEDS // 2)):
             Call(name, seed, "cuda", "odd").run()

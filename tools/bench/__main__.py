@@ -27,7 +27,9 @@ from jit_kernel.runtime import gpu
 
 from . import (
     accuracy,
+    any_file,
     baseline,
+    emulator,
     first_call,
     heavy_headers,
     in_a_layer,
@@ -40,9 +42,22 @@ from . import (
     speed,
 )
 from .cases import CASES
+from .processes import in_new_process
 
 # The loader comes first, so that its compiles have an idle machine.
-SECTIONS = ("loading", "headers", "own-kernel", "speed", "layer", "accuracy", "first-call", "models", "sglang")
+_WITHOUT_GPU = ("loading", "headers", "emulator")
+SECTIONS = (
+    *_WITHOUT_GPU,
+    "own-kernel",
+    "any-file",
+    "speed",
+    "scales",
+    "layer",
+    "accuracy",
+    "first-call",
+    "models",
+    "sglang",
+)
 _NEEDS = {"models": "transformers", "sglang": "sgl_kernel"}  # SGLang's server cannot start without the latter
 
 
@@ -77,6 +92,9 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
         "loading": lambda: loading.run().items(),
         "headers": lambda: heavy_headers.run().items(),
         "own-kernel": lambda: own_kernel.run().items(),
+        "emulator": emulator.run,
+        "any-file": lambda: any_file.run().items(),
+        "scales": lambda: in_new_process(speed.scale_layouts).items(),
         "first-call": lambda: first_call.run(names, implementations).items(),
         "speed": lambda: speed.run(names, implementations),
         "layer": lambda: in_a_layer.run(names, implementations),
@@ -112,8 +130,8 @@ def main() -> int:
     names = [name for name in CASES if not args.ops or any(part in name for part in args.ops)]
     if not names:
         parser.error(f"no case matches; the cases are: {', '.join(CASES)}")
-    if not (args.render or gpu.available() or set(args.sections) <= {"loading", "headers"}):
-        parser.error("no NVIDIA GPU is visible; only `--sections loading headers` run without one")
+    if not (args.render or gpu.available() or set(args.sections) <= set(_WITHOUT_GPU)):
+        parser.error(f"no NVIDIA GPU is visible; only `--sections {' '.join(_WITHOUT_GPU)}` run without one")
 
     args.out.mkdir(parents=True, exist_ok=True)
     results = json.loads(args.render.read_text()) if args.render else {"machine": _machine()}

@@ -1,10 +1,10 @@
 """The first call in a new process, with an empty cache and then a warm one."""
 
-import multiprocessing
+import contextlib
 import os
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from jit_kernel.ops.op import OPS
 
 from . import baseline, peers
 from .cases import CASES
+from .processes import in_new_process
 
 _AT_A_TIME = 4
 # FlashInfer's norms are one module that takes over a minute to build, so it is never the quickest there.
@@ -36,11 +37,10 @@ def _cold_and_warm(implementation: str, name: str) -> dict[str, float]:
     times = {}
     with tempfile.TemporaryDirectory() as cache:
         for state in ("cold_s", "warm_s"):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-                job = process.submit(_time_first_call, implementation, name, cache)
-                if job.exception() or job.result() is None:
-                    return {}
-                times[state] = job.result()
+            with contextlib.suppress(Exception):  # a peer that fails is left out
+                times[state] = in_new_process(_time_first_call, implementation, name, cache)
+            if times.get(state) is None:
+                return {}
     return times
 
 

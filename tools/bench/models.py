@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ import jit_kernel as jk
 from .model_shapes import DIFFUSION_MODELS, cast, diffusion_model, language_model
 
 GENERATE, PREFILL = "Qwen3-0.6B, generate(), per token", "Qwen3-8B, 8 layers, prefill of 1,024"
-_NEW_TOKENS = 32
+_NEW_TOKENS = 64
 _CACHES = ("JIT_KERNEL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -29,14 +30,16 @@ def workload(name: str, device: str, tiny: bool = False) -> tuple[Any, Callable[
         model, make = diffusion_model(name, device=device, tiny=tiny)
         arguments = make(torch.bfloat16)
         return cast(model, torch.bfloat16), lambda: model(**arguments), 1
-    layers, length = (1, 8) if tiny else (28, 16) if name == GENERATE else (8, 1024)
+    layers, length = (1, 8) if tiny else (28, 8192) if name == GENERATE else (8, 1024)
     sizes = {"hidden_size": 64, "intermediate_size": 64} if tiny else {}
     model = cast(language_model(name.partition(",")[0], layers=layers, device=device, **sizes), torch.bfloat16)
     ids = torch.randint(1000, (1, length), device=device)
     if name == PREFILL:
         return model, lambda: model(ids, use_cache=False, logits_to_keep=1), 1
     options = {"max_new_tokens": _NEW_TOKENS, "min_new_tokens": _NEW_TOKENS, "do_sample": False}
-    return model, lambda: model.generate(ids, **options), _NEW_TOKENS
+    # Attention may make a plan for each length, and a real call has none of its lengths in common with the last.
+    prompts = itertools.count(8, _NEW_TOKENS)
+    return model, lambda prompt=None: model.generate(ids[:, : prompt or next(prompts)], **options), _NEW_TOKENS
 
 
 def _seconds(call: Callable[[], Any], calls: int = 1) -> float:
@@ -73,17 +76,39 @@ def _start(name: str, folder: str) -> None:
     _rivals = _Rivals(name)
 
 
+def _in_new_thread(call: Callable[[], Any]) -> None:
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(call).result()
+
+
+def _measure_generate() -> dict[str, dict[str, float]]:
+    """A growing KV cache would make torch.compile recompile, which is another use than eager generation."""
+    calls = {
+        "stock": _rivals.call,
+        "patched": _rivals.call,
+        "patched, in a new thread": functools.partial(_in_new_thread, _rivals.call),
+        "patched, at lengths already seen": functools.partial(_rivals.call, 8 + _NEW_TOKENS),
+    }
+    records = {each: {"first_call_s": _seconds(functools.partial(_rivals.become, each))} for each in list(calls)[:2]}
+    times: dict[str, list[float]] = {each: [] for each in calls}
+    for _ in range(3):
+        for each, call in calls.items():
+            jk.unpatch(_rivals.model) if each == "stock" else jk.patch(_rivals.model)
+            times[each].append(_seconds(call) / _rivals.steps * 1e3)
+    return {each: {"ms": statistics.median(times[each]), **records.get(each, {})} for each in times}
+
+
 @torch.no_grad()
 def _measure(name: str) -> dict[str, dict[str, float]]:
-    # A growing KV cache would make torch.compile recompile, which is another use than eager generation.
-    rivals = ("stock", "patched", *["torch.compile"] * (name != GENERATE))
+    if name == GENERATE:
+        return _measure_generate()
+    rivals = ("stock", "patched", "torch.compile")
     first_call_s = {each: _seconds(functools.partial(_rivals.become, each)) for each in rivals}
     times: dict[str, list[float]] = {each: [] for each in rivals}
-    calls = 1 if _rivals.steps > 1 else 8
     for _ in range(5):
         for each in times:
             _rivals.become(each)
-            times[each].append(_seconds(_rivals.call, calls) / (calls * _rivals.steps) * 1e3)
+            times[each].append(_seconds(_rivals.call, 8) / 8 * 1e3)
     return {each: {"ms": statistics.median(times[each]), "first_call_s": first_call_s[each]} for each in times}
 
 

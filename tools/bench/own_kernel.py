@@ -1,24 +1,24 @@
 """A user's small kernel from a string, beside CuPy, cuda.core and Triton; and what the autotuner adds to a call."""
 
 import importlib.util
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import jit_kernel as jk
+from jit_kernel import testing
 
 from . import timing
 from .peers import OURS
+from .processes import in_new_process
 
-_COUNT, _BLOCKS, _THREADS, _REPEATS = 1024, 4, 256, 5
+_COUNT, _LARGE, _BLOCKS, _THREADS, _REPEATS = 1024, 1 << 24, 4, 256, 5
 _CACHES = ("JIT_KERNEL_CACHE_DIR", "CUPY_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 _SOURCE = """
 extern "C" __global__ void softcap(const float* x, float* out, int n, float cap) {
@@ -113,9 +113,10 @@ def _host_times(names: list[str]) -> dict[str, float]:
     return timing.host_microseconds(calls)
 
 
-def _in_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-        return process.submit(function, *args).result()
+def _large_call() -> str:
+    x, out = torch.randn(2, _LARGE, device="cuda")
+    kernel = jk.Kernel("softcap", source=_SOURCE)
+    return str(testing.bench(lambda: kernel[_LARGE // _THREADS, _THREADS](x, out, _LARGE, 30.0), bytes=2 * x.nbytes))
 
 
 def run() -> dict[str, Any]:
@@ -124,9 +125,9 @@ def run() -> dict[str, Any]:
     for repeat in range(_REPEATS):
         for name in names if repeat == 0 else set(names) & {OURS, "CuPy"}:  # the close race is repeated
             with tempfile.TemporaryDirectory() as cache:
-                times[name].append([_in_new_process(_first_call, name, cache) for _ in ("cold", "warm")])
-    host = _in_new_process(_host_times, names)
-    records: dict[str, Any] = {"autotune_us": host["tuned"] - host["untuned"]}
+                times[name].append([in_new_process(_first_call, name, cache) for _ in ("cold", "warm")])
+    host = in_new_process(_host_times, names)
+    records: dict[str, Any] = {"autotune_us": host["tuned"] - host["untuned"], "large": in_new_process(_large_call)}
     for name in names:
         cold, warm = map(statistics.median, zip(*times[name], strict=True))
         records[name] = {"cold_s": cold, "warm_s": warm, "host_us": host[name]}

@@ -125,7 +125,7 @@ def _models(records: dict[str, Any]) -> str:
         [
             name * (each == "stock"),
             each,
-            *map(_number, (times["ms"], record["stock"]["ms"] / times["ms"], times["first_call_s"])),
+            *map(_number, (times["ms"], record["stock"]["ms"] / times["ms"], times.get("first_call_s"))),
         ]
         for name, record in records.items()
         for each, times in record.items()
@@ -152,10 +152,30 @@ def _own_kernel(found: dict[str, Any]) -> str:
     rows = [
         [name, f"{times['cold_s']:.3f}", _number(times["warm_s"] * 1e3), _number(times["host_us"])]
         for name, times in found.items()
-        if name != "autotune_us"
+        if isinstance(times, dict)
     ]
     note = f"`jk.autotune` adds {found['autotune_us']:.2f} µs to a call whose key it knows."
+    note += f" Of 2²⁴ values, `testing.bench` says: {found['large']}."
     return _table("A kernel from a string", note, ["Implementation", "Cold s", "Warm ms", "Host µs"], rows)
+
+
+def _any_file(found: dict[str, Any]) -> str:
+    first, host = found["first_call"], found["host_us"]
+    rows = [[name, f"{times['cold_s']:.3f}", _number(times["warm_s"] * 1e3)] for name, times in first.items()]
+    note = f"Cold, ours is {first['load_inline']['cold_s'] / first[OURS]['cold_s']:.0f} times as fast."
+    extension = _table("A torch extension's first call", note, ["Implementation", "Cold s", "Warm ms"], rows)
+    rows = [[name, _number(time), _number(time / host["Plain arguments"])] for name, time in host.items()]
+    return extension + "\n" + _table("Arguments", "Of a repeated launch.", ["Kind", "Host µs", "Ratio"], rows)
+
+
+def _scales(found: dict[str, float]) -> str:
+    rows = [[layout, _number(time)] for layout, time in found.items()]
+    return _table("Layouts of scales", "`quantize_fp8` at a new token count.", ["Layout", "Host µs"], rows)
+
+
+def _emulator(found: dict[str, Any]) -> str:
+    rows = [[name, _number(each["seconds"]), _number(each["peak_mb"])] for name, each in found.items()]
+    return _table("Emulator", "With bounds and race checks.", ["Case", "Seconds", "Peak MB beside the tensors"], rows)
 
 
 def _headers(found: dict[str, Any]) -> str:
@@ -189,6 +209,9 @@ def markdown(results: dict[str, Any]) -> str:
         "layer": _in_a_layer,
         "first-call": _first_calls,
         "own-kernel": _own_kernel,
+        "any-file": _any_file,
+        "emulator": _emulator,
+        "scales": _scales,
         "accuracy": _accuracy,
         "loading": _loading,
         "headers": _headers,

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import random
 import re
 import statistics
 import sys
@@ -78,6 +79,19 @@ def _new_shape_microseconds(case: Case) -> float:
         call()
         times.append((time.perf_counter() - start) * 1e6)
     return statistics.median(times)
+
+
+@torch.inference_mode()
+def scale_layouts() -> dict[str, float]:
+    """The host time of `quantize_fp8` at token counts that this process has not seen, by the layout of its scales."""
+    times: dict[str, list[float]] = {layout: [] for layout in ("row", "column", "column_packed", "ue8m0")}
+    for tokens in range(2, 400):
+        x = torch.zeros(tokens, 7168, dtype=torch.bfloat16, device="cuda")
+        for layout in random.sample(list(times), len(times)):
+            start = time.perf_counter()
+            jk.quantize_fp8(x, group_size=128, scale_layout=layout)
+            times[layout].append((time.perf_counter() - start) * 1e6)
+    return {layout: statistics.median(each) for layout, each in times.items()}
 
 
 def _measure_point(case: Case, tokens: int, implementations: list[str], record: dict[str, Any]) -> None:

@@ -2,11 +2,12 @@
 
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from jit_kernel import testing
 
 CALLS_PER_GRAPH = 24
 _ROTATED_BYTES = 300e6
@@ -72,9 +73,5 @@ def host_microseconds(calls: dict[str, Call], repeats: int = 300) -> dict[str, f
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(31):
         for name, call in calls.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            times[name].append((time.perf_counter() - start) / repeats * 1e6)
+            times[name].append(testing.timing.host_microseconds(call, repeats))
     return {name: statistics.median(values) for name, values in times.items()}

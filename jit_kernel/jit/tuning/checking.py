@@ -13,7 +13,7 @@ class WrongResult(RuntimeError):
     pass
 
 
-def _difference(got: Tensor, wanted: Tensor) -> str | None:
+def difference(got: Tensor, wanted: Tensor) -> str | None:
     """Two sound kernels may sum in other orders, so a float is allowed many roundings of a typical value."""
     if got.shape != wanted.shape:
         return f"shape {list(got.shape)} for {list(wanted.shape)}"
@@ -54,16 +54,16 @@ class Check:
         journal = self._journal
         try:
             results = _results(journal.run(call, poisons=True))
-            faults = [_difference(each, self._written[id(each)]) for each in self._tensors if id(each) in self._written]
+            faults = [difference(each, self._written[id(each)]) for each in self._tensors if id(each) in self._written]
             if len(results) == len(self._results):
-                faults += map(_difference, results, self._results)
+                faults += map(difference, results, self._results)
             elif results and self._results:
                 faults.append(f"{len(results)} tensors for {len(self._results)}")
             else:
                 outputs = [each for each in self._tensors if journal.has_changed(each)]
                 outputs = outputs or list(filter(journal.has_written, self._tensors))
                 for wanted in self._results:
-                    found = [_difference(each, wanted) for each in outputs if each.shape == wanted.shape]
+                    found = [difference(each, wanted) for each in outputs if each.shape == wanted.shape]
                     faults.append(
                         None if None in found else next(iter(found), f"nothing of shape {list(wanted.shape)}")
                     )

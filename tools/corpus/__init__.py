@@ -1,0 +1,1 @@
+"""Real .cu files from PyPI, built as they are."""
