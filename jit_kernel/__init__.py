@@ -9,7 +9,6 @@ _collecting = _gc.isenabled()
 _gc.disable()
 try:
     from .errors import CacheError, CompileError, JitKernelError, ToolchainError
-    from .integrations.patching import patch, unpatch
     from .jit.autotune import autotune
     from .jit.cache.store import add_readonly_cache
     from .jit.kernel import Kernel
@@ -72,6 +71,8 @@ try:
         can_use_rotary_embedding,
         rotary_embedding,
     )
+    from .patching.explain import explain
+    from .patching.patch import PatchReport, patch, unpatch
     from .runtime.custom_op import register_custom_op
     from .runtime.gpu import is_arch_support_pdl
     from .warmup.prewarm import prewarm
@@ -90,6 +91,7 @@ __all__ = [
     "Kernel",
     "Launch",
     "Module",
+    "PatchReport",
     "RopeConfig",
     "TensorMap",
     "ToolchainError",
@@ -127,6 +129,7 @@ __all__ = [
     "concat_mla_absorb_q",
     "concat_mla_k",
     "copy_to_gpu_no_ce",
+    "explain",
     "fused_add_layernorm",
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_quant",

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from .ops.op import OPS, Op
+from .ops.machinery.op import OPS, Op
 
 __all__: list[str] = []
 

@@ -1,6 +1,7 @@
 """The only reader of the environment. Values are read when needed, so they may be set after import."""
 
 import contextlib
+import logging
 import math
 import os
 import shlex
@@ -66,6 +67,15 @@ def no_compile() -> bool:
 
 def debug() -> bool:
     return _switch("JIT_KERNEL_DEBUG")
+
+
+def debug_log() -> logging.Logger:
+    """Where JIT_KERNEL_DEBUG writes: standard error, unless the program has set up logging."""
+    log = logging.getLogger("jit_kernel.calls")
+    log.setLevel(logging.DEBUG)
+    if not log.hasHandlers():
+        log.addHandler(logging.StreamHandler())
+    return log
 
 
 def lineinfo() -> bool:

@@ -11,6 +11,8 @@ from jit_kernel.jit import host_runtime
 from jit_kernel.jit.build import toolchain
 from jit_kernel.jit.cache.store import PREBUILT
 from jit_kernel.jit.template import KERNELS
+from jit_kernel.ops.machinery import builtin_kernel
+from jit_kernel.ops.machinery.op import OPS, PRIVATE_OPS
 from jit_kernel.runtime import gpu
 
 from .watching import Watched
@@ -79,10 +81,26 @@ def nvcc():
 
 @pytest.fixture(autouse=True)
 def forget_declared_kernels():
-    before = dict(KERNELS)
-    yield
-    KERNELS.clear()
-    KERNELS.update(before)
+    for name, owner in list(KERNELS):
+        if owner != builtin_kernel.OWNER:
+            del KERNELS[name, owner]
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The kernel and variant of each call of a built-in op. No call stays native, which would hide it."""
+    seen, launcher = [], builtin_kernel.BuiltinKernel.launcher
+
+    def noted(kernel, *args):
+        seen.append((kernel, args[-1]))
+        return launcher(kernel, *args)
+
+    for op in (*OPS.values(), *PRIVATE_OPS.values()):
+        op._accept = op._accept or (host_runtime.load() and op._bind())
+        monkeypatch.setitem(op.routes, False, op._call_in_python)
+        monkeypatch.setattr(op, "launch_if_known", lambda *args: False)
+    monkeypatch.setattr(builtin_kernel.BuiltinKernel, "launcher", noted)
+    return seen
 
 
 @pytest.fixture(scope="session")

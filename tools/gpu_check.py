@@ -8,8 +8,8 @@ import tempfile
 import jit_kernel as jk
 from jit_kernel.jit import host_runtime
 from jit_kernel.jit.cache.store import PREBUILT
+from jit_kernel.jit.jobs import default_jobs
 from jit_kernel.runtime import gpu
-from jit_kernel.warmup.jobs import default_jobs
 
 
 def main() -> int:

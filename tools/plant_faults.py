@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from jit_kernel.jit.template import KERNELS
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.machinery.op import OPS
 
 ROOT = Path(__file__).parents[1]
 TESTS = [

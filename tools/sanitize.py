@@ -10,7 +10,7 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel.jit.template import KERNELS
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.machinery.op import OPS
 from tests.ops import test_matvec, test_model_rope
 from tests.suite.harness import Call
 

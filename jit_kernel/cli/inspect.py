@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..jit.build.toolchain import find_program
+from ..jit.jobs import side_by_side
 from ..jit.resolve import Resolved, resolve
-from ..warmup.jobs import side_by_side
 from ..warmup.selection import specs_for
 from . import options
 

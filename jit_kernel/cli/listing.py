@@ -11,7 +11,7 @@ from ..jit.cache.entry import Damaged, read_manifest
 from ..jit.cache.store import search_order
 from ..jit.resolve import why_not_cached
 from ..jit.template import KERNELS, Template
-from ..ops.op import OPS
+from ..ops.machinery.op import OPS
 from ..runtime import gpu
 from ..warmup.selection import architectures, select, unless_unlisted
 from . import options

@@ -15,6 +15,7 @@ from .build.spec import Spec, parse_options
 from .resolve import Resolved
 
 Variant = dict[str, Any]
+Need = tuple["Template", Variant]
 
 # Every declared kernel, by name and by who declared it, so that a user's may be named like a built-in one.
 KERNELS: dict[tuple[str, str], "Template"] = {}

@@ -77,7 +77,7 @@ class ModelConfig(Fields):
             source = source.to_dict()
         if not isinstance(source, Mapping):
             raise TypeError(f"config must be a transformers config, a dict or a path, got {type(source).__name__}")
-        parts, path = [source], []
+        self.source, parts, path = source, [source], []
         while name := next((name for name in _NESTINGS if Fields(parts[0]).section(name)), None):
             parts.insert(0, parts[0][name])
             path.append(name)

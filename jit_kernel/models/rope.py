@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 import torch
 from torch import Tensor
 
-from ..ops import expect
 from ..ops.frequencies import frequencies
+from ..ops.machinery import expect
 from ..runtime.gpu import Device
 from . import families, layers
 from . import rope_parameters as read

@@ -13,9 +13,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ..jit.probes import probe
 from ..jit.template import Variant
-from . import expect, outputs
-from .builtin_kernel import BuiltinKernel
-from .op import Arguments, Routes, declare
+from .machinery import expect, outputs
+from .machinery.builtin_kernel import BuiltinKernel
+from .machinery.op import Arguments, Routes, declare
 
 # Each activation, divided by x.
 FUNCTIONS = {

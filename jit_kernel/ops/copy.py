@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..jit.probes import probe
-from . import expect, outputs
-from .builtin_kernel import BuiltinKernel
-from .op import Arguments, declare
+from .machinery import expect, outputs
+from .machinery.builtin_kernel import BuiltinKernel
+from .machinery.op import Arguments, declare
 
 MAX_UPLOAD_BYTES = 65536
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import expect, steps
+from . import steps
+from .machinery import expect
 
 GROUP_SIZES = (32, 64, 128)
 _LAYOUTS = ("row", "column", "column_packed", "ue8m0")

@@ -8,10 +8,11 @@ from torch.compiler import is_dynamo_compiling
 
 from ..jit.probes import probe
 from ..jit.template import Variant
-from . import expect, heads, steps
-from .builtin_kernel import BOTH, BuiltinKernel
+from . import heads, steps
 from .frequencies import frequencies
-from .op import Arguments, declare
+from .machinery import expect
+from .machinery.builtin_kernel import BOTH, BuiltinKernel
+from .machinery.op import Arguments, declare
 
 KERNEL = BuiltinKernel("fused_qk_norm_rope", head_dim=heads.HEAD_DIMS, interleave=BOTH, yarn=BOTH, dtype=expect.HALVES)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import expect
+from .machinery import expect
 
 HEAD_DIMS = (64, 80, 96, 128, 192, 256, 512)
 MAX_HEADS = MAX_HEAD_DIM = 1 << 20

@@ -5,9 +5,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..jit.probes import probe
-from . import outputs, steps
+from . import steps
+from .machinery import outputs
+from .machinery.op import declare
 from .norm_kernel import KERNEL, Norm, variant
-from .op import declare
 
 
 class LayerNorm(Norm):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..jit.template import Variant
-from . import expect
-from .builtin_kernel import BuiltinKernel
-from .op import Arguments, Op
+from .machinery import expect
+from .machinery.builtin_kernel import BuiltinKernel
+from .machinery.op import Arguments, Op
 
 # Of a weight. A larger one keeps the GPU busy for longer than torch's call takes, which leaves little to gain.
 MAX_VALUES = 1 << 26
@@ -59,16 +59,9 @@ class Matvec(Arguments):
         return {"dtype": self.input.dtype}
 
 
+# The layers' results one after another, or `GATED_OPS[gate]` of the first two. It runs only on a GPU.
 OP = Op(
     "_matvec(Tensor input, Tensor(a1!) out, Tensor weight, Tensor? bias, Tensor? weight2, Tensor? bias2, "
     "Tensor? weight3, Tensor? bias3, int? gate)",
     Matvec,
 )
-
-
-def matvec(
-    input: Tensor, out: Tensor, weight: Tensor, bias: Tensor | None, weight2: Tensor | None = None,
-    bias2: Tensor | None = None, weight3: Tensor | None = None, bias3: Tensor | None = None, gate: int | None = None,
-) -> None:  # fmt: skip
-    """The layers' results one after another, or `GATED_OPS[gate]` of the first two. Only on a GPU."""
-    OP.routes[False](input, out, weight, bias, weight2, bias2, weight3, bias3, gate)

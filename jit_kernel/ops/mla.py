@@ -9,10 +9,11 @@ from torch.compiler import is_dynamo_compiling
 
 from ..jit.probes import probe
 from ..jit.template import Variant
-from . import expect, heads, steps
-from .builtin_kernel import BOTH, BuiltinKernel
-from .expect import FLOAT8
-from .op import Arguments, declare
+from . import heads, steps
+from .machinery import expect
+from .machinery.builtin_kernel import BOTH, BuiltinKernel
+from .machinery.expect import FLOAT8
+from .machinery.op import Arguments, declare
 
 MAX_ROTARY_DIM = 256  # a warp's worth
 

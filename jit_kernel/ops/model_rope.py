@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..jit.template import Variant
-from . import expect, heads, steps
-from .builtin_kernel import BOTH, BuiltinKernel
-from .op import Arguments, Op
+from . import heads, steps
+from .machinery import expect
+from .machinery.builtin_kernel import BOTH, BuiltinKernel
+from .machinery.op import Arguments, Op
 from .qk_norm_rope import MAX_WIDTH_ACROSS_HEADS
 
 KERNEL = BuiltinKernel("model_rope", head_dim=heads.HEAD_DIMS, interleave=BOTH, across_heads=BOTH, dtype=expect.HALVES)
@@ -91,19 +92,9 @@ class ModelRope(Arguments):
             out.copy_(rotate(x, self.cos, self.sin, self.is_neox, self.by_value).view(out.shape))
 
 
+# With `by_value` the angles have a column for each value that turns, and else one for each pair.
 OP = Op(
     "_model_rope(Tensor q, Tensor? k, Tensor cos, Tensor sin, Tensor(a4!) q_out, Tensor(a5!)? k_out, bool is_neox, "
     "bool by_value, bool norm, bool across_heads, float eps, Tensor? q_weight, Tensor? k_weight, float weight_offset)",
     ModelRope,
 )
-
-
-def model_rope(
-    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, q_out: Tensor, k_out: Tensor | None, is_neox: bool,
-    by_value: bool, norm: bool = False, across_heads: bool = False, eps: float = 0.0, q_weight: Tensor | None = None,
-    k_weight: Tensor | None = None, weight_offset: float = 0.0,
-) -> None:  # fmt: skip
-    """With `by_value` the angles have a column for each value that turns, and else one for each pair."""
-    OP.routes[False](
-        q, k, cos, sin, q_out, k_out, is_neox, by_value, norm, across_heads, eps, q_weight, k_weight, weight_offset
-    )

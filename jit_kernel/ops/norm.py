@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..jit.probes import probe
-from . import outputs
+from .machinery import outputs
+from .machinery.op import declare
 from .norm_kernel import KERNEL, Norm, rms_stages, variant
-from .op import declare
 
 
 class RmsNorm(Norm):

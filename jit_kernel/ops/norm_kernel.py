@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ..jit.template import Variant
-from . import expect, steps
-from .builtin_kernel import BOTH, BuiltinKernel
-from .op import Arguments, NamePairs
+from . import steps
+from .machinery import expect
+from .machinery.builtin_kernel import BOTH, BuiltinKernel
+from .machinery.op import Arguments, NamePairs
 
 MAX_WIDTH = 1 << 27
 

@@ -5,9 +5,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..jit.probes import probe
-from . import expect, float8, outputs
+from . import float8
+from .machinery import expect, outputs
+from .machinery.op import declare
 from .norm_kernel import KERNEL, Norm, rms_stages, variant
-from .op import declare
 
 
 class QuantNorm(Norm):

@@ -8,10 +8,11 @@ from torch.compiler import is_dynamo_compiling
 
 from ..jit.probes import probe
 from ..jit.template import Variant
-from . import expect, float8, outputs
-from .builtin_kernel import BOTH, BuiltinKernel
+from . import float8
+from .machinery import expect, outputs
+from .machinery.builtin_kernel import BOTH, BuiltinKernel
+from .machinery.op import Arguments, declare
 from .norm_kernel import MAX_WIDTH
-from .op import Arguments, declare
 
 
 def _macros(gated: bool, dtype: torch.dtype) -> Variant:

@@ -8,9 +8,10 @@ from torch.compiler import is_dynamo_compiling
 
 from ..jit.probes import probe
 from ..jit.template import Variant
-from . import expect, heads, outputs, steps
-from .builtin_kernel import BOTH, BuiltinKernel
-from .op import Arguments, declare
+from . import heads, steps
+from .machinery import expect, outputs
+from .machinery.builtin_kernel import BOTH, BuiltinKernel
+from .machinery.op import Arguments, declare
 
 KERNEL = BuiltinKernel("rotary", macros=lambda **_: {"op": "rotary_embedding"}, interleave=BOTH, dtype=expect.FLOATS)
 

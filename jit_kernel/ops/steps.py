@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .expect import FLOAT8
+from .machinery.expect import FLOAT8
 
 LARGEST_FLOAT8 = 448.0
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import logging
+import operator
 import os
 import struct
 import sys
@@ -169,9 +170,41 @@ def is_watched(module: torch.nn.Module) -> bool:
     return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or everywhere or is_replaced or is_compiled)
 
 
-def has_stock_linear() -> bool:
-    """False if a library has replaced `nn.Linear.forward`."""
-    return getattr(torch_linear.Linear.forward, "__globals__", None) is torch_linear.__dict__
+parameters_of = operator.attrgetter("_parameters")
+children_of = operator.attrgetter("_modules")
+
+
+def has_tensors(module: torch.nn.Module) -> bool:
+    """Of its own."""
+    return bool(module._parameters or module._buffers)
+
+
+def leaf_parameters(module: Any) -> dict[str, Any] | None:
+    """None unless it is a module with no submodule and no buffer."""
+    is_leaf = isinstance(module, torch_module.Module) and not (module._modules or module._buffers)
+    return module._parameters if is_leaf else None
+
+
+def twin_of(module: torch.nn.Module, kind: type, parameters: dict[str, Any]) -> Any:
+    """A shallow copy of that class, with these parameters and no submodules."""
+    twin: Any = object.__new__(kind)
+    vars(twin).update(vars(module), _parameters=parameters, _modules={})
+    return twin
+
+
+def state_to_copy(owner: object) -> dict[str, Any]:
+    """As `nn.Module.__getstate__` gives it."""
+    return {name: value for name, value in vars(owner).items() if name != "_compiled_call_impl"}
+
+
+def linear_operands(module: Any) -> tuple[Any, Any] | None:
+    """The weight and bias of an `nn.Linear` whose call would do nothing but `F.linear` with those."""
+    if type(module) is not torch_linear.Linear or is_watched(module):
+        return None
+    state, parameters = module.__dict__, module._parameters
+    are_parameters = "weight" in parameters and "bias" in parameters and "weight" not in state and "bias" not in state
+    is_stock = getattr(torch_linear.Linear.forward, "__globals__", None) is torch_linear.__dict__
+    return (parameters["weight"], parameters["bias"]) if are_parameters and is_stock else None
 
 
 def overrides_linear() -> bool:
@@ -198,6 +231,12 @@ def efficient_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor 
 
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast is on for, on this tensor's kind of device."""
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def _offset_of(words: list[tuple[int, int]], size: int) -> int:

@@ -1,11 +1,12 @@
-"""The kernel variants that a model's language part can call for."""
+"""The kernel variants that a model can call for: in a server, its language part, and under `patch`, all of it."""
 
 import logging
+from collections.abc import Iterator
 
 import torch
 
 from ..jit.axes import spell
-from ..jit.template import Template, Variant
+from ..jit.template import Need
 from ..models import families, layers
 from ..models.config import ModelConfig, head_dim
 from ..models.rope import RopeConfig
@@ -21,12 +22,10 @@ from ..ops import (
     quantize,
     rotary,
 )
-from ..ops.expect import FLOAT8, FLOATS, HALVES, either
 from ..ops.heads import HEAD_DIMS
+from ..ops.machinery.expect import FLOAT8, FLOATS, HALVES, either
 
 log = logging.getLogger("jit_kernel")
-
-Need = tuple[Template, Variant]
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -79,7 +78,6 @@ def _rope_needs(config: ModelConfig, size: int, scalars: dict[str, float] | None
             for cache in (None, dtype, FLOAT8)
             for chosen in ({}, options)
         ]
-        needs.append((model_rope.KERNEL, model_rope.variant(size, is_neox, dtype)))  # for patch
         if scalars and family not in families.NO_QK_NORM + families.OFFSET_NORM_WEIGHT:
             yarn = scalars["factor"] != 1
             needs.append((fused_qk_norm_rope.KERNEL, fused_qk_norm_rope.variant(size, is_neox, dtype, yarn)))
@@ -108,14 +106,13 @@ def _norm_needs(config: ModelConfig, head_dims: list[int], dtype: torch.dtype, i
         for quant, stages in kinds
         for add in (False, True)
     ]
-    variants.append(norm_kernel.variant(config.count("hidden_size"), dtype, add=True, stages="extended"))  # for patch
     variants += [norm_kernel.variant(width, dtype) for width in _norm_widths(config, head_dims)]
     if config.get("linear_value_head_dim"):
         variants.append(norm_kernel.variant(config.count("linear_value_head_dim"), dtype, stages="gated"))
     return [(norm_kernel.KERNEL, variant) for variant in variants]
 
 
-def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
+def _of_servers(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
     """Logs a warning for what it cannot derive."""
     try:
         ropes = [(rope.head_dim, rope.fused_arguments()) for rope in _ropes(config)]
@@ -131,8 +128,31 @@ def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
     for dtype in dtypes:
         needs += _norm_needs(config, [size for size, _ in ropes], dtype, is_float8)
         needs += [(activation.KERNEL, {"function": function, "dtype": dtype})] * bool(function)
-        needs += [(matvec.KERNEL, {"dtype": dtype})] * (dtype in HALVES)  # for patch
         if is_float8:
             needs += [(quantize.KERNEL, {"gated": gated, "dtype": dtype}) for gated in {False, function == "silu"}]
         needs += [need for size, scalars in ropes for need in _rope_needs(config, size, scalars, dtype)]
     return needs
+
+
+def _usual_of_patch(of_servers: list[Need]) -> Iterator[Need]:
+    """Where transformers is not there to build the model: each of these kernels has a counterpart among a server's."""
+    for kernel, variant in of_servers:
+        if kernel is norm_kernel.KERNEL and variant["add"] and not variant["quant"] and variant["stages"] == "basic":
+            yield kernel, variant | {"stages": "extended"}
+            yield matvec.KERNEL, {"dtype": variant["dtype"]}
+        elif kernel is qk_norm_rope.KERNEL:
+            yield (
+                model_rope.KERNEL,
+                model_rope.variant(variant["head_dim"], not variant["interleave"], variant["dtype"]),
+            )
+
+
+def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
+    from ..patching.from_config import kernels_for
+
+    if "_class_name" in config.source:
+        if (needs := kernels_for(config.source, dtypes)) is None:
+            raise ValueError(f"diffusers is not installed, or cannot build this {config.source['_class_name']}")
+        return needs
+    needs, of_patch = _of_servers(config, dtypes), kernels_for(config.source, dtypes)
+    return [*needs, *(_usual_of_patch(needs) if of_patch is None else of_patch)]

@@ -11,10 +11,9 @@ from ..errors import JitKernelError
 from ..jit import host_runtime
 from ..jit.build.spec import Spec
 from ..jit.cache.store import writable_cache
+from ..jit.jobs import default_jobs, side_by_side
 from ..jit.resolve import resolve, why_not_cached
-from ..ops import expect
-from .jobs import default_jobs, side_by_side
-from .needs import Need
+from ..ops.machinery import expect
 from .selection import Filters, Named, specs_for
 
 
@@ -60,20 +59,6 @@ def warm_all(specs: list[Spec], jobs: int | None, check: bool) -> Iterator[Outco
     for spec, outcome in side_by_side(lambda spec: (spec, _warm(spec, check)), builds, jobs):
         if spec not in runtime or not outcome.ok:
             yield outcome
-
-
-def _build_quietly(spec: Spec) -> None:
-    with contextlib.suppress(JitKernelError, OSError, ValueError):
-        resolve(spec, load=False)
-
-
-def build_guesses(needs: Iterable[Need], device: int) -> None:
-    """Kernels that calls will probably need. A wrong guess costs only time, and a failure is left to those calls."""
-    specs = []
-    for kernel, variant in {(kernel, tuple(variant.items())) for kernel, variant in needs}:
-        with contextlib.suppress(ValueError, JitKernelError):  # a dtype, a head size or a GPU that we lack
-            specs.append(kernel._spec_on(device, dict(variant)))
-    list(side_by_side(_build_quietly, specs))
 
 
 def prewarm(

@@ -8,7 +8,7 @@ from ..arch import arch_number, specific_arch
 from ..jit import record
 from ..jit.build.spec import Spec
 from ..jit.template import KERNELS
-from ..ops.builtin_kernel import OWNER
+from ..ops.machinery.builtin_kernel import OWNER
 from .selection import select
 
 

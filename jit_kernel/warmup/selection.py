@@ -13,9 +13,9 @@ from ..jit.build.spec import Spec
 from ..jit.module import Module
 from ..jit.template import KERNELS, Template, Unlisted, Variant
 from ..models.config import ModelConfig
-from ..ops.builtin_kernel import BuiltinKernel
-from ..ops.expect import FLOATS
-from ..ops.op import OPS
+from ..ops.machinery.builtin_kernel import BuiltinKernel
+from ..ops.machinery.expect import FLOATS
+from ..ops.machinery.op import OPS
 from ..runtime import gpu
 from .needs import needs_of, stated_dtype
 
@@ -78,19 +78,24 @@ def select(names: Iterable[Named], where: Filters, model: object = None) -> list
     kernels = named or list(KERNELS.values())
     allowed = _allowed_values(kernels, where)
     numbers = {axis: list(map(int, filter(_is_int, values))) for axis, values in allowed.items()}
-    chosen = []
-    for kernel in kernels:
-        with unless_unlisted(bool(named)):
-            chosen += [
-                (kernel, variant)
-                for variant in kernel._variants(numbers)
-                if all(spell(value) in allowed[axis] for axis, value in variant.items() if axis in allowed)
-            ]
+    needs = None
     if model is not None:
         config = ModelConfig(model)
         dtypes = [dtype for dtype in FLOATS if spell(dtype) in allowed.get("dtype", ())] or [stated_dtype(config)]
         needs = needs_of(config, dtypes)
-        chosen = [item for item in chosen if item in needs or not isinstance(item[0], BuiltinKernel)]
+
+    def is_chosen(kernel: Template, variant: Variant) -> bool:
+        axes = variant.keys() & allowed.keys()
+        if needs is not None and isinstance(kernel, BuiltinKernel):
+            if (kernel, variant) not in needs:
+                return False
+            axes.discard("dtype")  # which is the model's, though a part of it may work in float32
+        return all(spell(variant[axis]) in allowed[axis] for axis in axes)
+
+    chosen = []
+    for kernel in kernels:
+        with unless_unlisted(bool(named)):
+            chosen += [(kernel, variant) for variant in kernel._variants(numbers) if is_chosen(kernel, variant)]
     if not chosen:
         raise ValueError("no kernel variant matches this selection")
     for kernel in named:

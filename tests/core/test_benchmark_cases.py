@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.machinery.op import OPS
 from tools.bench import cases, in_a_layer, models, peers, report, speed
 from tools.bench.cases import CASES
 
@@ -39,7 +39,7 @@ def test_a_model_of_the_benchmark_runs_patched(name):
     pytest.importorskip("diffusers" if name in models.DIFFUSION_MODELS else "transformers", reason="needs its library")
     model, call, steps = models.workload(name, "cpu", tiny=True)
     assert "QK norm + RoPE" in str(jk.patch(model))
-    result = call()[0]
+    result = call()[0][0] if name == "Z-Image" else call()[0]
     assert result.isfinite().all() and (steps == 1 or len(result) == 8 + steps)
 
 

@@ -9,7 +9,7 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel.jit.template import KERNELS
-from jit_kernel.ops.builtin_kernel import OWNER
+from jit_kernel.ops.machinery.builtin_kernel import OWNER
 from jit_kernel.runtime import gpu
 
 BUILT_IN = {name: kernel for (name, owner), kernel in KERNELS.items() if owner == OWNER}

@@ -13,7 +13,7 @@ import jit_kernel as jk
 from jit_kernel.jit.build import toolchain
 from jit_kernel.jit.build.spec import Spec
 from jit_kernel.jit.cache.entry import read_manifest
-from jit_kernel.warmup.jobs import default_jobs
+from jit_kernel.jit.jobs import default_jobs
 
 from .support import only_entry, script
 

@@ -197,6 +197,8 @@ def memory_forms():
             t = re.sub(r"^b(?=\d)", "u", name.removeprefix("noftz."))
             raw, more = f"b{bits_of(t)}", ", c" * (op == "cas")
             start, options = f"st.{space}.{raw} {at}, a;", {"any_nan": t == "f64"}
+            if t.endswith("x2"):  # ptxas 13.0 adds a wrong half in shared memory if b was cut from 64 bits
+                start = f"st.volatile.{space}.b32 {at}, b; ld.volatile.{space}.b32 b, {at}; {start}"
             yield Form(f"{start} atom.{space}.{op}.{name} d, {at}, b{more};", t, (t,) * 3, **options)
             update = (
                 f"red.{space}.{op}.{name} {at}, b"

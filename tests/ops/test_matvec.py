@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from jit_kernel.ops.matvec import GATED_OPS, matvec
+from jit_kernel.ops.matvec import GATED_OPS, OP
 
 from ..suite.draw import randn
 from ..suite.harness import assert_accurate
@@ -15,6 +15,10 @@ GATES = {
     "gelu_and_mul": functional.gelu,
     "gelu_tanh_and_mul": lambda x: functional.gelu(x, approximate="tanh"),
 }
+
+
+def matvec(input, out, weight, bias, weight2=None, bias2=None, weight3=None, bias3=None, gate=None):
+    OP.routes[False](input, out, weight, bias, weight2, bias2, weight3, bias3, gate)
 
 
 def check_case(seed, device, layout, shape=None):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from jit_kernel.ops.heads import HEAD_DIMS
-from jit_kernel.ops.model_rope import model_rope
+from jit_kernel.ops.model_rope import OP
 
 from ..suite import draw
 from ..suite.harness import assert_accurate
@@ -37,7 +37,7 @@ def check_case(seed, device, layout, tokens=None):
     outs = [m.normal(part.shape, dtype) for part in parts]
     widths = [part.shape[2] * head_dim if across_heads else head_dim for part in parts]
     weights = [m.pick(None, draw.weight(m, width, dtype)) if norm else None for width in widths]
-    model_rope(*parts, cos, sin, *outs, is_neox, by_value, norm, across_heads, 0.01, *weights, offset)
+    OP.routes[False](*parts, cos, sin, *outs, is_neox, by_value, norm, across_heads, 0.01, *weights, offset)
     for part, weight, out in zip(parts, weights, outs, strict=True):
         assert_accurate(out, exact(part, weight, cos, sin, is_neox, by_value, norm, across_heads, offset))
     assert m.unchanged_except(outs)
@@ -60,4 +60,4 @@ def test_prefill(seed):
 def test_angles_that_do_not_fit_are_refused(device, shape):
     q, cos = draw.randn(1, 3, 2, 64, device=device), draw.randn(*shape, device=device)
     with pytest.raises(ValueError, match="cos must have shape"):
-        model_rope(q, None, cos, cos, torch.empty_like(q), None, True, True)
+        OP.routes[False](q, None, cos, cos, torch.empty_like(q), None, True, True, False, False, 0.0, None, None, 0.0)

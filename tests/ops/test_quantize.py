@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.ops.op import Op
+from jit_kernel.ops.machinery.op import Op
 
 from ..suite import draw, exact
 from ..suite.draw import FLOAT8, FLOATS, randn

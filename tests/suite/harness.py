@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import jit_kernel as jk
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.machinery.op import OPS
 from jit_kernel.runtime import gpu
 
 from .. import ops

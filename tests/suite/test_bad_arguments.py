@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 import jit_kernel as jk
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.machinery.op import OPS
 
 from .harness import NAMES, Call, check, description, positional
 

@@ -13,7 +13,7 @@ from jit_kernel import testing
 from jit_kernel.jit import host_runtime
 from jit_kernel.jit.resolve import resolve
 from jit_kernel.jit.template import for_device
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.machinery.op import OPS
 from jit_kernel.runtime import gpu, native, torch_internals
 
 from ..watching import Watched

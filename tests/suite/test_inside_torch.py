@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import jit_kernel as jk
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.machinery.op import OPS
 
 from .harness import NAMES, Call, assert_accurate, describe, expected
 from .maker import bits, identical

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jit_kernel.ops.overlap import overlap, overlaps_itself
+from jit_kernel.ops.machinery.overlap import overlap, overlaps_itself
 
 MEMORY = torch.zeros(4096, dtype=torch.uint8)
 views = st.builds(

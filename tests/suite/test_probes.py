@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.machinery.op import OPS
 
 from .harness import NAMES, Call, positional
 

@@ -32,6 +32,7 @@ from . import (
     emulator,
     first_call,
     heavy_headers,
+    host_time,
     in_a_layer,
     in_sglang,
     loading,
@@ -55,10 +56,12 @@ SECTIONS = (
     "layer",
     "accuracy",
     "first-call",
+    "host",
     "models",
     "sglang",
 )
-_NEEDS = {"models": "transformers", "sglang": "sgl_kernel"}  # SGLang's server cannot start without the latter
+# SGLang's server cannot start without sgl_kernel.
+_NEEDS = {"host": "transformers", "models": "transformers", "sglang": "sgl_kernel"}
 
 
 def _machine() -> dict[str, str]:
@@ -99,6 +102,7 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
         "speed": lambda: speed.run(names, implementations),
         "layer": lambda: in_a_layer.run(names, implementations),
         "accuracy": lambda: accuracy.run(implementations).items(),
+        "host": host_time.run,
         "models": models.run,
         "sglang": lambda: in_sglang.run().items(),
     }

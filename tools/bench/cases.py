@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import jit_kernel as jk
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.machinery.op import OPS
 
 GRID = (1, 64, 512, 4096, 32768)
 EPS, BASE = 1e-6, 1e6

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jit_kernel.ops.op import OPS
+from jit_kernel.ops.machinery.op import OPS
 
 from . import baseline, peers
 from .cases import CASES

@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 from jit_kernel.jit.cache.store import Cache
-from jit_kernel.warmup.jobs import default_jobs
+from jit_kernel.jit.jobs import default_jobs
 
 from . import baseline
 

@@ -22,7 +22,7 @@ LANGUAGE_MODELS: dict[str, dict[str, Any]] = {
         rope_parameters={"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3},
     ),
 }  # fmt: skip
-DIFFUSION_MODELS = ("Flux", "Qwen-Image", "Wan")
+DIFFUSION_MODELS = ("Flux", "Qwen-Image", "Wan", "Flux.2", "Z-Image", "HunyuanVideo")
 
 
 def _with_random_norms(model: Any) -> Any:
@@ -56,7 +56,7 @@ def diffusion_model(
 ) -> tuple[Any, Callable[[torch.dtype], dict[str, Any]]]:
     """A few blocks in float32, and a function that gives one step's arguments in a dtype.
 
-    The picture is 1024², and the video has 17,160 tokens at the width of Wan's 5B model.
+    The pictures are 1024², and the videos have 17,160 tokens. Wan has the width of its 5B model.
     """
     import diffusers
 
@@ -69,6 +69,7 @@ def diffusion_model(
 
     fixed: dict[str, Any] = {"timestep": torch.full((batch,), 0.5, device=device), "return_dict": False}
     cast_too = {"hidden_states": randn(batch, side * side, 64), "encoder_hidden_states": randn(batch, text, width)}
+    video = randn(batch, 16, *((2, 4, 6) if tiny else (11, 60, 104)))
     with torch.device(device):
         if name == "Flux":
             blocks = {"num_layers": 2, "num_single_layers": layers}
@@ -76,10 +77,32 @@ def diffusion_model(
             grid = torch.cartesian_prod(torch.zeros(1), *[torch.arange(float(side))] * 2)
             fixed |= {"img_ids": grid, "txt_ids": torch.zeros(text, 3)}
             cast_too["pooled_projections"] = randn(batch, 768)
+        elif name == "Flux.2":
+            blocks = {"num_attention_heads": heads if tiny else 48, "num_layers": 1 + tiny, "num_single_layers": layers}
+            model = diffusers.Flux2Transformer2DModel(in_channels=64, joint_attention_dim=width, **sizes | blocks)
+            grid = torch.cartesian_prod(torch.zeros(1), *[torch.arange(float(side))] * 2, torch.zeros(1))
+            fixed |= {"img_ids": grid, "txt_ids": torch.arange(text)[:, None] * torch.eye(4)[3]}
+            fixed["guidance"] = torch.full((batch,), 4.0)
+        elif name == "Z-Image":
+            heads = heads if tiny else 30
+            sizes = {"dim": 128 * heads, "n_heads": heads, "n_kv_heads": heads, "n_layers": layers} | changes
+            model = diffusers.ZImageTransformer2DModel(n_refiner_layers=1, cap_feat_dim=width, **sizes)
+            model.x_pad_token.data.normal_(), model.cap_pad_token.data.normal_()  # they start out uninitialised
+            pictures, texts = randn(batch, 16, 1, 2 * side, 2 * side), cast_too["encoder_hidden_states"]
+            fixed["t"] = fixed.pop("timestep")
+            return _with_random_norms(
+                model
+            ), lambda dtype: fixed | {"x": list(pictures.to(dtype)), "cap_feats": list(texts.to(dtype))}
+        elif name == "HunyuanVideo":
+            blocks = {"num_layers": 2, "num_single_layers": layers, "num_refiner_layers": 1}
+            model = diffusers.HunyuanVideoTransformer3DModel(text_embed_dim=width, **sizes | blocks)
+            cast_too |= {"hidden_states": video, "pooled_projections": randn(batch, 768)}
+            fixed |= {"encoder_attention_mask": torch.ones(batch, text, dtype=torch.long)}
+            cast_too["guidance"] = torch.full((batch,), 6.0)
         elif name == "Qwen-Image":
             model = diffusers.QwenImageTransformer2DModel(joint_attention_dim=width, **sizes)
             fixed["img_shapes"] = [[(1, side, side)]] * batch
         else:
             model = diffusers.WanTransformer3DModel(text_dim=width, ffn_dim=64 if tiny else 14336, **sizes)
-            cast_too["hidden_states"] = randn(batch, 16, *((2, 4, 6) if tiny else (11, 60, 104)))
+            cast_too["hidden_states"] = video
     return _with_random_norms(model), lambda dtype: fixed | {key: value.to(dtype) for key, value in cast_too.items()}

@@ -134,6 +134,12 @@ def _models(records: dict[str, Any]) -> str:
     return _table("Models", note, ["Model", "Implementation", "ms", "Speed-up", "First call, s"], rows)
 
 
+def _host(records: dict[str, Any]) -> str:
+    rivals = list(next(iter(records.values())))
+    rows = [[name, *(_number(times[each]) for each in rivals)] for name, times in records.items()]
+    return _table("Host time of a layer", "In microseconds.", ["Case", *rivals], rows)
+
+
 def _in_sglang(records: dict[str, Any]) -> str:
     rows = []
     for name, record in records.items():
@@ -215,6 +221,7 @@ def markdown(results: dict[str, Any]) -> str:
         "accuracy": _accuracy,
         "loading": _loading,
         "headers": _headers,
+        "host": _host,
         "models": _models,
         "sglang": _in_sglang,
     }

@@ -44,7 +44,8 @@ struct Module {
 
   PyObject* new_op(PyObject* const* args, long) {
     Op* const op = new Op(Settings{args[0]});
-    return Py_BuildValue("NNN", as_function<&Op::call>(op), as_function<&Op::run>(op), as_function<&Op::accept>(op));
+    return Py_BuildValue("NNNN", as_function<&Op::call>(op), as_function<&Op::launch_if_known>(op),
+                         as_function<&Op::run>(op), as_function<&Op::accept>(op));
   }
 
   PyObject* new_user_kernel(PyObject* const* args, long) {

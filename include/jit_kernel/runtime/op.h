@@ -79,6 +79,11 @@ class Op {
     return call_python(call_in_python_, args, count);
   }
 
+  // Launches a call only if it is plain and known, and says whether it was.
+  PyObject* launch_if_known(PyObject* const* args, long count) {
+    return PyBool_FromLong(torch->is_plain_thread() && launch_known(args, count, false));
+  }
+
   // The op as torch's dispatcher calls it.
   PyObject* run(PyObject* const* args, long count) {
     return launch_known(args, count, true) ? Py_NewRef(Py_None) : call_python(run_in_python_, args, count);

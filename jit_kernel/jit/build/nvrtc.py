@@ -27,6 +27,7 @@ from ...once import is_cancelled, no_fork
 KEEP_IDLE_S = 5.0
 
 _MAIN = Path(__file__).absolute().with_name("nvrtc_main.py")
+_UNREAD = "it never read the request"
 _POLL_S = 0.1
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
@@ -86,7 +87,7 @@ class _Worker:
                 else:
                     raise _Died
             except ConnectionError:
-                raise _Died from None
+                raise _Died(_UNREAD) from None
             except TimeoutError as error:
                 if error.args != ("timed out",):  # raised by a signal handler of the caller's
                     raise
@@ -125,21 +126,20 @@ def _forget_workers() -> None:
 os.register_at_fork(after_in_child=_forget_workers)
 
 
+def _new(library: Path) -> _Worker:
+    try:
+        return _Worker(library)
+    except OSError as error:
+        raise ToolchainError(f"NVRTC's process could not be started: {error}", transient=True) from None
+
+
 def _take(library: Path) -> _Worker:
     with no_fork:
         worker = next((each for each in reversed(_idle) if each.library == library), None)
         if worker:
             _idle.remove(worker)
             worker.timer.cancel()
-    if not worker:
-        try:
-            return _Worker(library)
-        except OSError as error:
-            raise ToolchainError(f"NVRTC's process could not be started: {error}", transient=True) from None
-    if worker.process.poll() is not None:
-        worker.stop()
-        return _take(library)
-    return worker
+    return worker or _new(library)
 
 
 def _retire(worker: _Worker) -> None:
@@ -166,8 +166,8 @@ def start(library: Path) -> None:
     _keep(_take(library))
 
 
-def _ask(library: Path, request: tuple[Any, ...], timeout: float) -> dict[str, Any]:
-    worker, reusable = _take(library), False
+def _ask(library: Path, request: tuple[Any, ...], timeout: float, *, is_retry: bool = False) -> dict[str, Any]:
+    worker, reusable = (_new if is_retry else _take)(library), False
     try:
         reply = worker.ask(request, time.monotonic() + timeout)
         if failure := reply.get("failure"):
@@ -175,7 +175,9 @@ def _ask(library: Path, request: tuple[Any, ...], timeout: float) -> dict[str, A
             raise ToolchainError(f"NVRTC could not be loaded: {failure}", transient=bool(lacks_memory))
         reusable = not re.search(b"catastrophic|nternal [Cc]ompiler|INTERNAL|OUT_OF_MEMORY", reply.get("log", b""))
         return reply
-    except _Died:
+    except _Died as death:
+        if death.args == (_UNREAD,) and not is_retry:  # it was killed while it was idle
+            return _ask(library, request, timeout, is_retry=True)
         return {"log": worker.last_words().encode()}
     finally:
         _keep(worker) if reusable else worker.stop()

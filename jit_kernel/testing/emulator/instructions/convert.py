@@ -67,7 +67,8 @@ def convert(d: Decoder) -> Step:
             return _to_integer(x, new, old == "f64" or new[1:] == "64")
         x = floats.flushed_result(x, new, mode) if flushes and new == "f32" else x
         x = np.clip(x, -floats.FORMATS[new].largest, floats.FORMATS[new].largest) if stays_finite else x
-        return floats.encode(limited(x, limit), new, mode)
+        encoded = floats.encode(limited(x, limit), new, mode)
+        return np.where(np.isnan(x), bits & 0xFFFFE000, encoded) if mode == "rna" else encoded  # it only cuts a NaN
 
     result, given = (name if name in INTEGERS else bits_of(name) for name in d.types)
     if to == new:

@@ -1,1 +1,0 @@
-"""Our ops inside other libraries. Only `patching` is imported with the package."""

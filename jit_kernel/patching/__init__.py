@@ -1,0 +1,1 @@
+"""`patch`: puts our ops into the models of transformers and diffusers."""

@@ -1,0 +1,1 @@
+"""Finds out what a module or a function computes."""

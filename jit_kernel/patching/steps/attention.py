@@ -1,0 +1,80 @@
+"""Keeps a patched model's one-token attention away from cuDNN, which makes a plan for each new length in each thread.
+
+A plan takes tens of milliseconds, and in decode every length is new. torch's switch for its back ends holds for the
+whole process, so the other back ends are called directly instead.
+"""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+
+from ...ops.machinery.expect import HALVES
+from ...runtime import torch_internals
+from .. import explain
+from ..rewrite import Unreadable, rewrite
+from ..rules import Rule
+
+_SDPA = "torch.nn.functional.scaled_dot_product_attention"
+_BIAS_ALIGNMENT = 16  # of the memory-efficient kernel, in elements
+
+
+def _as_bias(mask: Tensor, query: Tensor, length: int) -> Tensor:
+    rows = query.new_zeros((*mask.shape[:-1], -(-length // _BIAS_ALIGNMENT) * _BIAS_ALIGNMENT))[..., :length]
+    bias = rows.masked_fill_(mask.logical_not(), -torch.inf) if mask.dtype == torch.bool else rows.copy_(mask)
+    return bias.expand(*query.shape[:-1], length)
+
+
+def _without_cudnn(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    tensors = (query, key, value, attn_mask)
+    is_plain = not (dropout_p or is_causal or torch_internals.needs_dispatcher(tensors))
+    if is_plain and query.dtype in HALVES and query.shape[-1] % 8 == 0 and cuda.cudnn_sdp_enabled():
+        call = cuda.SDPAParams(query, key, value, attn_mask, 0.0, False, enable_gqa)
+        if attn_mask is None and cuda.can_use_flash_attention(call):
+            if explain.watching:
+                explain.ran("attention without cuDNN")
+            return torch_internals.flash_attention(query, key, value, scale)
+        has_known_mask = attn_mask is None or attn_mask.dtype in (torch.bool, query.dtype)
+        if has_known_mask and key.shape[1] == query.shape[1] and cuda.can_use_efficient_attention(call):
+            if explain.watching:
+                explain.ran("attention without cuDNN")
+            bias = None if attn_mask is None else _as_bias(attn_mask, query, key.shape[2])
+            return torch_internals.efficient_attention(query, key, value, bias, scale)
+    return torch_internals.stock_attention(*tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+def _in_place_of(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Another library may have replaced torch's function."""
+    return _without_cudnn if attend is torch_internals.stock_attention else attend
+
+
+@functools.lru_cache(64)
+def _with_decode_path(function: FunctionType) -> Callable[..., Any]:
+    if "scaled_dot_product_attention" not in function.__code__.co_names:
+        return function
+    try:
+        found = rewrite(function, [Rule(None, _SDPA, f"in_place_of({_SDPA})")], {"in_place_of": _in_place_of})
+    except Unreadable:
+        found = None
+    if not found:
+        return function
+    for_decode = found.function
+
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        query = args[1] if len(args) > 1 else kwargs.get("query")
+        is_decode = type(query) is Tensor and query.is_cuda and query.dim() == 4 and query.shape[2] == 1
+        return (for_decode if is_decode else function)(*args, **kwargs)
+
+    return attend
+
+
+def interface(function: Any) -> Any:
+    """In place of one of transformers' attention functions, which take a module and then the query."""
+    return _with_decode_path(function) if type(function) is FunctionType else function

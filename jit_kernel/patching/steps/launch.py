@@ -1,0 +1,76 @@
+"""Runs an op for a step, or says why the stock code must run."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import JitKernelError
+from ...jit.axes import spell
+from ...jit.probes import RETRY_AFTER_S
+from ...ops.machinery.op import Op
+from ...runtime import gpu, native, torch_internals
+from .. import explain
+
+log = logging.getLogger("jit_kernel")
+
+NEEDS_GRADIENTS = "gradients are needed; for inference, call it under torch.no_grad()"
+
+_missing_until: dict[tuple[Any, ...], float] = {}
+
+
+class Unfused(Exception):
+    """Why a step is left to the stock code. Nothing that the caller holds has been written."""
+
+
+def require_ordinary(*values: Any) -> None:
+    """The first value is a tensor."""
+    if native.is_plain(*values) and (values[0].is_cuda or values[0].is_cpu):
+        return
+    if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in values):
+        raise Unfused(explain.warn_once(NEEDS_GRADIENTS))
+    if torch_internals.needs_dispatcher(values) or torch_internals.has_tangent(values):
+        raise Unfused(explain.warn_once("a tracer, a torch.func transform or a tensor subclass must see its steps"))
+    if not values[0].is_cpu and gpu.index_of(values[0]) is None:
+        raise Unfused(explain.warn_once(f"we have no kernels for {values[0].device.type} tensors"))
+
+
+def require_dtype(dtype: torch.dtype, *tensors: Any) -> None:
+    """Each must be None or a tensor of this dtype. The stock code would promote mixed dtypes."""
+    for each in tensors:
+        if each is not None and not (isinstance(each, Tensor) and each.dtype is dtype):
+            raise Unfused(f"a step mixes {spell(dtype)} with {spell(getattr(each, 'dtype', type(each).__name__))}")
+
+
+def require_unwatched(module: Any) -> None:
+    """For a module that a step skips."""
+    if isinstance(module, torch.nn.Module) and torch_internals.is_watched(module):
+        raise Unfused(f"{type(module).__name__} has a hook or a replaced forward")
+
+
+def _run_new(op: Op, args: Sequence[Any]) -> None:
+    require_ordinary(*args)
+    key = (op, args[0].device, args[0].dtype, args[0].shape[-1:])
+    if time.monotonic() < _missing_until.get(key, 0):
+        raise Unfused(f"the kernel of {op.name} is unavailable")
+    try:
+        op.routes[False](*args)
+    except (TypeError, ValueError) as error:
+        raise Unfused(explain.warn_once("it is in float64") if key[2] == torch.float64 else error) from None
+    except JitKernelError as error:
+        if key not in _missing_until:
+            log.warning("the stock code runs instead of %s: %s", op.name, error)
+        _missing_until[key] = time.monotonic() + RETRY_AFTER_S if getattr(error, "transient", False) else math.inf
+        raise Unfused(f"the kernel of {op.name} is unavailable") from None
+
+
+def run(op: Op, *args: Any) -> None:
+    """`args` are all those of the op's schema."""
+    if not op.launch_if_known(*args):
+        _run_new(op, args)
+    if explain.watching:
+        explain.ran(op.name)
