@@ -161,7 +161,14 @@ def test_column_scales_feed_torchs_block_scaled_gemm(layout, rows):
         pytest.skip("torch has this GEMM only on Hopper")
     x, weight, product = operands(rows)
     (a, a_scales), (b, b_scales) = (jk.quantize_fp8(t, group_size=128, scale_layout=layout) for t in (x, weight))
-    assert_is_product(torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16), product)
+    try:
+        got = torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16)
+    except RuntimeError as error:
+        # torch has taken the layout, but cuBLAS 13.0 has kernels only for one row or a multiple of 4.
+        assert rows in (3, 77) and "CUBLAS_STATUS_NOT_SUPPORTED" in str(error)
+        a, a_scales = torch.cat([a.view(torch.uint8)] * 4).view(FLOAT8), a_scales.T.repeat(1, 4).T
+        got = torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=torch.bfloat16)[:rows]
+    assert_is_product(got, product)
 
 
 @pytest.mark.gpu

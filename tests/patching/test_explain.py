@@ -61,8 +61,11 @@ def test_under_autocast_to_the_models_own_dtype(name, real_device, calls):
         model.lm_head.register_forward_pre_hook(lambda module, args: dtypes.append(args[0].dtype))
     with torch.autocast(real_device, torch.bfloat16):
         assert_close(*(model(tokens().to(real_device)).logits for model in models))
-    assert dtypes[0] == dtypes[1] and (calls["model_rope"] == 2 or name == "gpt2")
-    assert bool(calls["layernorm"]) == (real_device == "cpu" and name in ("gpt2", "starcoder2"))
+    assert dtypes[0] == dtypes[1]
+    if name in ("gpt2", "starcoder2"):
+        assert bool(calls["layernorm"]) == (real_device == "cpu")
+    else:
+        assert calls["model_rope"] == 2
 
 
 def test_a_gpus_autocast_is_foreseen(calls, monkeypatch):

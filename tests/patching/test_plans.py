@@ -65,7 +65,7 @@ def checked_plans(model, call):
     plans = plans_for(model)
     jk.patch(model)
     with (
-        jk.explain(),
+        jk.explain() as seen,
         mock.patch.object(launch, "_run_new", noted),
         mock.patch.object(explain, "ran", lambda op: others[owner()].add(op)),
     ):
@@ -73,6 +73,7 @@ def checked_plans(model, call):
     for plan in plans:
         assert hashable(needs[id(plan.owner)]) == hashable(plan.kernels), (plan.path, plan.fusions, plan.obstacles)
         assert "gated add" not in plan.fusions or "addcmul" in others[id(plan.owner)], plan.path
+    assert not [reason for reason in seen.stock if " must " in reason], "an op has refused what a step gave it"
     return plans
 
 

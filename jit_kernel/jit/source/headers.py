@@ -5,13 +5,21 @@ import re
 
 from .folders import find, torch_folders
 
+
+class _Pattern(str):
+    """Compiled at its first use, since a plain kernel's first call needs few of these."""
+
+    def fullmatch(self, name: str) -> bool:
+        return bool(re.fullmatch(self, name))
+
+
 # These build under NVRTC as they are, like the libraries.
-TOOLKIT = re.compile(
+TOOLKIT = _Pattern(
     r"(cuda|cuda_(fp|bf|tf)\d+|cuda_(pipeline|awbarrier)\w*|cooperative_groups(/\w+)?|mma|math_constants|cuComplex"
     r"|curand_(kernel|normal|uniform|philox4x32_x)|cudaTypedefs)\.(h|hpp)"
 )
 # Those of CUDA's runtime, which NVRTC has built in, and headers that give device code nothing but macros and types.
-HOST = re.compile(
+HOST = _Pattern(
     r"(cuda_\w+|cu(blas|dnn|fft|rand|solver|sparse|tensor|pti|file)\w*|nccl\w*|nv(ml|rtc|Tools\w+)|nvtx3/.+|crt/.+"
     r"|device_\w+|driver_\w+|vector_\w+|builtin_types|library_types|math_functions|host_\w+|sm_\d+_\w+|texture_\w+"
     r"|surface_\w+|channel_descriptor|Python|pybind11/.+|numpy/.+|omp|\w*intrin|arm_neon|(sys|bits|linux|arpa)/.+"
@@ -19,9 +27,9 @@ HOST = re.compile(
     r"|pthread|sched|semaphore|setjmp|signal|std(arg|bool|def|int|io|lib)|strings?|time|unistd|wchar|wctype)\.h(pp)?"
     r"|[a-z_]+"
 )
-TORCH = re.compile(r"(torch|ATen|c10|THC|TH|caffe2)/.+")
+TORCH = _Pattern(r"(torch|ATen|c10|THC|TH|caffe2)/.+")
 # Of torch's headers, those with device code are read and cut down like the user's. The others are left out.
-TORCH_DEVICE = re.compile(
+TORCH_DEVICE = _Pattern(
     r".+\.cuh|c10/macros/\w+\.h|torch/headeronly/(macros/\w+|core/TensorAccessor)\.h|torch/(headeronly/)?version\.h"
     r"|(c10|torch/headeronly)/util/(Half|BFloat16|Float8_\w+|bit_cast|floating_point_utils|complex|TypeSafeSignMath)\.h"
     r"|ATen/(AccumulateType|OpMathType|NumericUtils|ceil_div|core/(TensorAccessor|Array)|cuda/detail/KernelUtils)\.h"
@@ -29,15 +37,15 @@ TORCH_DEVICE = re.compile(
 )
 
 # Only a flag or the target defines these.
-NEVER_DEFINED = re.compile(
+NEVER_DEFINED = _Pattern(
     r"__CUDACC_(RTC|RDC|DEBUG|EWP|RELAXED|EXTENDED)\w*|__CUDA_(NO|ARCH_(FEAT|SPECIFIC|FAMILY))_\w+|__CUDA__"
     r"|__USE_FAST_MATH__|__(CHAR_UNSIGNED|BIG_ENDIAN|LITTLE_ENDIAN|ILP32|SSE[34]\w*|AVX\w*)__|__NVCOMPILER\w*"
     r"|\w*(ROCM|_HIP|SYCL|MUSA)\w*"
 )
 # A header that NVRTC reads may define these, which the compile then checks.
-OF_LIBRARIES = re.compile(r"CU\w+|NV\w+|THRUST\w+|CCCL\w+|_+(CU|NV|CG_|CCCL|LIBCUDACXX|cccl|nv_)\w*")
+OF_LIBRARIES = _Pattern(r"CU\w+|NV\w+|THRUST\w+|CCCL\w+|_+(CU|NV|CG_|CCCL|LIBCUDACXX|cccl|nv_)\w*")
 # The host's compiler, its C library or Python may define these.
-OF_THE_HOST = re.compile(
+OF_THE_HOST = _Pattern(
     r"_\w+_H(_INCLUDED|PP)?_*|_(GLIBCXX|GNU|GCC|POSIX|XOPEN|ISOC|DEFAULT|BSD|LARGEFILE|PSTL|MM|CMP|SC|SIZE|VA|FORTIFY)\w*"
     r"|__(GLIBC|GNUC?_|GCC|GXX|USE_|STDC|STRICT|cpp_|glibc|has_|attribute|always|extern|nonnull|restrict|bswap|inline)\w*"
     r"|__(FLT|DBL|LDBL|DEC|U?INT(?!EL)|LONG|SHRT|S?CHAR|WCHAR|WINT|SIZE|PTRDIFF|WORD|FLOAT|HAVE|BIGGEST|ATOMIC|SSE|MMX)\w*"

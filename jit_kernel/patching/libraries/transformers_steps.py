@@ -98,6 +98,8 @@ def _turned(
     kind = rope_of(function, form, head_dim, shape[2], cos.dtype is not dtype)
     if kind.columns != shape[2]:
         cos, sin = cos[..., : kind.columns], sin[..., : kind.columns]
+    if cos.stride(2) != 1:  # as a matrix product leaves them
+        cos, sin = cos.contiguous(), sin.contiguous()
     q_out, k_out = torch.empty_like(q), None if k is None else torch.empty_like(k)
     if is_fused(kind, dtype, head_dim, normed is not None):
         turn(kind, normed, q, k, cos, sin, q_out, k_out, across_heads)

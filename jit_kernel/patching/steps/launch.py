@@ -60,7 +60,9 @@ def _run_new(op: Op, args: Sequence[Any]) -> None:
     try:
         op.routes[False](*args)
     except (TypeError, ValueError) as error:
-        raise Unfused(explain.warn_once("it is in float64") if key[2] == torch.float64 else error) from None
+        raise Unfused(
+            explain.warn_once("it is in float64") if key[2] == torch.float64 else str(error).lstrip("_")
+        ) from None
     except JitKernelError as error:
         if key not in _missing_until:
             log.warning("the stock code runs instead of %s: %s", op.name, error)
