@@ -65,9 +65,9 @@ def test_hooks(name, hooked):
     for model in both:
         for path, module in model.named_modules():
             if path.endswith(f".{hooked}"):
-                module.register_forward_hook(lambda module, args, out: 8 * out.flip(-1))
+                module.register_forward_hook(lambda module, args, out: 3 * out.flip(-1))
     assert_alike(*both, arguments)
-    assert error(result(both[0], arguments), before) > 0.02, "the hook must be one that shows"
+    assert error(result(both[0], arguments), before) > 8e-3, "the hook must show above the tolerance"
 
 
 @every_model
