@@ -179,6 +179,7 @@ def test_both_compilers_give_one_layout(nvcc):
         "#include <torch/types.h>", "#include <string>\n#include <cuda_bf16.h>"
     )
     source = source.replace("at::BFloat16", "__nv_bfloat16")
+    source = source.replace("uchar2 pair)", "uchar2 pair, Base plain)")
     ours, theirs = (
         jk.Module(source=source, compiler=each).kernel("show").load(arch=90)._entry for each in ("nvrtc", "nvcc")
     )

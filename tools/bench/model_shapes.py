@@ -102,8 +102,6 @@ def diffusion_model(
         elif name == "Qwen-Image":
             model = diffusers.QwenImageTransformer2DModel(joint_attention_dim=width, **sizes)
             fixed["img_shapes"] = [[(1, side, side)]] * batch
-            if diffusers.__version__.startswith("0.36"):
-                fixed["txt_seq_lens"] = [text] * batch
         else:
             model = diffusers.WanTransformer3DModel(text_dim=width, ffn_dim=64 if tiny else 14336, **sizes)
             cast_too["hidden_states"] = video

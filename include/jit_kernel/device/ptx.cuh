@@ -1,4 +1,4 @@
-// All inline PTX, one instruction or fixed sequence per function. The tests' emulator has a CPU twin of this header.
+// All inline PTX, one instruction or fixed sequence per function.
 #pragma once
 
 #include <jit_kernel/types.h>

@@ -54,7 +54,9 @@ struct Described<kEntry, kIndex, kKind, volatile T> : Described<kEntry, kIndex, 
 #ifdef JIT_KERNEL_LAYOUTS
 // In a build with debug information, this function's parameter shows the fields of T.
 template <int kEntry, int kIndex, class T>
-__global__ void show_layout(T value) {}
+__global__ void show_layout(T value) {
+  reinterpret_cast<volatile char&>(value) = 0;  // nvcc leaves out a parameter that is not used
+}
 #endif
 
 template <int kEntry, int kIndex, class T>

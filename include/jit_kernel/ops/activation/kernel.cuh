@@ -33,7 +33,8 @@ __device__ __forceinline__ void activation(const ActivationParams<kTensors>& p) 
     gates[c] = row.of[0] + start * sizeof(T);
     ups[c] = kTensors == 3 ? row.of[kTensors - 1] + start * sizeof(T) : gates[c] + p.width * sizeof(T);
     out[c] = row.of[1] + start * sizeof(T);
-    hoist_above_pdl_wait(gates[c], ups[c], out[c], span[c].room);
+    // A room of 0 or 1 would show the compiler that the branch is never taken.
+    hoist_above_pdl_wait(gates[c], ups[c], out[c], kDecode ? -1 : span[c].room);
   }
 
   wait_for_inputs(p.release);
