@@ -13,7 +13,7 @@ from jit_kernel.jit.cache.store import PREBUILT
 from jit_kernel.jit.template import KERNELS
 from jit_kernel.ops.machinery import builtin_kernel
 from jit_kernel.ops.machinery.op import OPS, PRIVATE_OPS
-from jit_kernel.runtime import gpu
+from jit_kernel.runtime import gpu, native
 
 from .watching import Watched
 
@@ -98,7 +98,7 @@ def launched(monkeypatch):
     for op in (*OPS.values(), *PRIVATE_OPS.values()):
         op._accept = op._accept or (host_runtime.load() and op._bind())
         monkeypatch.setitem(op.routes, False, op._call_in_python)
-        monkeypatch.setattr(op, "launch_if_known", lambda *args: False)
+        monkeypatch.setattr(op, "launch_if_known", native._unknown)
     monkeypatch.setattr(builtin_kernel.BuiltinKernel, "launcher", noted)
     return seen
 

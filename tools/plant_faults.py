@@ -14,15 +14,17 @@ ROOT = Path(__file__).parents[1]
 TESTS = [
     "tests/suite/test_emulated.py",
     "tests/suite/test_every_op.py",
-    "tests/ops/test_matvec.py",
-    "tests/ops/test_model_rope.py",
+    *(f"tests/ops/test_{name}.py" for name in ("decode_attention", "experts", "matvec", "model_rope", "sample")),
 ]
 # By kernel: some of its text or of a shared header's, and a wrong version of that.
 FAULTS = [
     ("activation", "values[i] *= up[c][i]", "values[i] *= up[c][0]"),
     ("concat", "column < p.left_width", "column <= p.left_width"),
     ("fused_qk_norm_rope", "6.283185307179586f", "6.28f"),
-    ("matvec", "(p, p.layers[1], row)", "(p, p.layers[0], row)"),
+    ("decode_attention", "length + 1 - place.window", "length - place.window"),
+    ("experts", "p.renormalises ? weight(mine) : 0", "weight(mine)"),
+    ("matvec", "is_second ? p_.layers[1] : layer_", "layer_"),
+    ("sample", "score * p_.penalty", "score / p_.penalty"),
     ("mla", "p.inverse_rank, p.eps", "p.inverse_rank, 0.0f"),
     ("model_rope", "mixed ? P : run.rotary", "mixed ? P : 0"),
     ("qk_norm_rope", "p.inverse_width[thread.group.part]", "p.inverse_width[0]"),

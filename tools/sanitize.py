@@ -11,11 +11,17 @@ import torch
 import jit_kernel as jk
 from jit_kernel.jit.template import KERNELS
 from jit_kernel.ops.machinery.op import OPS
-from tests.ops import test_matvec, test_model_rope
+from tests.ops import test_decode_attention, test_experts, test_matvec, test_model_rope, test_sample
 from tests.suite.harness import Call
 
 _SEEDS = 24
-_WITH_NO_PUBLIC_OP = {"matvec": test_matvec, "model_rope": test_model_rope}
+_WITH_NO_PUBLIC_OP = {
+    "matvec": test_matvec,
+    "model_rope": test_model_rope,
+    "decode_attention": test_decode_attention,
+    "experts": test_experts,
+    "sample": test_sample,
+}
 
 
 def launch_all(kernel: str) -> None:

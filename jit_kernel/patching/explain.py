@@ -45,6 +45,13 @@ def ran(op: str) -> None:
             seen.ran[op.lstrip("_")] += 1
 
 
+def replayed(ops: Counter[str]) -> None:
+    with no_fork:
+        for seen in list(watching):
+            seen.graph_steps += 1
+            seen.ran.update({op.lstrip("_"): count for op, count in ops.items()})
+
+
 def fell_back(reason: object) -> None:
     if watching:
         with no_fork:

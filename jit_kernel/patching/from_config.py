@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..jit.template import Need
-from .plan import plans_for
+from .plan import generators, plans_for
 
 log = logging.getLogger("jit_kernel")
 
@@ -36,5 +36,11 @@ def kernels_for(config: Mapping[str, Any], dtypes: list[torch.dtype]) -> list[Ne
     except Exception as error:
         log.info("patch's kernels are guessed, since the model cannot be built here: %r", error)
         return None
-    plans = (plan for dtype in dtypes for plan in plans_for(torch.nn.Module.to(model, dtype), on_gpu=True))
-    return [need for plan in plans for need in plan.kernels]
+    kernels: list[Need] = []
+    for dtype in dtypes:
+        kernels += [need for plan in plans_for(torch.nn.Module.to(model, dtype), on_gpu=True) for need in plan.kernels]
+        for each in generators(model):
+            from .decode import generate
+
+            kernels += generate.kernels_for(each)
+    return kernels

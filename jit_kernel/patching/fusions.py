@@ -12,7 +12,8 @@ from torch import nn
 
 from ..jit.axes import spell
 from ..jit.template import Need
-from ..ops import activation, matvec, model_rope, norm_kernel
+from ..ops import activation, model_rope, norm_kernel
+from ..ops.decode import matvec
 from ..ops.machinery.expect import FLOATS, HALVES
 from ..ops.machinery.op import Op
 from .steps import gates, norms, products, rope

@@ -8,6 +8,7 @@ from torch import nn
 
 from .. import settings
 from ..jit.guesses import build_guesses
+from ..jit.template import Need
 from ..runtime import gpu
 from . import explain
 
@@ -39,11 +40,29 @@ def _roots(model: Any) -> dict[str, nn.Module]:
     raise TypeError(f"expected a torch module, or a pipeline of transformers or diffusers, got {type(model).__name__}")
 
 
-def patch(model: Any) -> PatchReport:
+def _set_graphs(root: nn.Module, are_wanted: bool) -> list[Need]:
+    """Gives the kernels that they need."""
+    from . import subclass
+    from .plan import generators
+
+    kernels = []
+    for model in generators(root):
+        from .decode import generate
+
+        stock = subclass.stock_class(model)
+        subclass.set_class(model, generate.class_for(stock) if are_wanted else stock)
+        generate.forget(model)
+        kernels += generate.kernels_for(model) if are_wanted else []
+    return kernels
+
+
+def patch(model: Any, *, graphs: bool = True) -> PatchReport:
     """Put our ops into a transformers or diffusers model, a PEFT wrapper or a pipeline, in place.
 
     Whatever is done to the model before or after, each call gives the stock result within rounding: by our ops in eager
     inference, and otherwise by the stock code. Parameters, submodules and hooks are not touched.
+
+    With `graphs`, `generate()` on a GPU replays each decode step as one CUDA graph wherever that is sure to be right.
     """
     from . import subclass
     from .plan import plans_for, source_of
@@ -64,10 +83,10 @@ def patch(model: Any) -> PatchReport:
             if plan.rewritten and name not in shown and settings.debug():
                 shown.add(name)
                 settings.debug_log().debug("%s now runs:\n%s", name, source_of(plan))
-        if (
-            device := next((index for index in map(gpu.index_of, root.parameters()) if index is not None), None)
-        ) is not None:
-            build_guesses((need for plan in plans for need in plan.kernels), device)
+        kernels = [need for plan in plans for need in plan.kernels] + _set_graphs(root, graphs)
+        device = next((index for index in map(gpu.index_of, root.parameters()) if index is not None), None)
+        if device is not None:
+            build_guesses(kernels, device)
     return report
 
 
@@ -77,6 +96,7 @@ def unpatch(model: Any) -> None:
     from .plan import owners
 
     for prefix, root in _roots(model).items():
+        _set_graphs(root, False)
         for plan in owners(prefix, root):
             if subclass.is_patched(plan.owner):
                 subclass.set_class(plan.owner, subclass.stock_class(plan.owner))

@@ -67,10 +67,14 @@ def _processor_of(module: nn.Module) -> Any:
     )
 
 
+def version_of(library: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", sys.modules[library].__version__)[:2]))
+
+
 def _unknown_version(library: str) -> str | None:
-    version, (first, beyond) = sys.modules[library].__version__, LIBRARIES[library].VERSIONS
-    is_known = first <= tuple(map(int, re.findall(r"\d+", version)[:2])) < beyond
-    return None if is_known else f"{library} {version} is not a version that we know"
+    first, beyond = LIBRARIES[library].VERSIONS
+    is_known = first <= version_of(library) < beyond
+    return None if is_known else f"{library} {sys.modules[library].__version__} is not a version that we know"
 
 
 def _norm_forward(stock: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -248,3 +252,11 @@ def plans_for(root: nn.Module, prefix: str = "", *, on_gpu: bool | None = None) 
 def source_of(plan: Plan) -> str:
     assert plan.rewritten
     return ast.unparse(plan.rewritten.definition).replace("_jit_kernel_", "")
+
+
+def generators(root: nn.Module) -> list[Any]:
+    """The models of transformers in it whose `generate()` can be given graphs."""
+    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
+    if not mixin or _unknown_version("transformers"):
+        return []
+    return [each for each in root.modules() if isinstance(each, mixin) and not subclass.obstacle(each)]

@@ -121,6 +121,12 @@ def new_subclass(stock: Any, name: str, fast: Callable[..., Any]) -> type:
     # TorchScript reads the stock source, and looks its names up in this function's globals.
     scope = getattr(inspect.unwrap(original), "__globals__", globals())
     method = functools.wraps(original)(FunctionType(call.__code__, scope, closure=call.__closure__))
+    subclass = derive(stock, name, {name: method})
+    return subclass
+
+
+def derive(stock: Any, name: str, methods: dict[str, Any]) -> type:
+    """A subclass that passes for `stock`. `name` is the one of `methods` that others may replace on the class."""
 
     def deepcopy(self: Any, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -135,11 +141,11 @@ def new_subclass(stock: Any, name: str, fast: Callable[..., Any]) -> type:
             else stock.__reduce_ex__(self, protocol)
         )
 
-    members = {name: method, "__deepcopy__": deepcopy, "__reduce_ex__": reduce}
+    members = {**methods, "__deepcopy__": deepcopy, "__reduce_ex__": reduce}
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__, "__doc__": stock.__doc__}
     metaclass: Any = type(stock)
     subclass: type = _stand_in(metaclass)(stock.__name__, (stock,), members | names)
     # Only now, since a base class's __init_subclass__ may have wrapped the method.
-    type.__setattr__(subclass, _METHOD, (name, vars(subclass)[name], original))
+    type.__setattr__(subclass, _METHOD, (name, vars(subclass)[name], getattr(stock, name)))
     type.__setattr__(subclass, _STOCK, stock)
     return subclass

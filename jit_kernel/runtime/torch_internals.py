@@ -2,12 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import logging
 import operator
 import os
 import struct
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -17,7 +18,6 @@ from torch.autograd import forward_ad
 from torch.nn.modules import linear as torch_linear
 from torch.nn.modules import module as torch_module
 from torch.utils import _python_dispatch as python_dispatch
-from torch.utils import _pytree as pytree
 from torch.utils._device import DeviceContext
 
 log = logging.getLogger("jit_kernel")
@@ -63,18 +63,29 @@ class WriteWatcher(Protocol):
     def has_allocated(self, tensors: Sequence[Tensor], *, are_blank: bool) -> None: ...
 
 
-def _tensors_of(values: Iterable[object]) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(list(values)) if isinstance(leaf, Tensor)]
+def tensors_of(values: Iterable[object]) -> list[Tensor]:
+    """Also those in lists, tuples and dicts."""
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple, dict)):
+            found += tensors_of(value.values() if isinstance(value, dict) else value)
+    return found
 
 
-class _WriteMode(python_dispatch.TorchDispatchMode):
-    """Only watches, so it does not count as tracing. It does send our launches through Python."""
+def written_arguments(op: OpOverload, given: Mapping[str, Any]) -> list[Any]:
+    return [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+class _Intercepting(python_dispatch.TorchDispatchMode):
+    """Hands each op to `run`, with its arguments by name."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, watcher: WriteWatcher) -> None:
+    def __init__(self, run: Callable[[OpOverload, dict[str, Any]], Any]) -> None:
         super().__init__()
-        self.watcher = watcher
+        self._run = run
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -88,27 +99,44 @@ class _WriteMode(python_dispatch.TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(op, OpOverload):
             return op(*args, **kwargs)
-        given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-        written = (each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
-        self.watcher.will_write(_tensors_of(map(given.get, written)))
+        return self._run(op, dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs)
+
+
+class _WriteMode(_Intercepting):
+    """Only watches, so it does not count as tracing. It does send our launches through Python."""
+
+    def __init__(self, watcher: WriteWatcher) -> None:
+        super().__init__(self._watch)
+        self.watcher = watcher
+
+    def _watch(self, op: OpOverload, given: dict[str, Any]) -> Any:
+        self.watcher.will_write(tensors_of(written_arguments(op, given)))
         if torch.Tag.nondeterministic_seeded in op.tags:
             self.watcher.will_draw()
-        result = op(*args, **kwargs)
-        old = {each.untyped_storage().data_ptr() for each in _tensors_of(given.values()) if has_own_memory(each)}
-        made = (each for each in _tensors_of([result]) if has_own_memory(each))
+        result = op(**given)
+        old = {each.untyped_storage().data_ptr() for each in tensors_of(given.values()) if has_own_memory(each)}
+        made = (each for each in tensors_of([result]) if has_own_memory(each))
         new = [each for each in made if each.untyped_storage().data_ptr() not in old]
         self.watcher.has_allocated(new, are_blank="empty" in op.name())
         return result
 
 
 @contextlib.contextmanager
-def watching_writes(watcher: WriteWatcher) -> Iterator[None]:
+def _inside(mode: _Intercepting) -> Iterator[None]:
     """For this thread alone. Entering the mode would also set flags for the whole process."""
-    python_dispatch._push_mode(_WriteMode(watcher))
+    python_dispatch._push_mode(mode)
     try:
         yield
     finally:
         python_dispatch._pop_mode()
+
+
+def watching_writes(watcher: WriteWatcher) -> contextlib.AbstractContextManager[None]:
+    return _inside(_WriteMode(watcher))
+
+
+def intercepting(run: Callable[[OpOverload, dict[str, Any]], Any]) -> contextlib.AbstractContextManager[None]:
+    return _inside(_Intercepting(run))
 
 
 unwatched = python_dispatch._disable_current_modes
@@ -170,6 +198,25 @@ def is_watched(module: torch.nn.Module) -> bool:
     return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or everywhere or is_replaced or is_compiled)
 
 
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """Those that its call runs."""
+    everywhere = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
+    return [
+        hook for hooks in (module._forward_hooks, module._forward_pre_hooks, *everywhere) for hook in hooks.values()
+    ]
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def tables_of(module: torch.nn.Module) -> list[Any]:
+    """The dicts that hold its attributes, tensors, submodules and hooks."""
+    hooks = [module._forward_hooks, module._forward_pre_hooks]
+    return [vars(module), module._parameters, module._buffers, module._modules, *hooks]
+
+
+buffers_of = operator.attrgetter("_buffers")
 parameters_of = operator.attrgetter("_parameters")
 children_of = operator.attrgetter("_modules")
 
@@ -185,10 +232,10 @@ def leaf_parameters(module: Any) -> dict[str, Any] | None:
     return module._parameters if is_leaf else None
 
 
-def twin_of(module: torch.nn.Module, kind: type, parameters: dict[str, Any]) -> Any:
-    """A shallow copy of that class, with these parameters and no submodules."""
+def twin_of(module: Any, kind: type, parameters: Any, buffers: Any = (), children: Any = ()) -> Any:
+    """A shallow copy of that class, with these tensors and submodules."""
     twin: Any = object.__new__(kind)
-    vars(twin).update(vars(module), _parameters=parameters, _modules={})
+    vars(twin).update(vars(module), _parameters=dict(parameters), _buffers=dict(buffers), _modules=dict(children))
     return twin
 
 
@@ -338,6 +385,16 @@ def _lower_storage_offset(tensor: object) -> Any:
 
     offset = V.graph.current_node.meta["val"]
     return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+
+@contextlib.contextmanager
+def allocating_in(device: int, pool: tuple[int, int]) -> Iterator[Callable[[], None]]:
+    """This thread's GPU memory comes from that pool, which torch keeps until the function that this gives is called."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+    try:
+        yield functools.partial(torch._C._cuda_releasePool, device, pool)
+    finally:
+        torch._C._cuda_endAllocateToPool(device, pool)
 
 
 def sleep_on_gpu(cycles: int) -> None:

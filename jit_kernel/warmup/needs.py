@@ -14,7 +14,6 @@ from ..ops import (
     activation,
     copy,
     fused_qk_norm_rope,
-    matvec,
     mla,
     model_rope,
     norm_kernel,
@@ -22,6 +21,7 @@ from ..ops import (
     quantize,
     rotary,
 )
+from ..ops.decode import attention, experts, matvec, sample
 from ..ops.heads import HEAD_DIMS
 from ..ops.machinery.expect import FLOAT8, FLOATS, HALVES, either
 
@@ -139,8 +139,9 @@ def _usual_of_patch(of_servers: list[Need]) -> Iterator[Need]:
     for kernel, variant in of_servers:
         if kernel is norm_kernel.KERNEL and variant["add"] and not variant["quant"] and variant["stages"] == "basic":
             yield kernel, variant | {"stages": "extended"}
-            yield matvec.KERNEL, {"dtype": variant["dtype"]}
+            yield from ((each.KERNEL, {"dtype": variant["dtype"]}) for each in (matvec, sample, experts))
         elif kernel is qk_norm_rope.KERNEL:
+            yield attention.KERNEL, {"head_dim": variant["head_dim"], "dtype": variant["dtype"]}
             yield (
                 model_rope.KERNEL,
                 model_rope.variant(variant["head_dim"], not variant["interleave"], variant["dtype"]),

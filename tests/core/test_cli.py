@@ -75,6 +75,7 @@ def test_prewarm_for_a_model(run, tmp_path):
     report = run("prewarm", "--arch", 90, "--model", tmp_path, "--check", "--json", status=1)
     assert sorted(item["variant"].removesuffix(" dtype=bfloat16 sm_90") for item in report["variants"]) == [
         "activation function=silu",
+        "decode_attention head_dim=128",
         "fused_qk_norm_rope head_dim=128 interleave=0 yarn=0",
         "matvec",
         "model_rope head_dim=128 interleave=0 across_heads=0",
@@ -82,6 +83,7 @@ def test_prewarm_for_a_model(run, tmp_path):
         *(f"rmsnorm row_size=small add={add} quant=0 stages=basic" for add in (0, 1)),
         "rmsnorm row_size=small add=1 quant=0 stages=extended",
         "rotary interleave=0",
+        "sample",
     ]
     assert "dtype=float16" in run("prewarm", "activation", "--arch", 90, "--model", tmp_path, "--dtype", "float16")
 

@@ -38,7 +38,8 @@ def imported_layers(file):
             yield from (name if name in ROW else "__init__" for name in names)
         elif isinstance(node, (ast.Import, ast.ImportFrom)) and not getattr(node, "level", 0):
             for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
-                assert name.split(".")[0] not in ("jit_kernel", "tools", "tests", "examples", "transformers"), file
+                assert name.split(".")[0] not in ("jit_kernel", "tools", "tests", "examples"), file
+                assert not name.startswith("transformers") or parts[:2] == ("patching", "decode"), file
 
 
 def test_python_imports_run_one_way():

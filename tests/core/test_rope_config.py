@@ -316,9 +316,8 @@ def test_what_models_need():
     assert {size for _, size in needs(GEMMA4 | SIZES | {"dtype": "bfloat16"}, "head_dim")} == {256, 512}
     gemma = {"model_type": "gemma3", "dtype": "bfloat16", "text_config": GEMMA3}
     assert ModelConfig(gemma).family == "gemma3"
-    assert needs(gemma, "head_dim") == {("qk_norm_rope", 256), ("model_rope", 256)} and needs(gemma, "function") == {
-        ("activation", "gelu_tanh")
-    }
+    assert needs(gemma, "head_dim") == {(name, 256) for name in ("qk_norm_rope", "model_rope", "decode_attention")}
+    assert needs(gemma, "function") == {("activation", "gelu_tanh")}
     assert needs(CONFIGS["yarn"], "yarn") == {("fused_qk_norm_rope", True)}
     assert ("rotary", True) in needs(QWEN3 | {"model_type": "unknown"}, "interleave") - needs(QWEN3, "interleave")
     assert needs(QWEN3 | {"quantization_config": {"quant_method": "fp8"}}, "quant") == {

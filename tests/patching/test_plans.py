@@ -112,6 +112,8 @@ def test_exactly_the_kernels_of_a_call_are_built_ahead(name, emulated, launched,
         patch.setattr(guesses, "resolve", lambda spec, load: built.add(spec.title))
         jk.patch(model)
     call()
+    if name not in DIFFUSION_MODELS:
+        model.generate(tiny.tokens(), max_new_tokens=2)
     assert built == {kernel._spec(gpu.device_arch(), variant).title for kernel, variant in launched}
 
 

@@ -29,8 +29,10 @@ from . import (
     accuracy,
     any_file,
     baseline,
+    decode_attention,
     emulator,
     first_call,
+    generate,
     heavy_headers,
     host_time,
     in_a_layer,
@@ -58,10 +60,12 @@ SECTIONS = (
     "first-call",
     "host",
     "models",
+    "generate",
+    "attention",
     "sglang",
 )
 # SGLang's server cannot start without sgl_kernel.
-_NEEDS = {"host": "transformers", "models": "transformers", "sglang": "sgl_kernel"}
+_NEEDS = {"host": "transformers", "models": "transformers", "generate": "transformers", "sglang": "sgl_kernel"}
 
 
 def _machine() -> dict[str, str]:
@@ -104,6 +108,8 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
         "accuracy": lambda: accuracy.run(implementations).items(),
         "host": host_time.run,
         "models": models.run,
+        "generate": generate.run,
+        "attention": decode_attention.run,
         "sglang": lambda: in_sglang.run().items(),
     }
     multiprocessing.set_forkserver_preload(["tools.bench.speed"])

@@ -19,9 +19,9 @@ import jit_kernel as jk
 
 from .model_shapes import DIFFUSION_MODELS, cast, diffusion_model, language_model
 
-GENERATE, PREFILL = "Qwen3-0.6B, generate(), per token", "Qwen3-8B, 8 layers, prefill of 1,024"
+GENERATE, PREFILL = "Qwen3-0.6B, eager generate(), per token", "Qwen3-8B, 8 layers, prefill of 1,024"
 _NEW_TOKENS = 64
-_CACHES = ("JIT_KERNEL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+CACHES = ("JIT_KERNEL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def workload(name: str, device: str, tiny: bool = False) -> tuple[Any, Callable[[], Any], int]:
@@ -42,7 +42,7 @@ def workload(name: str, device: str, tiny: bool = False) -> tuple[Any, Callable[
     return model, lambda prompt=None: model.generate(ids[:, : prompt or next(prompts)], **options), _NEW_TOKENS
 
 
-def _seconds(call: Callable[[], Any], calls: int = 1) -> float:
+def seconds(call: Callable[[], Any], calls: int = 1) -> float:
     """Of calls back to back, as in a sampling loop."""
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -62,7 +62,7 @@ class _Rivals:
 
     def become(self, implementation: str) -> None:
         """Ends with a call."""
-        jk.patch(self.model) if implementation == "patched" else jk.unpatch(self.model)
+        jk.patch(self.model, graphs=False) if implementation == "patched" else jk.unpatch(self.model)
         self.model.forward = self.compiled if implementation == "torch.compile" else self.stock
         self.call()
 
@@ -72,7 +72,7 @@ _rivals: _Rivals  # of this worker
 
 def _start(name: str, folder: str) -> None:
     global _rivals
-    os.environ.update({variable: f"{folder}/{variable}" for variable in _CACHES}, JIT_KERNEL_READONLY_CACHE_DIRS="")
+    os.environ.update({variable: f"{folder}/{variable}" for variable in CACHES}, JIT_KERNEL_READONLY_CACHE_DIRS="")
     _rivals = _Rivals(name)
 
 
@@ -89,12 +89,12 @@ def _measure_generate() -> dict[str, dict[str, float]]:
         "patched, in a new thread": functools.partial(_in_new_thread, _rivals.call),
         "patched, at lengths already seen": functools.partial(_rivals.call, 8 + _NEW_TOKENS),
     }
-    records = {each: {"first_call_s": _seconds(functools.partial(_rivals.become, each))} for each in list(calls)[:2]}
+    records = {each: {"first_call_s": seconds(functools.partial(_rivals.become, each))} for each in list(calls)[:2]}
     times: dict[str, list[float]] = {each: [] for each in calls}
     for _ in range(3):
         for each, call in calls.items():
-            jk.unpatch(_rivals.model) if each == "stock" else jk.patch(_rivals.model)
-            times[each].append(_seconds(call) / _rivals.steps * 1e3)
+            jk.unpatch(_rivals.model) if each == "stock" else jk.patch(_rivals.model, graphs=False)
+            times[each].append(seconds(call) / _rivals.steps * 1e3)
     return {each: {"ms": statistics.median(times[each]), **records.get(each, {})} for each in times}
 
 
@@ -103,12 +103,12 @@ def _measure(name: str) -> dict[str, dict[str, float]]:
     if name == GENERATE:
         return _measure_generate()
     rivals = ("stock", "patched", "torch.compile")
-    first_call_s = {each: _seconds(functools.partial(_rivals.become, each)) for each in rivals}
+    first_call_s = {each: seconds(functools.partial(_rivals.become, each)) for each in rivals}
     times: dict[str, list[float]] = {each: [] for each in rivals}
     for _ in range(5):
         for each in times:
             _rivals.become(each)
-            times[each].append(_seconds(_rivals.call, 8) / 8 * 1e3)
+            times[each].append(seconds(_rivals.call, 8) / 8 * 1e3)
     return {each: {"ms": statistics.median(times[each]), "first_call_s": first_call_s[each]} for each in times}
 
 

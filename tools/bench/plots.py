@@ -47,6 +47,30 @@ def _errors(errors: dict[str, dict[str, float]], file: Path) -> None:
     figure.savefig(file, dpi=110)
 
 
+def _generate(records: dict[str, Any], file: Path, title: str) -> None:
+    rivals = {"stock": "#e0e0e0", "generate_batch": _PEER, "torch.compile": "#d9822b", "patched": _OURS}
+    figure, axes = plt.subplots(figsize=(9, 1.2 + 0.62 * len(records)), layout="constrained")
+    for place, (rival, color) in enumerate(rivals.items()):
+        times = {row: record["ms"][rival] for row, record in enumerate(records.values()) if rival in record["ms"]}
+        bars = axes.barh(
+            [row + (place - 1.5) * 0.22 for row in times], list(times.values()), 0.22, color=color, label=rival
+        )
+        axes.bar_label(bars, fmt="%.3g", padding=2, fontsize=7)
+    limits = [record["weights_ms"] for record in records.values()]
+    axes.scatter(
+        limits,
+        [row + 0.33 for row in range(len(records))],
+        marker="|",
+        color="black",
+        zorder=3,
+        label="reading the weights",
+    )
+    axes.set(yticks=range(len(records)), yticklabels=list(records), ylim=(len(records) - 0.5, -0.5), xscale="log")
+    axes.set_xlabel(f"generate(), milliseconds a token on {title}")
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False, fontsize=8)
+    figure.savefig(file, dpi=100)
+
+
 def draw(results: dict[str, Any], folder: Path) -> None:
     plt.switch_backend("agg")
     if cases := [case for case in figures(results.get("speed", {})) if case.limit_share]:
@@ -59,3 +83,5 @@ def draw(results: dict[str, Any], folder: Path) -> None:
         figure.savefig(folder / "speed.png", dpi=100)
     if "accuracy" in results:
         _errors(results["accuracy"], folder / "error.png")
+    if "generate" in results:
+        _generate(results["generate"], folder / "generate.png", results["machine"]["GPU"])

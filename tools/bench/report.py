@@ -154,6 +154,25 @@ def _in_sglang(records: dict[str, Any]) -> str:
     return _table("Inside SGLang", note, header, rows)
 
 
+def _generate(found: dict[str, Any]) -> str:
+    rivals = ["patched", "patched, sampled", "patched, transformers' loop", "torch.compile", "generate_batch", "stock"]
+    rows, starts = [], []
+    for name, record in found.items():
+        ms = record["ms"]
+        rows.append([name, *(_number(ms.get(each)) for each in rivals), f"{record['weights_ms'] / ms['patched']:.0%}"])
+        times = [record["first_result_s"], record["compile_s"], *record["first_token_ms"], record["whole_call_ms"]]
+        starts.append([name, *map(_number, times)])
+    note = "Milliseconds a token. The share is the time to read the weights at the copy rate, over ours."
+    header = ["Case", "First result s", "torch.compile's s", "First token ms", "Without graphs", "Whole call ms"]
+    steps = _table("generate()", note, ["Case", *rivals, "Share"], rows)
+    return steps + "\n" + _table("The start of generate()", "First results are on empty caches.", header, starts)
+
+
+def _attention(found: dict[str, Any]) -> str:
+    rows = [[name, *map(_number, times.values())] for name, times in found.items()]
+    return _table("Decode attention", "Microseconds, with a cold L2.", ["Case", *next(iter(found.values()))], rows)
+
+
 def _own_kernel(found: dict[str, Any]) -> str:
     rows = [
         [name, f"{times['cold_s']:.3f}", _number(times["warm_s"] * 1e3), _number(times["host_us"])]
@@ -223,6 +242,8 @@ def markdown(results: dict[str, Any]) -> str:
         "headers": _headers,
         "host": _host,
         "models": _models,
+        "generate": _generate,
+        "attention": _attention,
         "sglang": _in_sglang,
     }
     return "\n".join(parts + [write(results[name]) for name, write in sections.items() if name in results])

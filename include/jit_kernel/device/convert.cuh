@@ -51,4 +51,28 @@ __device__ __forceinline__ u32 pack(const float* values) {
   }
 }
 
+// One value of a 16-bit type.
+template <class T>
+__device__ __forceinline__ float load_one_if(bool wanted, const char* address) {
+  u32 word = 0;
+  ptx::load_if<2>(wanted, address, &word);
+  return unpack<T>(word, 0);
+}
+
+template <class T>
+__device__ __forceinline__ void store_one_if(bool wanted, char* address, float value) {
+  const u32 word = pack_pair<T>(value, 0);
+  ptx::store_if<2>(wanted, address, &word);
+}
+
+// Sorts as the floats do, with a positive NaN last.
+__device__ __forceinline__ u32 ordered_bits(float value) {
+  const u32 bits = __float_as_uint(value);
+  return bits ^ (int(bits) >> 31 | 0x80000000u);
+}
+
+__device__ __forceinline__ float from_ordered_bits(u32 key) {
+  return __uint_as_float(key ^ (int(~key) >> 31 | 0x80000000u));
+}
+
 }  // namespace jk

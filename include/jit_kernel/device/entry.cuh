@@ -37,6 +37,14 @@ __device__ __forceinline__ void wait_for_inputs(Release release = {true}) {
 #endif
 }
 
+// Lets the next kernel start even before this one's wait. That is safe only inside a decode step, where each kernel
+// reads ahead of its wait nothing that the step writes.
+__device__ __forceinline__ void release_at_once(bool wanted) {
+#if __CUDA_ARCH__ >= 900
+  if (wanted) ptx::pdl_launch_dependents();
+#endif
+}
+
 __device__ __forceinline__ u32 some_bits(const void* address) { return reinterpret_cast<u64>(address) >> 32; }
 __device__ __forceinline__ u32 some_bits(float value) { return __float_as_uint(value); }
 __device__ __forceinline__ u32 some_bits(int value) { return value; }

@@ -85,6 +85,54 @@ __device__ __forceinline__ void load_if(bool wanted, const char* address, u32* w
   }
 }
 
+// For data that is read once, such as weights: it passes L1 by. Gives zeros if not `wanted`.
+template <int kWords>
+__device__ __forceinline__ void stream_if(bool wanted, const char* address, u32 (&words)[kWords]) {
+  const u64 at = __cvta_generic_to_global(address);
+  const int on = wanted;
+  words[0] = words[1] = 0;
+  if constexpr (kWords == 4) {
+    words[2] = words[3] = 0;
+    asm volatile(JK_IF("%5", "ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4]")
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(at), "r"(on));
+  } else {
+    static_assert(kWords == 2);
+    asm volatile(JK_IF("%3", "ld.global.L1::no_allocate.L2::128B.v2.b32 {%0, %1}, [%2]")
+                 : "+r"(words[0]), "+r"(words[1])
+                 : "l"(at), "r"(on));
+  }
+}
+
+// a * b + c on two 16-bit values at once.
+template <class T>
+__device__ __forceinline__ u32 fma_pair(u32 a, u32 b, u32 c) {
+  if constexpr (kSame<T, bf16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  }
+  return c;
+}
+
+// A warp adds a 16 x 16 matrix times a 16 x 8 one to `sums`. With g = lane / 4 and t = lane % 4, a lane holds:
+// of the first, rows g (a0, a2) and g + 8 (a1, a3); of the second, column g; of the sums, columns 2t and 2t + 1 of rows
+// g and g + 8. a0, a1 and b0 are at k = 2t and 2t + 1, and the others 8 further on.
+template <class T>
+__device__ __forceinline__ void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#define JK_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (kSame<T, bf16>) {
+    JK_MMA("bf16");
+  } else {
+    JK_MMA("f16");
+  }
+#undef JK_MMA
+}
+
 template <int kBytes>
 __device__ __forceinline__ void store_if(bool wanted, char* address, const u32* words) {
   const u64 at = __cvta_generic_to_global(address);

@@ -92,6 +92,12 @@ def dense_rows(name: str, value: Tensor) -> None:
         )
 
 
+def contiguous(**tensors: Tensor | None) -> None:
+    for name, value in tensors.items():
+        if value is not None and not value.is_contiguous():
+            raise ValueError(f"{name} must be contiguous, got strides {list(value.stride())}")
+
+
 def integer(name: str, value: Any, low: int, high: int) -> None:
     value = value if type(value) is int else native.as_python(value)
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):

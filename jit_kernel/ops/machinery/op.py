@@ -113,6 +113,12 @@ class Op:
         self.routes: Routes = {False: self._call_in_python, True: traced}
         (PRIVATE_OPS if name.startswith("_") else OPS)[name] = self
 
+    def arguments_from(self, **named: Any) -> list[Any]:
+        """All of them, in order and with the defaults filled in."""
+        if unknown := named.keys() - set(self.parameters):
+            raise TypeError(f"{self.name} has no parameter {min(unknown)}")
+        return [named.get(parameter.name, parameter.default) for parameter in self._parameters]
+
     def is_written(self, args: Sequence[Any]) -> list[bool]:
         """For each argument of a call."""
         return [
@@ -131,7 +137,7 @@ class Op:
                     expect.of_type(parameter.name, value, parameter.type)
                     if parameter.type == "Tensor" and parameter.name not in kind.on_cpu:
                         (written if is_written else read)[parameter.name] = value
-            arguments = kind(**self._fixed, **dict(zip(self.parameters, args, strict=True)))
+            arguments = self._as_arguments(args)
             arguments.check()
             for name, value in (written if self.copies_inputs else {**written, **read}).items():
                 if name not in kind.any_stride:
@@ -184,14 +190,19 @@ class Op:
         launcher = self.kernel.launcher(arguments.launcher, len(vars(arguments)), device, arguments.variant())
         # While debugging nothing is remembered, so that every call comes here and is logged.
         any_stride = [name in arguments.any_stride for name in self.parameters]
-        dims = None if debug else token_dims(values, is_written, any_stride, self._variant_of)
+        dims = None if debug else token_dims(values, is_written, any_stride, self._checked_variant)
         torch_internals.announce_writes(written)
         (self._accept or self._bind())(launcher, dims, *values)
         increment_version(written)
 
-    def _variant_of(self, args: Sequence[Any]) -> Variant:
-        arguments = self._arguments(**self._fixed, **dict(zip(self.parameters, args, strict=True)))
-        arguments.check()
+    def _as_arguments(self, args: Sequence[Any]) -> Arguments:
+        return self._arguments(**self._fixed, **dict(zip(self.parameters, args, strict=True)))
+
+    def variant_of(self, args: Sequence[Any]) -> Variant:
+        return self._as_arguments(args).variant()
+
+    def _checked_variant(self, args: Sequence[Any]) -> Variant:
+        (arguments := self._as_arguments(args)).check()
         return arguments.variant()
 
     def _bind(self) -> Callable[..., None]:

@@ -18,6 +18,7 @@ from ...runtime import torch_internals
 from .. import explain
 from ..rewrite import Unreadable, rewrite
 from ..rules import Rule
+from .launch import recording
 
 _SDPA = "torch.nn.functional.scaled_dot_product_attention"
 _BIAS_ALIGNMENT = 16  # of the memory-efficient kernel, in elements
@@ -77,4 +78,6 @@ def _with_decode_path(function: FunctionType) -> Callable[..., Any]:
 
 def interface(function: Any) -> Any:
     """In place of one of transformers' attention functions, which take a module and then the query."""
+    if taker := recording():
+        return functools.partial(taker.attend, function)
     return _with_decode_path(function) if type(function) is FunctionType else function

@@ -1,10 +1,12 @@
 """Runs an op for a step, or says why the stock code must run."""
 
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -21,6 +23,26 @@ log = logging.getLogger("jit_kernel")
 NEEDS_GRADIENTS = "gradients are needed; for inference, call it under torch.no_grad()"
 
 _missing_until: dict[tuple[Any, ...], float] = {}
+
+
+class Recording(Protocol):
+    """Takes our ops and attention in place of a launch while a decode step is recorded. No call is known then."""
+
+    def run_op(self, op: Op, args: Sequence[Any]) -> None: ...
+    def attend(self, function: Any, *args: Any, **kwargs: Any) -> Any: ...
+
+
+_RECORDING: ContextVar[Recording | None] = ContextVar("recording", default=None)
+recording = _RECORDING.get
+
+
+@contextlib.contextmanager
+def recorded_by(taker: Recording) -> Iterator[None]:
+    token = _RECORDING.set(taker)
+    try:
+        yield
+    finally:
+        _RECORDING.reset(token)
 
 
 class Unfused(Exception):
@@ -72,7 +94,13 @@ def _run_new(op: Op, args: Sequence[Any]) -> None:
 
 def run(op: Op, *args: Any) -> None:
     """`args` are all those of the op's schema."""
-    if not op.launch_if_known(*args):
+    try:
+        is_known = op.launch_if_known(*args)
+    except ValueError as error:  # a launcher's word on addresses, which the rules cannot see
+        raise Unfused(error) from None
+    if not is_known:
+        if taker := recording():
+            return taker.run_op(op, args)
         _run_new(op, args)
     if explain.watching:
         explain.ran(op.name)

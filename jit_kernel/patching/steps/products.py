@@ -2,25 +2,36 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...ops import matvec
+from ...ops.decode import matvec
 from ...ops.machinery.expect import HALVES
 from ...runtime import gpu, torch_internals
 from ...runtime.torch_internals import linear_operands
 from .. import explain
 from . import gates
-from .launch import Unfused, run
+from .launch import Unfused, recording, run
+
+# Of a weight. A larger one keeps the GPU busy for longer than torch's call takes, which leaves little to gain.
+MAX_VALUES = 1 << 26
+_NO_LAYER = None, None, None
+_NO_OPTIONS = matvec.OP.arguments_from()[matvec.OP.parameters.index("gain") :]
 
 
 def _is_one_token(x: Any) -> bool:
-    if type(x) is not Tensor or x.is_nested or x.dim() < 2 or x.numel() != x.shape[-1] or x.dtype not in HALVES:
+    if (
+        type(x) is not Tensor
+        or x.is_nested
+        or not 2 <= x.dim() <= 3
+        or x.numel() != x.shape[-1]
+        or x.dtype not in HALVES
+    ):
         return False
     if torch_internals.is_any_autocast_enabled() and torch_internals.autocast_dtype(x) not in (None, x.dtype):
         return False
-    return (x.is_cuda or gpu.index_of(x) is not None) and not torch_internals.overrides_linear()
+    # A recorded step fuses its products itself.
+    return (x.is_cuda or gpu.index_of(x) is not None) and not (torch_internals.overrides_linear() or recording())
 
 
 def operands(module: Any) -> tuple[Tensor, Tensor | None]:
@@ -28,8 +39,13 @@ def operands(module: Any) -> tuple[Tensor, Tensor | None]:
     if not (found := linear_operands(module)):
         raise Unfused("a linear layer is no plain nn.Linear, or has a hook")
     weight = found[0]
-    if type(weight) is not nn.Parameter or weight.numel() > matvec.MAX_VALUES or not weight.is_contiguous():
-        raise Unfused("a linear layer's weight is wrapped, strided or too large for the batch-1 GEMV")
+    if (
+        type(weight) is not nn.Parameter
+        or weight.numel() > MAX_VALUES
+        or not weight.is_contiguous()
+        or weight.shape[-1] % 8
+    ):
+        raise Unfused("a linear layer's weight is wrapped, strided, of an odd width or too large for the batch-1 GEMV")
     return found
 
 
@@ -37,17 +53,18 @@ def _by_torch(module: Any, x: Any) -> Any:
     return functional.linear(x, *found) if (found := linear_operands(module)) else module(x)
 
 
-def _new(x: Tensor, width: int) -> Tensor:
-    return x.new_empty((1,) * (x.dim() - 1) + (width,))
+def _layer(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A new output, the weight and the bias."""
+    weight, bias = operands(module)
+    return x.new_empty(1, 1, weight.shape[0]) if x.dim() == 3 else x.new_empty(1, weight.shape[0]), weight, bias
 
 
 def linear(module: Any, x: Any) -> Any:
     """`module(x)`."""
     if _is_one_token(x):
         try:
-            weight, bias = operands(module)
-            run(matvec.OP, x, out := _new(x, weight.shape[0]), weight, bias, None, None, None, None, None)
-            return out
+            run(matvec.OP, x, *(layer := _layer(module, x)), *_NO_LAYER, *_NO_LAYER, None, *_NO_OPTIONS)
+            return layer[0]
         except Unfused as why:
             explain.fell_back(why)
     return _by_torch(module, x)
@@ -58,11 +75,9 @@ def qkv(q_layer: Any, k_layer: Any, v_layer: Any, x: Any) -> Any:
     if not _is_one_token(x):
         return _by_torch(q_layer, x), _by_torch(k_layer, x), _by_torch(v_layer, x)
     try:
-        q, k, v = operands(q_layer), operands(k_layer), operands(v_layer)
-        sizes = q[0].shape[0], k[0].shape[0], v[0].shape[0]
-        run(matvec.OP, x, out := _new(x, sum(sizes)), *q, *k, *v, None)
-        # As they are no views of one tensor in the stock code, autograd must not take them for such.
-        return torch.unsafe_split_with_sizes(out, sizes, -1)
+        q, k, v = _layer(q_layer, x), _layer(k_layer, x), _layer(v_layer, x)
+        run(matvec.OP, x, *q, *k, *v, None, *_NO_OPTIONS)
+        return q[0], k[0], v[0]
     except Unfused:
         return linear(q_layer, x), linear(k_layer, x), linear(v_layer, x)
 
@@ -72,8 +87,8 @@ def gated(act: Any, gate: Any, up: Any, x: Any) -> Any:
     if not _is_one_token(x):
         return gates.gated(act, _by_torch(gate, x), _by_torch(up, x))
     try:
-        first, second, function = operands(gate), operands(up), matvec.GATED_OPS.index(gates.op_for(act).name)
-        run(matvec.OP, x, out := _new(x, first[0].shape[0]), *first, *second, None, None, function)
-        return out
+        layer, function = _layer(gate, x), matvec.GATED_OPS.index(gates.op_for(act).name)
+        run(matvec.OP, x, *layer, None, *operands(up), *_NO_LAYER, function, *_NO_OPTIONS)
+        return layer[0]
     except Unfused:
         return gates.gated(act, linear(gate, x), linear(up, x))

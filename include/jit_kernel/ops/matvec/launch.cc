@@ -1,38 +1,83 @@
 #include <jit_kernel/runtime/launcher.h>
 
+#include <algorithm>
+
 #include "params.h"
 
 namespace jk {
 
-class Matvec : public runtime::Launcher {
+class Product : public runtime::Launcher {
  public:
   using Launcher::Launcher;
 
   void run(const Target& target, const Tensor& input, const Tensor& out, const Tensor& weight, const Tensor& bias,
-           const Tensor& weight2, const Tensor& bias2, const Tensor& weight3, const Tensor& bias3, OptionalInt gate) {
-    const int width = input.size(-1), vector = 16 / input.itemsize();
-    bool aligned = width % vector == 0 && input.is_aligned(vector);
-    const auto layer = [&](const Tensor& matrix, const Tensor& added) -> MatvecParams::Linear {
-      if (!matrix) return {};
-      aligned = aligned && matrix.is_aligned(vector);
-      return {matrix.data, matrix.stride(0), added.data, int(matrix.size(0))};
+           const Tensor& out2, const Tensor& weight2, const Tensor& bias2, const Tensor& out3, const Tensor& weight3,
+           const Tensor& bias3, OptionalInt gate, const Tensor& gain, double eps, bool adds_one, const Tensor& residual,
+           const Tensor& experts, bool in_step, i64 tuning) {
+    // Python's check does not see addresses.
+    for (const Tensor* each : {&input, &weight, &weight2, &weight3, &gain}) {
+      if (!each->is_aligned(8)) fail("ValueError", "matvec: the input and the weights must be aligned to 16 bytes");
+    }
+    const int width = input.size(-1), slots = experts ? experts.size(1) : 1;
+    const int tokens = experts ? experts.size(0) : input.numel() / width;
+    const auto layer = [](const Tensor& matrix, const Tensor& added, const Tensor& result) -> ProductParams::Layer {
+      if (!matrix) return {.first_block = 0x7fffffff};
+      return {matrix.data, matrix.stride(-2), added.data, result.data, int(matrix.size(-2)), 0x7fffffff};
     };
-    MatvecParams p{
-        .input = input.data,
-        .out = out.data,
-        .width = width,
-        .outputs = int(out.size(-1)),
+    ProductParams p{
+        .preloads = in_step && !experts,
+        .releases_now = in_step && (tuning >> 16 & 1),
         .gated = gate.given,
+        .adds_one = adds_one,
+        .input_by_slot = experts && input.ndim == 3,
         .function = int(gate.value),
-        .layers = {layer(weight, bias), layer(weight2, bias2), layer(weight3, bias3)},
+        .tokens = tokens,
+        .width = width,
+        .eps = float(eps),
+        .input = input.data,
+        .input_stride = input.stride(-2),
+        .gain = gain.data,
+        .residual = residual.data,
+        .experts = reinterpret_cast<const i64*>(experts.data),
+        .expert_stride = experts ? weight.stride(0) : 0,
+        .slots = slots,
+        .layers = {layer(weight, bias, out), layer(weight2, bias2, out2), layer(weight3, bias3, out3)},
     };
-    launch(aligned ? aligned_ : unaligned_, target, {ceil_div(p.outputs, p.kWarps), {kWarp, p.kWarps}}, p, Pdl{});
+    const int copies = experts ? tokens * slots : 1;
+    const i64 rows = i64(p.layers[0].rows + p.layers[1].rows + p.layers[2].rows) * copies;
+    auto [tile, warps] = tokens == 1 ? for_one_token(width, rows) : for_several(width, rows, gate.given);
+    if (tuning & 0xffff) tile = tuning & 0xff, warps = tuning >> 8 & 0xff;
+    int blocks = 0;
+    for (ProductParams::Layer& each : p.layers) {
+      if (!each.out) continue;
+      each.first_block = blocks;
+      blocks += ceil_div(each.rows, gate.given ? tile / 2 : tile);
+    }
+    Entry& entry = tokens == 1 ? one_[std::countr_zero(u32(tile / 2))] : several_[std::countr_zero(u32(tile / 8))];
+    launch(entry, target, {{blocks, copies}, warps * kWarp}, p, Pdl{});
   }
 
  private:
-  Entry aligned_ = entry("aligned"), unaligned_ = entry("unaligned");
+  struct Tiling {
+    int rows, warps;  // of a block
+  };
+
+  // A thread holds 8 chunks of weights, and a block covers the width in one go if it can.
+  static Tiling for_one_token(int width, i64 rows) {
+    const int tile = width > 8192 ? 2 : width > 4096 || rows < 4096 ? 4 : 8;
+    return {tile, std::clamp<int>(ceil_div(width, 64 / tile * kWarp), 2, 16)};
+  }
+
+  // Each block reads all of the input, so it takes as many rows as still leaves a block for each SM.
+  static Tiling for_several(int width, i64 rows, bool is_gated) {
+    const int tile = rows >= 8192 ? 64 : rows >= 4096 ? 32 : rows >= 2048 || is_gated ? 16 : 8;
+    return {tile, std::clamp<int>(ceil_div(width, tile == 8 ? 128 : 64), 1, tile <= 16 ? 16 : rows >= 16384 ? 4 : 8)};
+  }
+
+  Entry one_[3] = {entry("one_by_2"), entry("one_by_4"), entry("one_by_8")};
+  Entry several_[4] = {entry("several_by_8"), entry("several_by_16"), entry("several_by_32"), entry("several_by_64")};
 };
 
-JK_LAUNCHER(Matvec)
+JK_LAUNCHER(Product)
 
 }  // namespace jk

@@ -4,23 +4,36 @@
 
 namespace jk {
 
-struct MatvecParams {
-  static constexpr int kWarps = 4;  // in a block
+struct ProductParams {
+  static constexpr int kMaxTokens = 16;
 
-  struct Linear {
+  struct Layer {
     const char* weight;
     i64 stride;        // in bytes, between its rows
     const char* bias;  // null for none
-    int rows;
+    char* out;         // dense
+    int rows, first_block;
   };
 
   Release release;
-  const char* input;
-  char* out;
-  int width, outputs;
-  bool gated;    // whether the first layer gates the second; else their results follow each other
+  bool preloads;      // whether the weights may be read before the PDL wait
+  bool releases_now;  // see release_at_once
+  bool gated;         // whether the first layer gates the second, into the first one's `out`
+  bool adds_one;      // to the gain
+  bool input_by_slot;
   int function;  // the gate's activation, a Function
-  Linear layers[3];
+  int tokens, width;
+  float eps;
+  const char* input;
+  i64 input_stride;
+  const char* gain;      // of an RMSNorm of the input, or null
+  const char* residual;  // like `out`, or null
+  // With experts, each token has `slots` of them. The output has a row for each slot, and with `input_by_slot` so
+  // has the input. blockIdx.y counts the slots of all tokens.
+  const i64* experts;
+  i64 expert_stride;
+  int slots;
+  Layer layers[3];
 };
 
 }  // namespace jk

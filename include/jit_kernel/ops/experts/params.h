@@ -1,0 +1,28 @@
+#pragma once
+
+#include <jit_kernel/types.h>
+
+namespace jk {
+
+struct RouteParams {
+  static constexpr int kMaxExperts = 512;
+
+  Release release;
+  bool renormalises, shares_f32;
+  int experts, slots;
+  const char* logits;  // all three are dense, with a row for each token
+  i64* chosen;
+  char* shares;
+};
+
+struct CombineParams {
+  static constexpr int kBlock = 128;
+
+  Release release;
+  bool shares_f32;
+  int width, slots;
+  const char *parts, *shares, *residual;  // dense
+  char* out;
+};
+
+}  // namespace jk

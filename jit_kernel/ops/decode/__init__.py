@@ -1,0 +1,1 @@
+"""The private ops of a decode step. They run only on a GPU, and have no reference implementation."""

@@ -1,0 +1,1 @@
+from ..patching.conftest import inference, seen  # noqa: F401

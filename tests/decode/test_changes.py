@@ -1,0 +1,181 @@
+"""A recorded step never outlives what it took for granted."""
+
+import gc
+import pickle
+import sys
+import weakref
+
+import pytest
+import torch
+
+import jit_kernel as jk
+from jit_kernel.jit.record import read as read_record
+from jit_kernel.patching.decode import cache, decoder
+
+from ..core.support import python
+from ..patching import tiny
+from .support import GREEDY, STEPS, assert_like_stock, models, prompt, reasons, transformers
+
+
+@pytest.fixture
+def both(kernel_device):
+    return models(kernel_device, "mistral", num_hidden_layers=1)
+
+
+@pytest.fixture
+def given(kernel_device):
+    return prompt(kernel_device, 1)
+
+
+def layer(model):
+    return model.model.layers[0]
+
+
+def new_data(model):
+    weight = layer(model).mlp.down_proj.weight
+    weight.data = weight.data.flip(0)
+
+
+def halving(function):
+    return lambda *args, **kwargs: function(*args, **kwargs) / 2
+
+
+# With what `explain` then says, if the steps become eager.
+CHANGES = {
+    "a weight in place": (lambda model: layer(model).self_attn.o_proj.weight.neg_(), None),
+    "a weight's memory": (new_data, None),
+    "the dtype": (lambda model: model.bfloat16(), None),
+    "a buffer": (lambda model: setattr(model.model.rotary_emb, "inv_freq", model.model.rotary_emb.inv_freq * 3), None),
+    "an attribute": (lambda model: setattr(layer(model).self_attn, "scaling", 1.0), None),
+    "the config": (lambda model: setattr(model.config, "sliding_window", 3), None),
+    "a submodule": (lambda model: setattr(layer(model).mlp, "act_fn", torch.nn.Tanh()), None),
+    "float32": (lambda model: model.float(), "not in bfloat16"),
+    "a hook": (lambda model: layer(model).mlp.register_forward_hook(lambda *args: -args[2]), "has a hook"),
+    "a forward": (lambda model: setattr(layer(model).mlp, "forward", torch.sin), "replaced forward"),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_between_calls(name, both, given, seen):
+    change, why = CHANGES[name]
+    before = assert_like_stock(*both, given, max_new_tokens=2)[0]
+    for model in both:
+        change(model)
+    after = assert_like_stock(*both, given, max_new_tokens=2)[0]
+    assert not torch.equal(after.logits[1], before.logits[1])
+    assert (seen.graph_steps, why in reasons(seen)) == (2, True) if why else seen.graph_steps == 4
+
+
+@pytest.mark.parametrize("what", ["a class's method", "a global", "torch's function", "an attention function"])
+def test_code_that_is_replaced_between_calls_runs(what, both, given, seen, monkeypatch):
+    assert_like_stock(*both, given, max_new_tokens=2)
+    home, functions = sys.modules[type(both[0]).__module__], transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
+    if what == "an attention function":
+        stock = functions["sdpa"]
+        monkeypatch.setitem(
+            functions._local_mapping, "sdpa", lambda *args, **kwargs: (-stock(*args, **kwargs)[0], None)
+        )
+    else:
+        holder, name = {
+            "a class's method": (home.MistralMLP, "forward"),
+            "a global": (home, "rotate_half"),
+            "torch's function": (torch.nn.functional, "embedding"),
+        }[what]
+        monkeypatch.setattr(holder, name, halving(getattr(holder, name)))
+    assert_like_stock(*both, given, max_new_tokens=2)
+    assert seen.graph_steps == 2 and "a step runs tests.decode.test_changes" in reasons(seen)
+
+
+def test_a_processor_that_changes_the_model_in_mid_text(both, given, seen):
+    def generate(model):
+        def change(ids, scores):
+            layer(model).self_attn.scaling = 1.0 if ids.shape[1] > 13 else layer(model).self_attn.scaling
+            return scores
+
+        return model.generate(
+            **given, **GREEDY, logits_processor=[change], output_logits=True, return_dict_in_generate=True
+        )
+
+    wanted, got = map(generate, both)
+    tiny.assert_close(torch.stack(got.logits).half(), torch.stack(wanted.logits).half())
+    assert seen.graph_steps == 2 and "the model changed" in reasons(seen)
+
+
+@pytest.mark.parametrize("failing", [1, 2])
+def test_running_out_of_memory_falls_back(failing, both, kernel_device, seen, monkeypatch):
+    make_room, calls = cache.GrowingCache.make_room, []
+
+    def fail(self):
+        calls.append(self)
+        if len(calls) == failing:
+            raise torch.OutOfMemoryError
+        make_room(self)
+
+    monkeypatch.setattr(cache.GrowingCache, "make_room", fail)
+    wanted, got = (model.generate(**prompt(kernel_device), **GREEDY, return_dict_in_generate=True) for model in both)
+    assert torch.equal(got.sequences, wanted.sequences) and "out of memory" in reasons(seen)
+    assert seen.graph_steps == failing - 1
+
+
+def test_what_is_kept_is_bounded_and_goes_with_the_model(kernel_device, monkeypatch):
+    monkeypatch.setattr(decoder, "MOST_STEPS", 2)
+    model = models(kernel_device, num_hidden_layers=1)[1]
+    for batch in (1, 2, 3):
+        model.generate(**prompt(kernel_device, batch), **GREEDY | {"max_new_tokens": 2})
+    kept, weight = weakref.ref(decoder.KEPT[model]), weakref.ref(model.lm_head.weight)
+    assert len(kept().steps) == 2 and type(pickle.loads(pickle.dumps(model))) is transformers.LlamaForCausalLM
+    del model
+    gc.collect()
+    assert kept() is None and weight() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("free", [jk.unpatch, lambda model: jk.unpatch(model.cpu())], ids=["unpatch", "cpu"])
+def test_the_gpu_memory_comes_back(free):
+    def reserved():
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
+
+    model, given = tiny.language_model("llama"), prompt("cuda")
+    model.cuda().generate(**given, **GREEDY)
+    free(model)
+    before = reserved()
+    jk.patch(model.cuda())
+    model.generate(**given, **GREEDY)
+    free(model)
+    assert reserved() == before
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_no_weight_on_the_gpu_and_follows_it_back(seen):
+    (stock, patched), given = models("cuda"), prompt("cuda", 20)
+    assert_like_stock(stock, patched, given)
+    memory = weakref.ref(patched.lm_head.weight.untyped_storage())
+    patched.cpu()
+    assert memory() is None
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        assert_like_stock(stock, patched.cuda(), given)
+    assert seen.graph_steps == 4 * STEPS
+
+
+def test_a_record_of_a_run_prewarms_all_that_it_needs(kernel_device, tmp_path):
+    run = f"""if True:
+        import contextlib, jit_kernel as jk
+        from jit_kernel import testing
+        from tests.decode.support import GREEDY, models, prompt
+        with {"testing.emulate()" if kernel_device == "cpu" else "contextlib.nullcontext()"}, jk.explain() as seen:
+            models({kernel_device!r}, "qwen3_moe")[1].generate(**prompt({kernel_device!r}), **GREEDY)
+        print(seen.graph_steps, dict(seen.stock))"""
+    record, ready = (
+        tmp_path / "record",
+        {"JIT_KERNEL_CACHE_DIR": tmp_path / "cache", "JIT_KERNEL_READONLY_CACHE_DIRS": ""},
+    )
+    assert python(run, JIT_KERNEL_RECORD=record) == f"{STEPS} {{}}"
+    assert {spec.markers[0] for spec in read_record(record)} >= {"matvec", "decode_attention", "experts", "sample"}
+    if kernel_device == "cuda":  # the emulator runs other builds than prewarm makes
+        python(f"from jit_kernel.cli import main; exit(main(['prewarm', '--from', {str(record)!r}]))", **ready)
+        assert python(run, JIT_KERNEL_NO_COMPILE=1, **ready) == f"{STEPS} {{}}"
