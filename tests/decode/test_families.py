@@ -14,7 +14,7 @@ from ..patching.test_architectures import ARCHITECTURES
 from .support import GREEDY, STEPS, assert_like_stock, assert_same_cache, forced, models, prompt, reasons, transformers
 
 PROMISED = ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text", "qwen3_moe", "mixtral"]
-_ROUTED = {"num_experts": 4, "num_experts_per_tok": 2}
+_ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
 
 
 @pytest.mark.parametrize("name", PROMISED)

@@ -68,7 +68,7 @@ def test_random_cases_give_the_same_bits_in_any_layout(kernel_device, seed):
 
 @pytest.mark.parametrize(
     ("tokens", "shape"),
-    [(1, (5, 4104)), (1, (5, 16392)), (1, (4099, 64)), (3, (2051, 72)), (11, (4099, 136)), (16, (8195, 72))],
+    [(1, (5, 4104)), (1, (5, 16392)), (1, (4099, 64)), (3, (2051, 72)), (11, (4099, 136)), (16, (16389, 72))],
 )
 def test_each_tiling(kernel_device, tokens, shape):
     for seed in (0, 3):

@@ -35,7 +35,6 @@ class Product(Arguments):
     residual: Tensor | None
     experts: Tensor | None  # [tokens, slots]; a token's experts all differ
     in_step: bool  # whether no kernel before it writes the weights, so that it may read them early
-    tuning: int
 
     kernel, launcher = KERNEL, "Product"
 
@@ -103,6 +102,6 @@ OP = Op(
     "_matvec(Tensor input, Tensor(a1!) out, Tensor weight, Tensor? bias=None, Tensor(a4!)? out2=None, "
     "Tensor? weight2=None, Tensor? bias2=None, Tensor(a7!)? out3=None, Tensor? weight3=None, Tensor? bias3=None, "
     "int? gate=None, Tensor? gain=None, float eps=0.0, bool adds_one=False, Tensor? residual=None, "
-    "Tensor? experts=None, bool in_step=False, int tuning=0)",
+    "Tensor? experts=None, bool in_step=False)",
     Product,
 )

@@ -84,6 +84,13 @@ def _product(step: _Step, call: Call) -> Sequence[Call] | None:
     return _if_valid(Call.of(matvec.OP, input=x, out=call.results[0], weight=weight, bias=bias))
 
 
+def _outer_product(step: _Step, call: Call) -> Sequence[Call] | None:
+    """As RoPE's angles are worked out. Without it a step needs no cuBLAS, and so no workspace."""
+    if call.op is not aten.bmm.default or call["self"].shape[2] != 1:
+        return None
+    return [Call(aten.mul.out, {"self": call["self"], "other": call["mat2"], "out": call.results[0]})]
+
+
 def _with_residual(step: _Step, x: Any, residual: Any, total: Tensor) -> Call | None:
     maker = step.maker(x, matvec.OP, experts.COMBINE)
     if not (maker and (maker.op is experts.COMBINE or _is_plain_product(maker)) and maker["residual"] is None):
@@ -269,7 +276,7 @@ def _read_weights_early(step: _Step, call: Call) -> Sequence[Call] | None:
 
 
 _PASSES = [
-    *map(_each, (_product, _router)),
+    *map(_each, (_product, _outer_product, _router)),
     _renormalise,
     *map(_each, (_rounded_shares, _residual, _gate, _norm_before, _rope_before)),
     _join_siblings,

@@ -199,10 +199,8 @@ __device__ __forceinline__ void several_tokens(const ProductParams& p) {
 
 JK_KERNEL_IN_REGISTERS(128, JK_NAME(one_by_8), ProductParams, 512, one_token<8, 1>)
 JK_KERNEL_IN_REGISTERS(128, JK_NAME(one_by_4), ProductParams, 512, one_token<4, 2>)
-JK_KERNEL_IN_REGISTERS(128, JK_NAME(one_by_2), ProductParams, 512, one_token<2, 4>)
 JK_KERNEL_IN_REGISTERS(128, JK_NAME(several_by_8), ProductParams, 512, several_tokens<1, 4, 16>)
 JK_KERNEL_IN_REGISTERS(128, JK_NAME(several_by_16), ProductParams, 512, several_tokens<2, 2, 16>)
 JK_KERNEL(JK_NAME(several_by_32), ProductParams, 256, several_tokens<4, 2, 8>)
-JK_KERNEL(JK_NAME(several_by_64), ProductParams, 256, several_tokens<8, 2, 8>)
 
 }  // namespace jk

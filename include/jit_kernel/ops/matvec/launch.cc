@@ -13,7 +13,7 @@ class Product : public runtime::Launcher {
   void run(const Target& target, const Tensor& input, const Tensor& out, const Tensor& weight, const Tensor& bias,
            const Tensor& out2, const Tensor& weight2, const Tensor& bias2, const Tensor& out3, const Tensor& weight3,
            const Tensor& bias3, OptionalInt gate, const Tensor& gain, double eps, bool adds_one, const Tensor& residual,
-           const Tensor& experts, bool in_step, i64 tuning) {
+           const Tensor& experts, bool in_step) {
     // Python's check does not see addresses.
     for (const Tensor* each : {&input, &weight, &weight2, &weight3, &gain}) {
       if (!each->is_aligned(8)) fail("ValueError", "matvec: the input and the weights must be aligned to 16 bytes");
@@ -26,7 +26,7 @@ class Product : public runtime::Launcher {
     };
     ProductParams p{
         .preloads = in_step && !experts,
-        .releases_now = in_step && (tuning >> 16 & 1),
+        .releases_now = in_step && tokens == 1,
         .gated = gate.given,
         .adds_one = adds_one,
         .input_by_slot = experts && input.ndim == 3,
@@ -45,15 +45,14 @@ class Product : public runtime::Launcher {
     };
     const int copies = experts ? tokens * slots : 1;
     const i64 rows = i64(p.layers[0].rows + p.layers[1].rows + p.layers[2].rows) * copies;
-    auto [tile, warps] = tokens == 1 ? for_one_token(width, rows) : for_several(width, rows, gate.given);
-    if (tuning & 0xffff) tile = tuning & 0xff, warps = tuning >> 8 & 0xff;
+    const auto [tile, warps] = tokens == 1 ? for_one_token(width, rows) : for_several(width, rows, gate.given);
     int blocks = 0;
     for (ProductParams::Layer& each : p.layers) {
       if (!each.out) continue;
       each.first_block = blocks;
       blocks += ceil_div(each.rows, gate.given ? tile / 2 : tile);
     }
-    Entry& entry = tokens == 1 ? one_[std::countr_zero(u32(tile / 2))] : several_[std::countr_zero(u32(tile / 8))];
+    Entry& entry = tokens == 1 ? one_[tile / 8] : several_[tile / 16];
     launch(entry, target, {{blocks, copies}, warps * kWarp}, p, Pdl{});
   }
 
@@ -62,20 +61,21 @@ class Product : public runtime::Launcher {
     int rows, warps;  // of a block
   };
 
-  // A thread holds 8 chunks of weights, and a block covers the width in one go if it can.
+  // A thread holds 8 chunks of weights. Two even passes over the width beat one, and blocks of over 8 warps lose.
   static Tiling for_one_token(int width, i64 rows) {
-    const int tile = width > 8192 ? 2 : width > 4096 || rows < 4096 ? 4 : 8;
-    return {tile, std::clamp<int>(ceil_div(width, 64 / tile * kWarp), 2, 16)};
+    const int tile = rows >= 2048 || width > 4096 ? 8 : 4, pieces = ceil_div(width, 64 / tile * kWarp);
+    return {tile, pieces > 8 ? 8 : tile == 8 && pieces % 2 == 0 ? pieces / 2 : pieces};
   }
 
-  // Each block reads all of the input, so it takes as many rows as still leaves a block for each SM.
+  // Each block reads all of the input, so it takes more rows where there are many. Few blocks need more warps.
   static Tiling for_several(int width, i64 rows, bool is_gated) {
-    const int tile = rows >= 8192 ? 64 : rows >= 4096 ? 32 : rows >= 2048 || is_gated ? 16 : 8;
-    return {tile, std::clamp<int>(ceil_div(width, tile == 8 ? 128 : 64), 1, tile <= 16 ? 16 : rows >= 16384 ? 4 : 8)};
+    const int tile = rows >= 16384 ? 32 : rows >= 2048 || is_gated ? 16 : 8;
+    const int warps = rows <= 160 * tile ? 16 : rows <= 256 * tile ? 8 : width < 1024 ? 2 : 4;
+    return {tile, std::min<int>(ceil_div(width, tile == 8 ? 128 : 64), warps)};
   }
 
-  Entry one_[3] = {entry("one_by_2"), entry("one_by_4"), entry("one_by_8")};
-  Entry several_[4] = {entry("several_by_8"), entry("several_by_16"), entry("several_by_32"), entry("several_by_64")};
+  Entry one_[2] = {entry("one_by_4"), entry("one_by_8")};
+  Entry several_[3] = {entry("several_by_8"), entry("several_by_16"), entry("several_by_32")};
 };
 
 JK_LAUNCHER(Product)
