@@ -8,6 +8,6 @@ import os
 
 def register() -> None:
     if "jit_kernel" in map(str.strip, os.environ.get("SGLANG_PLUGINS", "").split(",")):
-        from jit_kernel.sglang import hooks
+        from jit_kernel.sglang import plugin
 
-        hooks.register()
+        plugin.register()

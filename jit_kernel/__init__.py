@@ -1,88 +1,79 @@
 """A JIT loader for CUDA kernels, and the kernels that LLM servers run between their matrix products."""
 
-import gc as _gc
-
 import torch as _torch  # noqa: F401  (before tvm-ffi, whose import depends on it)
 
-# Our new objects tend to set off a full collection over all of torch's, which doubles this import's time.
-_collecting = _gc.isenabled()
-_gc.disable()
-try:
-    from .errors import CacheError, CompileError, JitKernelError, ToolchainError
-    from .jit.autotune import autotune
-    from .jit.cache.store import add_readonly_cache
-    from .jit.kernel import Kernel
-    from .jit.launch.shape import Launch
-    from .jit.launch.wrappers import TensorMap, strided
-    from .jit.loader import load_jit
-    from .jit.module import Module
-    from .jit.probes import probe, why_not
-    from .models.rope import RopeConfig
-    from .once import cache_once
-    from .ops.activation import (
-        can_use_gelu_and_mul,
-        can_use_gelu_quick,
-        can_use_gelu_tanh_and_mul,
-        can_use_silu_and_mul,
-        gelu_and_mul,
-        gelu_quick,
-        gelu_tanh_and_mul,
-        silu_and_mul,
-    )
-    from .ops.copy import (
-        can_use_concat_mla_absorb_q,
-        can_use_concat_mla_k,
-        can_use_copy_to_gpu_no_ce,
-        concat_mla_absorb_q,
-        concat_mla_k,
-        copy_to_gpu_no_ce,
-    )
-    from .ops.fused_qk_norm_rope import can_use_fused_qk_norm_rope, fused_qk_norm_rope, fused_qk_norm_rope_out
-    from .ops.gated_norm import can_use_gated_rmsnorm, gated_rmsnorm
-    from .ops.layernorm import can_use_fused_add_layernorm, can_use_layernorm, fused_add_layernorm, layernorm
-    from .ops.mla import can_use_mla_norm_rope_store, mla_norm_rope_store
-    from .ops.norm import (
-        can_use_fused_add_rmsnorm,
-        can_use_gemma_fused_add_rmsnorm,
-        can_use_gemma_rmsnorm,
-        can_use_rms_norm,
-        can_use_rmsnorm,
-        can_use_triton_one_pass_rms_norm,
-        fused_add_rmsnorm,
-        gemma_fused_add_rmsnorm,
-        gemma_rmsnorm,
-        rms_norm,
-        rmsnorm,
-        triton_one_pass_rms_norm,
-    )
-    from .ops.norm_quant import (
-        can_use_fused_add_rmsnorm_quant,
-        can_use_rmsnorm_quant,
-        fused_add_rmsnorm_quant,
-        rmsnorm_quant,
-    )
-    from .ops.qk_norm_rope import can_use_qk_norm_rope, qk_norm_rope
-    from .ops.quantize import can_use_quantize_fp8, can_use_silu_and_mul_quant, quantize_fp8, silu_and_mul_quant
-    from .ops.rotary import (
-        apply_rotary_emb,
-        apply_rotary_embedding,
-        can_use_apply_rotary_emb,
-        can_use_apply_rotary_embedding,
-        can_use_rotary_embedding,
-        rotary_embedding,
-    )
-    from .patching.explain import explain
-    from .patching.patch import PatchReport, patch, unpatch
-    from .runtime.custom_op import register_custom_op
-    from .runtime.gpu import is_arch_support_pdl
-    from .warmup.prewarm import prewarm
+from . import reference
+from .errors import CacheError, CompileError, JitKernelError, ToolchainError
+from .jit.autotune import autotune
+from .jit.cache.store import add_readonly_cache
+from .jit.kernel import Kernel
+from .jit.launch.shape import Launch
+from .jit.launch.wrappers import TensorMap, strided
+from .jit.loader import load_jit
+from .jit.module import Module
+from .jit.probes import probe, why_not
+from .models.rope import RopeConfig
+from .once import cache_once
+from .ops.activation import (
+    can_use_gelu_and_mul,
+    can_use_gelu_quick,
+    can_use_gelu_tanh_and_mul,
+    can_use_silu_and_mul,
+    gelu_and_mul,
+    gelu_quick,
+    gelu_tanh_and_mul,
+    silu_and_mul,
+)
+from .ops.copy import (
+    can_use_concat_mla_absorb_q,
+    can_use_concat_mla_k,
+    can_use_copy_to_gpu_no_ce,
+    concat_mla_absorb_q,
+    concat_mla_k,
+    copy_to_gpu_no_ce,
+)
+from .ops.fused_qk_norm_rope import can_use_fused_qk_norm_rope, fused_qk_norm_rope, fused_qk_norm_rope_out
+from .ops.gated_norm import can_use_gated_rmsnorm, gated_rmsnorm
+from .ops.layernorm import can_use_fused_add_layernorm, can_use_layernorm, fused_add_layernorm, layernorm
+from .ops.mla import can_use_mla_norm_rope_store, mla_norm_rope_store
+from .ops.norm import (
+    can_use_fused_add_rmsnorm,
+    can_use_gemma_fused_add_rmsnorm,
+    can_use_gemma_rmsnorm,
+    can_use_rms_norm,
+    can_use_rmsnorm,
+    can_use_triton_one_pass_rms_norm,
+    fused_add_rmsnorm,
+    gemma_fused_add_rmsnorm,
+    gemma_rmsnorm,
+    rms_norm,
+    rmsnorm,
+    triton_one_pass_rms_norm,
+)
+from .ops.norm_quant import (
+    can_use_fused_add_rmsnorm_quant,
+    can_use_rmsnorm_quant,
+    fused_add_rmsnorm_quant,
+    rmsnorm_quant,
+)
+from .ops.qk_norm_rope import can_use_qk_norm_rope, qk_norm_rope
+from .ops.quantize import can_use_quantize_fp8, can_use_silu_and_mul_quant, quantize_fp8, silu_and_mul_quant
+from .ops.rotary import (
+    apply_rotary_emb,
+    apply_rotary_embedding,
+    can_use_apply_rotary_emb,
+    can_use_apply_rotary_embedding,
+    can_use_rotary_embedding,
+    rotary_embedding,
+)
+from .patching.explain import explain
+from .patching.patch import PatchReport, patch, unpatch
+from .runtime.custom_op import register_custom_op
+from .runtime.gpu import is_arch_support_pdl
+from .warmup import background as _background
+from .warmup.prewarm import prewarm
 
-    from . import reference  # isort: skip  (it derives from the ops above)
-finally:
-    if _collecting:
-        _gc.enable()
-
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CacheError",
@@ -163,3 +154,5 @@ __all__ = [
     "unpatch",
     "why_not",
 ]  # fmt: skip
+
+_background.start()

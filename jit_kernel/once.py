@@ -25,13 +25,17 @@ def _start_child() -> None:
 os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_start_child)
 
 
-def cancel_with(event: threading.Event) -> None:
-    """Have this thread's builds and lock waits stop once `event` is set. Ctrl-C reaches only the main thread."""
-    _thread.cancelled = event
+def cancel_with(*events: threading.Event) -> None:
+    """Have this thread's builds and lock waits stop once one is set. Ctrl-C reaches only the main thread."""
+    _thread.events = events
+
+
+def cancelling_events() -> tuple[threading.Event, ...]:
+    return getattr(_thread, "events", ())
 
 
 def is_cancelled() -> bool:
-    return hasattr(_thread, "cancelled") and _thread.cancelled.is_set()
+    return any(event.is_set() for event in cancelling_events())
 
 
 def cache_once(fn: Callable[P, R]) -> Callable[P, R]:

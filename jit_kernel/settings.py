@@ -87,6 +87,11 @@ def record_file() -> Path | None:
     return _folder(value) if value else None
 
 
+def prewarm_file() -> Path | None:
+    value = _get("JIT_KERNEL_PREWARM")
+    return _folder(value) if value else None
+
+
 def compiler() -> str:
     value = _get("JIT_KERNEL_COMPILER", "auto").strip().lower()
     if value not in ("auto", "nvrtc", "nvcc"):

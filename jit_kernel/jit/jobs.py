@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import settings
-from ..once import cancel_with
+from ..once import cancel_with, cancelling_events, is_cancelled
 from .build.run import UNITS_AT_A_TIME
 from .build.spec import Spec
 
@@ -75,16 +75,18 @@ def side_by_side(build: Callable[[Spec], T], specs: Sequence[Spec], jobs: int | 
     Threads suffice, since every compiler is a process. They are plain ones, because an executor refuses work once the
     main thread has ended.
     """
-    waiting, cancelled = iter(specs), threading.Event()
+    waiting, cancelled, of_caller = iter(specs), threading.Event(), cancelling_events()
     finished: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
     def work() -> None:
-        cancel_with(cancelled)
-        for spec in itertools.takewhile(lambda _: not cancelled.is_set(), waiting):
+        cancel_with(cancelled, *of_caller)
+        for spec in itertools.takewhile(lambda _: not is_cancelled(), waiting):
             try:
                 finished.put((build(spec), None))
             except BaseException as error:
                 finished.put((None, error))
+        if is_cancelled():
+            finished.put((None, KeyboardInterrupt()))
 
     threads = []
     try:

@@ -2,8 +2,10 @@
 
 import contextlib
 import fcntl
+import importlib.util
 import json
 import logging
+import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
@@ -19,6 +21,7 @@ log = logging.getLogger("jit_kernel")
 
 FORMAT = 2  # which only adds fields to format 1
 _HEADER = "jit_kernel_record"
+_PACKAGE = "$PACKAGE:"
 _PATHS = ("cpp_files", "cuda_files", "device_files", "include_paths")
 _FLAGS = ("cflags", "cuda_cflags", "ldflags")
 _WRAPPERS = ("cpp_wrappers", "cuda_wrappers")
@@ -35,14 +38,35 @@ def _roots() -> dict[str, str]:
     return {"$INCLUDE": str(INCLUDE_DIR), "$PACKAGES": sysconfig.get_path("purelib"), "$PREFIX": sys.prefix}
 
 
+def _package_folder(name: str) -> str | None:
+    """Found without importing it."""
+    with contextlib.suppress(ImportError, ValueError):
+        if (
+            name.isidentifier()
+            and (found := importlib.util.find_spec(name))
+            and found.origin
+            and found.submodule_search_locations
+        ):
+            return os.path.dirname(found.origin)
+    return None
+
+
 def _portable(path: str) -> str:
-    inside = ((name, root) for name, root in _roots().items() if (path + "/").startswith(root + "/"))
+    """Inside a Python package it is spelled from that, which an editable install may have anywhere."""
+    roots = _roots()
+    for folder in map(str, (Path(path), *Path(path).parents)):
+        home = _package_folder(os.path.basename(folder)) if os.path.isfile(f"{folder}/__init__.py") else None
+        if home and os.path.realpath(home) == os.path.realpath(folder):
+            roots = {"$INCLUDE": roots["$INCLUDE"], f"{_PACKAGE}{os.path.basename(folder)}": folder} | roots
+    inside = ((name, root) for name, root in roots.items() if (path + "/").startswith(root + "/"))
     return next((name + path.removeprefix(root) for name, root in inside), path)
 
 
 def _local(path: str) -> str:
+    """A package that is not installed stays as it is spelled, which the failed build then names."""
     name, slash, rest = path.partition("/")
-    return _roots().get(name, name) + slash + rest
+    folder = _package_folder(name.removeprefix(_PACKAGE)) if name.startswith(_PACKAGE) else _roots().get(name)
+    return (folder or name) + slash + rest
 
 
 def _words(options: Iterable[Option], move: Callable[[str], str]) -> list[str]:

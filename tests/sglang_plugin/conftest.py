@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from .stand_ins import plugin  # noqa: F401
+
 
 @pytest.fixture(autouse=True)
 def inference():

@@ -1,0 +1,163 @@
+"""Checks our loader against an installed SGLang, with no GPU: `python -m tools.sglang_modules`.
+
+It asks SGLang's functions that load a JIT module for usual variants. For each module and architecture, the compilers
+must be told the same by both loaders. With `--build N`, it also builds and loads N modules, spread over all of them.
+"""
+
+import argparse
+import contextlib
+import importlib
+import inspect
+import itertools
+import json
+import re
+import shlex
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from jit_kernel.errors import JitKernelError
+from jit_kernel.jit import record, resolve
+from jit_kernel.jit.build.inputs import fingerprint
+from jit_kernel.jit.build.spec import CXX_FLAGS, INCLUDE_DIR, NVCC_FLAGS, Spec, parse_options
+from jit_kernel.jit.jobs import side_by_side
+from jit_kernel.sglang import loader
+
+CAPABILITIES = [(8, 0), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)]
+_OUR_FAULT = "FAIL UNDER OURS ALONE"
+_BY_NAME = {"hidden": 4096, "dim": 128, "size": 128}
+
+
+class _Requested(BaseException):
+    pass
+
+
+def _usual(parameter: inspect.Parameter) -> Any:
+    kind = str(parameter.annotation)
+    if "dtype" in kind:
+        return torch.bfloat16
+    return False if "bool" in kind else next((size for part, size in _BY_NAME.items() if part in parameter.name), 8)
+
+
+def _requests() -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The arguments of `load_jit`, from each function that calls it and takes our guess at its own."""
+    root = Path(importlib.import_module("sglang").__path__[0])
+    for file in sorted(file for file in (root / "kernels" / "ops").rglob("*.py") if "load_jit(" in file.read_text()):
+        with contextlib.suppress(Exception):  # it needs a package that is not there
+            module = importlib.import_module(".".join(file.relative_to(root.parent).with_suffix("").parts))
+            for function in [inspect.unwrap(each) for each in list(vars(module).values()) if inspect.isfunction(each)]:
+                if "load_jit" not in function.__code__.co_names:
+                    continue
+                required = [
+                    each for each in inspect.signature(function).parameters.values() if each.default is each.empty
+                ]
+                with (
+                    mock.patch.object(module, "load_jit", side_effect=_Requested) as load,
+                    contextlib.suppress(Exception, _Requested),
+                ):
+                    function(**{each.name: _usual(each) for each in required})
+                yield from ((call.args, call.kwargs) for call in load.call_args_list)
+
+
+def _described(request: Any, capability: tuple[int, int], **changes: Any) -> Any:
+    from sglang.kernels.jit.utils import arch
+    from sglang.kernels.jit.utils.compile import loader as theirs
+    from sglang.kernels.jit.utils.compile import ninja
+
+    with (
+        mock.patch.object(arch, "get_compile_arch", lambda name="": arch.CompileArch.for_capability(*capability)),
+        mock.patch.object(ninja, "generate", lambda build: loader.intercept(print, build)),
+    ):
+        return loader.describe(theirs.load_jit, *request[0], **request[1] | changes)
+
+
+def _effective(words: list[str]) -> tuple[list[Any], set[str]]:
+    """The macros and folders in order, and the other flags."""
+    options = parse_options(tuple(words))
+    flags = [re.sub(r"^-Xcompiler=?", "", value) for option, value in options if not option]
+    flags = [part for flag in flags for part in (flag.split(",") if flag.startswith("-f") else [flag]) if part]
+    last = {flag[:2] if flag.startswith("-O") else flag: flag for flag in flags}
+    return [each for each in options if each[0]], set(last.values())
+
+
+def _differences(build: Any, spec: Spec) -> Iterator[str]:
+    """Ours may add only hidden visibility, a macro and folders after SGLang's. It has tvm-ffi's as system folders."""
+    from sglang.kernels.jit.utils.compile import ninja, toolchain
+
+    theirs = dict(re.findall(r"^(\w+flags) = (.*)", ninja.generate(build), re.MULTILINE))
+    target = f"-gencode=arch=compute_{spec.arch},code=sm_{spec.arch}"
+    for name, fixed, is_cuda in (("cxxflags", CXX_FLAGS, False), ("cudaflags", (*NVCC_FLAGS, target), True)):
+        if is_cuda and not spec.has_cuda_code:
+            continue
+        ours = _effective([*fixed, *(option + value for option, value in spec.options(cuda=is_cuda))])
+        wanted = _effective(shlex.split(theirs[name]))
+        added = {
+            *map(str, spec.include_paths[len(build.include_paths) :]),
+            str(INCLUDE_DIR),
+            *toolchain.base_include_paths(),
+        }
+        for option in ("-D", "-U", "-I", "-isystem", "-include"):
+            got, expected = (
+                [
+                    value
+                    for each, value in side[0]
+                    if each == option and value not in added and "JIT_KERNEL_ARCH" not in value
+                ]
+                for side in (ours, wanted)
+            )
+            if got != expected:
+                yield f"{name} has {got} for {expected}"
+        if different := (ours[1] - {"-fvisibility=hidden"}) ^ wanted[1]:
+            yield f"{name} differ in {different}"
+    line = record._encode(spec)
+    if '"/' in line or fingerprint(record._decode(json.loads(line))).key != fingerprint(spec).key:
+        yield f"its record is not portable: {line}"
+
+
+def _build(spec: Spec, build: Any) -> str:
+    """Our guess at a module's arguments may well be one that does not compile, or it may be for AMD."""
+    from sglang.kernels.jit.utils.compile import ninja
+
+    try:
+        resolve.load(spec)
+    except JitKernelError as error:
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(RuntimeError):
+            ninja.build(spec=build, build_dir=Path(folder), build_file=ninja.generate(build))
+            print(f"{spec.title}: {str(error).splitlines()[0][:300]}", flush=True)
+            return _OUR_FAULT
+        return "build under neither loader"
+    return "build and load"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tools.sglang_modules", description=__doc__)
+    parser.add_argument("--build", type=int, default=0, metavar="N")
+    count = parser.parse_args().build
+    requests, specs, faults, compared = list(_requests()), {}, 0, 0
+    for request, capability, policy in itertools.product(requests, CAPABILITIES, ("specific", "family")):
+        try:
+            build = _described(request, capability, cuda_arch_policy=request[1].get("cuda_arch_policy") or policy)
+        except RuntimeError:  # the headers of a dependency are not installed
+            continue
+        spec, compared = loader.spec_of(build), compared + 1
+        for difference in _differences(build, spec):
+            print(f"{spec.title}: {difference}")
+            faults += 1
+        if (capability, policy) == ((9, 0), "specific"):
+            specs[spec] = build
+    print(f"{len(specs)} of {len(requests)} modules, in {compared} builds: {faults} differences", flush=True)
+    sample = [spec for spec in specs if spec.files][:count]
+    sample += list(specs)[:: max(1, len(specs) // count)][: count - len(sample)] if count else []
+    outcomes = Counter(side_by_side(lambda spec: _build(spec, specs[spec]), sample))
+    print("; ".join(f"{number} {outcome}" for outcome, number in outcomes.items()))
+    return int(bool(faults) or _OUR_FAULT in outcomes or not specs)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
