@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CXX_FILES = $(shell find include examples tests -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test test-torch lint format
+.PHONY: demo test test-torch lint format wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/jit-kernel demo
@@ -18,6 +18,9 @@ test-torch:
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/python -m pip install -q 'torch==$(TORCH)' numpy -e '.[dev]'
 	$(TORCH_VENV)/bin/python -m pytest -n auto --maxprocesses 8
+
+wheel:
+	$(PYTHON) tools/wheel.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -125,7 +125,7 @@ def _device_fixture(*names):
     return fixture
 
 
-device = _device_fixture("cpu", "emulated", "cuda")  # the torch versions, and the kernels in both ways
+device = _device_fixture("cpu", "emulated", "cuda")  # the reference implementations, and the kernels in both ways
 kernel_device = _device_fixture("emulated", "cuda")
 real_device = _device_fixture("cpu", "cuda")
 

@@ -6,6 +6,8 @@
 namespace jk {
 
 struct ScaleLayout {
+  static constexpr int kLargestGroup = 128;  // that a kernel finds the peak of
+
   i64 stride;  // in bytes, between the elements of a row of scales
   int groups;  // in a row
   bool ue8m0;  // an element holds the exponents of four groups, not one float

@@ -28,7 +28,7 @@ struct HeadGrid {
   Divisor<u32> groups_per_token;
   Divisor<u32> tokens_per_batch;
   u32 k_begin, v_begin;  // a token's first group of that part
-  u32 tokens_ahead;      // see rows_ahead
+  u32 tokens_ahead;      // see prefetch_distance
 };
 
 // Cosines and sines by position, strides in bytes.

@@ -51,7 +51,7 @@ def _driver() -> str:
 def _gpus() -> str:
     if not gpu.available():
         remedy = "check CUDA_VISIBLE_DEVICES and the driver" if torch.version.cuda else "install a CUDA build of torch"
-        raise ToolchainError(f"none, so ops run their torch versions; to run kernels, {remedy}")
+        raise ToolchainError(f"none, so ops run their reference implementations; to run kernels, {remedy}")
     indices = range(torch.cuda.device_count())
     return ", ".join(f"{torch.cuda.get_device_name(index)} (sm_{gpu.device_arch(index)})" for index in indices)
 

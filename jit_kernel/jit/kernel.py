@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar, overload
 
 import torch
 
@@ -14,11 +14,15 @@ from ..runtime.gpu import Device
 from .axes import CUDA_TYPES, STORAGE_TYPES, Axis, AxisValue
 from .build import flags
 from .build.spec import Spec
+from .ffi import tvm_ffi
+from .launch.compiled import CompiledKernel
 from .launch.launchable import Launchable, errors_named, refuse_tracing
 from .launch.variables import new_token, place_alone
 from .loader import Flags, Paths, as_files, as_flags, as_folder, as_paths, as_sources
 from .template import KERNELS, Template
 from .variants import LaunchedFromPython, Values, Variants, WithOwnLauncher
+
+Loaded = TypeVar("Loaded")
 
 
 def device_options(extra_cuda_cflags: Flags, compiler: str | None, arch_specific: bool) -> dict[str, Any]:
@@ -30,7 +34,7 @@ def device_options(extra_cuda_cflags: Flags, compiler: str | None, arch_specific
     return {"cuda_cflags": words, "compiler": compiler, "arch_specific": arch_specific, "header_only": False}
 
 
-class Kernel(Template, Launchable):
+class Kernel(Template, Launchable, Generic[Loaded]):
     """Device code, compiled once for each variant. Declaring it makes it known to `prewarm`.
 
     Launch it as `kernel[grid, block](*arguments, **variant)`. The arguments are checked against its C++ signature.
@@ -47,7 +51,20 @@ class Kernel(Template, Launchable):
         source_dir: For relative paths. These and the flags are as in `load_jit`.
     """
 
+    # These two only say what `load` gives.
+    @overload
     def __init__(
+        self: "Kernel[CompiledKernel]", name: str, *, source: str | None = ..., device_files: Paths = ...,
+        cpp_files: None = ..., axes: Mapping[str, Axis] | None = ..., valid: Callable[..., bool] | None = ...,
+        entry: str | None = ..., compiler: str | None = ..., arch_specific: bool = ...,
+        source_dir: str | os.PathLike[str] | None = ..., extra_cuda_cflags: Flags = ...,
+        extra_include_paths: Paths = ...,
+    ) -> None: ...  # fmt: skip
+
+    @overload
+    def __init__(self: "Kernel[tvm_ffi.Module]", name: str, *, cpp_files: Paths, **options: Any) -> None: ...
+
+    def __init__(  # type: ignore[misc]
         self,
         name: str,
         *,
@@ -107,7 +124,7 @@ class Kernel(Template, Launchable):
     def _spec_for(self, arch: str, values: Values) -> Spec:
         return self._spec(arch, self._variant(values))
 
-    def load(self, *, device: Device = None, arch: int | str | None = None, **variant: AxisValue) -> Any:
+    def load(self, *, device: Device = None, arch: int | str | None = None, **variant: AxisValue) -> Loaded:
         """Build one variant, and have it ready on `device` (by default the current one).
 
         With `arch` instead, it is built for that architecture and no GPU is needed. The result is launched

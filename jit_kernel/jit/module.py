@@ -19,6 +19,7 @@ from . import resolve
 from .axes import CUDA_TYPES, spell
 from .build.spec import Spec
 from .kernel import Kernel, device_options
+from .launch.compiled import CompiledKernel
 from .launch.launchable import Launchable, errors_named
 from .launch.variables import SharedVariables, new_token, whole_spec
 from .launch.wrappers import Strided
@@ -104,7 +105,7 @@ class Module:
         """As written in the source, with their namespaces."""
         return _program(self._all._spec(gpu.device_arch() if gpu.available() else "90", {})).kernel_names
 
-    def kernel(self, expression: str) -> Kernel:
+    def kernel(self, expression: str) -> Kernel[CompiledKernel]:
         """The kernel that this C++ expression names. Type arguments that it leaves out are deduced at each launch."""
         with contextlib.suppress(KeyError, TypeError):
             return self._kernels[expression]
@@ -139,7 +140,7 @@ def _spelled_type(arg: object) -> str:
     return f"{spell(kind)}*"
 
 
-class ModuleKernel(Kernel):
+class ModuleKernel(Kernel[CompiledKernel]):
     """Its variants are told apart by the types of the arguments, if it deduces any, and else there is one."""
 
     def __init__(self, module: Module, expression: str) -> None:

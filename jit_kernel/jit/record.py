@@ -72,7 +72,9 @@ def _local(path: str) -> str:
 def _words(options: Iterable[Option], move: Callable[[str], str]) -> list[str]:
     words = []
     for option, value in options:
-        words += [option] * (option not in ("", "file")) + [move(value) if option in (*PATH_OPTIONS, "file") else value]
+        if option not in ("", "file"):
+            words.append(option)
+        words.append(move(value) if option in (*PATH_OPTIONS, "file") else value)
     return words
 
 

@@ -91,7 +91,8 @@ def gemma_fused_add_rmsnorm(
 def can_use_rmsnorm(hidden_size: int, dtype: torch.dtype, *, extended: bool = False) -> None:
     """Whether `rmsnorm`, its other names and `gemma_rmsnorm` run on the current GPU.
 
-    `extended` is for calls with `weight=None`, `scale` or `shift`.
+    By default it answers only for calls that have a `weight`, and neither `scale` nor `shift`. Any other call uses
+    another kernel, which `extended=True` asks about.
     """
     KERNEL.load(**variant(hidden_size, dtype, stages=rms_stages(extended)))
 
@@ -100,7 +101,8 @@ def can_use_rmsnorm(hidden_size: int, dtype: torch.dtype, *, extended: bool = Fa
 def can_use_fused_add_rmsnorm(hidden_size: int, dtype: torch.dtype, *, extended: bool = False) -> None:
     """Whether `fused_add_rmsnorm` and `gemma_fused_add_rmsnorm` run on the current GPU.
 
-    `extended` is for calls with `weight=None`, `gate`, `scale`, `shift`, `residual_out` or a wider residual.
+    By default it answers only for calls that have a `weight`, a residual of the input's dtype, and none of `gate`,
+    `scale`, `shift` and `residual_out`. Any other call uses another kernel, which `extended=True` asks about.
     """
     KERNEL.load(**variant(hidden_size, dtype, add=True, stages=rms_stages(extended)))
 

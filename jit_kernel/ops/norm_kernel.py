@@ -1,4 +1,4 @@
-"""What all norms over the last dimension share: the kernel's variants, the rules and the torch version."""
+"""What all norms over the last dimension share: the kernel's variants, the rules and the reference implementation."""
 
 from dataclasses import dataclass
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""The arithmetic that the torch versions share, in float32."""
+"""The arithmetic that the reference implementations share, in float32."""
 
 import torch
 from torch import Tensor

@@ -293,6 +293,17 @@ def _offset_of(words: list[tuple[int, int]], size: int) -> int:
     return index * 8
 
 
+def _try_thread_keys(c10: ctypes.CDLL) -> None:
+    """Native code must see a dispatch mode in this thread's keys, where it reads them."""
+    words = (ctypes.c_uint64 * 2).in_dll(c10, _THREAD_KEYS_SYMBOL.decode())  # included, then excluded
+    with unwatched():
+        without = words[0]
+        with intercepting(lambda op, arguments: op(**arguments)):
+            added = words[0] & ~without
+    if not added & _MODE_KEY & ~_PLAIN_THREAD_KEYS:
+        raise ValueError("a dispatch mode does not show in the thread's keys")
+
+
 def native_internals() -> dict[str, Any] | None:
     """What include/jit_kernel/runtime/torch.h needs, found in the running torch rather than assumed.
 
@@ -309,7 +320,7 @@ def native_internals() -> dict[str, Any] | None:
             samples.append(torch.empty(1, device="cpu"))
     try:
         c10, cpu = (ctypes.CDLL(name, os.RTLD_NOLOAD) for name in ("libc10.so", "libtorch_cpu.so"))
-        getattr(c10, _THREAD_KEYS_SYMBOL.decode())
+        _try_thread_keys(c10)
         functions = {
             "requires_grad": c10._ZNK3c1010TensorImpl13requires_gradEv,
             "is_grad_enabled": cpu.aoti_torch_grad_mode_is_enabled,
@@ -366,6 +377,7 @@ def keep_view_offsets(written: Iterable[object]) -> None:
     """Call this while a custom op is traced, so that Inductor writes its views where they lie.
 
     Inductor has no lowering for `sym_storage_offset`. Its fallback gives None, which `as_strided` reads as 0.
+    This can go once pytorch#198068 is fixed in every torch that we support.
     """
     if not any(isinstance(view, Tensor) and isinstance(view.storage_offset(), torch.SymInt) for view in written):
         return

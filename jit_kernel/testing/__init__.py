@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..jit import host_runtime
 from ..runtime import gpu
@@ -31,9 +31,13 @@ def emulate(*, races: bool = True) -> contextlib.AbstractContextManager[None]:
     return emulating(Device(races=races))
 
 
-def __getattr__(name: str) -> Any:
-    if name != "kernel_device":  # which alone needs pytest
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
     from .fixture import kernel_device
+else:
 
-    return kernel_device
+    def __getattr__(name: str) -> Any:
+        if name != "kernel_device":  # which alone needs pytest
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .fixture import kernel_device
+
+        return kernel_device

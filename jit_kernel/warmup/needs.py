@@ -98,7 +98,9 @@ def _norm_widths(config: ModelConfig, head_dims: list[int]) -> list[int]:
 
 
 def _norm_needs(config: ModelConfig, head_dims: list[int], dtype: torch.dtype, is_float8: bool) -> list[Need]:
-    kinds = [(False, "basic"), *[(True, "basic"), (True, "extended")] * is_float8]
+    kinds = [(False, "basic")]
+    if is_float8:
+        kinds += [(True, "basic"), (True, "extended")]
     if any(config.get(name) for name in ("layer_norm_eps", "layer_norm_epsilon")):
         kinds.append((False, "layernorm"))
     variants = [
@@ -127,7 +129,8 @@ def _of_servers(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
     needs: list[Need] = [(copy.CONCAT, {})] if config.get("kv_lora_rank") else []
     for dtype in dtypes:
         needs += _norm_needs(config, [size for size, _ in ropes], dtype, is_float8)
-        needs += [(activation.KERNEL, {"function": function, "dtype": dtype})] * bool(function)
+        if function:
+            needs.append((activation.KERNEL, {"function": function, "dtype": dtype}))
         if is_float8:
             needs += [(quantize.KERNEL, {"gated": gated, "dtype": dtype}) for gated in {False, function == "silu"}]
         needs += [need for size, scalars in ropes for need in _rope_needs(config, size, scalars, dtype)]

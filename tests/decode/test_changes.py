@@ -84,6 +84,9 @@ def test_code_that_is_replaced_between_calls_runs(what, both, given, seen, monke
         monkeypatch.setattr(holder, name, halving(getattr(holder, name)))
     assert_like_stock(*both, given, max_new_tokens=2)
     assert seen.graph_steps == 2 and "a step runs tests.decode.test_changes" in reasons(seen)
+    monkeypatch.undo()
+    assert_like_stock(*both, given, max_new_tokens=2)
+    assert seen.graph_steps == 4
 
 
 def test_a_processor_that_changes_the_model_in_mid_text(both, given, seen):
@@ -179,3 +182,21 @@ def test_a_record_of_a_run_prewarms_all_that_it_needs(kernel_device, tmp_path):
     if kernel_device == "cuda":  # the emulator runs other builds than prewarm makes
         python(f"from jit_kernel.cli import main; exit(main(['prewarm', '--from', {str(record)!r}]))", **ready)
         assert python(run, JIT_KERNEL_NO_COMPILE=1, **ready) == f"{STEPS} {{}}"
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_falls_back(seen, monkeypatch):
+    replay = decoder.replay
+
+    def synchronising(*args):
+        logits = replay(*args)
+        torch.cuda.current_stream().synchronize()
+        return logits
+
+    stock, patched = models("cuda")
+    with monkeypatch.context() as patch:
+        patch.setattr(decoder, "replay", synchronising)
+        assert torch.equal(*(model.generate(**prompt("cuda"), **GREEDY) for model in (stock, patched)))
+    assert seen.graph_steps == 0 and "its capture failed" in reasons(seen)
+    assert_like_stock(stock, patched, prompt("cuda", 3))
+    assert seen.graph_steps == 2 * STEPS

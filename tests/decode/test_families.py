@@ -71,7 +71,7 @@ def test_a_rope_that_changes_with_the_length(rope, kernel_device, seen):
 def test_phi3_drops_its_cache_at_the_trained_length(kernel_device, seen):
     stock, patched = models(kernel_device, "phi3", original_max_position_embeddings=14)
     assert_like_stock(stock, patched, prompt(kernel_device, 1))
-    assert seen.graph_steps == 4 and "changed between two steps" in reasons(seen)
+    assert seen.graph_steps == 4 and "takes no cache" in reasons(seen)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])

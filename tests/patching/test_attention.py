@@ -1,4 +1,4 @@
-"""A patched model's one-token attention stays away from cuDNN, and no other attention changes."""
+"""A patched model's decode attention stays away from cuDNN, and no other attention changes."""
 
 from concurrent.futures import ThreadPoolExecutor
 

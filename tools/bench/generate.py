@@ -44,7 +44,8 @@ MODELS: dict[str, dict[str, Any]] = {
     ),
     "Qwen3-0.6B with LoRA": _SMALL,
 }  # fmt: skip
-CASES = [(name, batch) for index, name in enumerate(MODELS) for batch in (1, 16)[: 2 if index < 3 else 1]]
+_TUNED = list(MODELS)[:3]
+CASES = [(name, batch) for name in MODELS for batch in ((1, 16) if name in _TUNED else (1,))]
 SAMPLED = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}  # Qwen3's own settings
 
 
@@ -62,8 +63,10 @@ def new_model(name: str, device: str = "cuda", **changes: Any) -> Any:
 class Case:
     def __init__(self, name: str, batch: int, device: str = "cuda", **changes: Any) -> None:
         self.model, self.batch = new_model(name, device, **changes), batch
-        # The same weights under other modules, so that patching leaves what torch.compile has made valid.
-        self.compiled = copy.deepcopy(self.model, {id(each): each for each in self.model.parameters()})
+        # The same weights under other modules, so that no rival disturbs what another has set up.
+        self.compiled, self.batched = (
+            copy.deepcopy(self.model, {id(each): each for each in self.model.parameters()}) for _ in range(2)
+        )
         self.generate(2)  # which starts cuBLAS and the like for all rivals
 
     def prompts(self, length: int = PROMPT) -> torch.Tensor:
@@ -80,8 +83,10 @@ class Case:
         from transformers import ContinuousBatchingConfig, GenerationConfig
 
         config = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1)
-        batching = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=PROMPT * self.batch, use_cuda_graph=True)
-        results = self.compiled.generate_batch(
+        batching = ContinuousBatchingConfig(
+            num_blocks=self.batch + 8, max_batch_tokens=PROMPT * self.batch, use_cuda_graph=True
+        )
+        results = self.batched.generate_batch(
             self.prompts().tolist(),
             config,
             continuous_batching_config=batching,
@@ -133,12 +138,25 @@ def _first_result_s() -> float:
     return seconds(lambda: (jk.patch(_case.model), _case.generate(NEW_TOKENS)))
 
 
-def _warm_up() -> float:
+def _or_none(measure: Callable[[], float]) -> float | None:
+    """A rival that fails leaves a gap in the table."""
+    try:
+        return measure()
+    except Exception:
+        traceback.print_exc()
+        return None
+
+
+def _warm_up(with_batches: bool) -> list[float | None]:
+    """The seconds of the first calls of torch.compile and `generate_batch`."""
     _first_result_s()
-    return seconds(lambda: _case.generate_compiled(NEW_TOKENS))
+    calls = [_case.generate_compiled, *([_case.generate_in_batches] if with_batches else [])]
+    times = [_or_none(lambda call=call: seconds(lambda: call(NEW_TOKENS))) for call in calls]
+    torch.cuda.empty_cache()
+    return [*times, None][:2]
 
 
-def _measure() -> dict[str, Any]:
+def _measure(has_compiled: bool, has_batches: bool) -> dict[str, Any]:
     case = _case
     with jk.explain() as seen:
         case.generate(NEW_TOKENS, **SAMPLED)
@@ -160,37 +178,24 @@ def _measure() -> dict[str, Any]:
         first_token.append(min(case.first_token_ms() for _ in range(5)))
     jk.unpatch(case.model)
     ms["stock"] = per_token_ms(lambda n: case.generate(n, length=PROMPT + 8), 16, 1)  # at lengths that are new
-    case.generate_compiled(NEW_TOKENS)
-    ms["torch.compile"] = per_token_ms(case.generate_compiled, repeats=1)
+    if has_compiled:
+        case.generate_compiled(NEW_TOKENS)
+        ms["torch.compile"] = per_token_ms(case.generate_compiled, repeats=1)
+    if has_batches and (batched := _or_none(lambda: per_token_ms(case.generate_in_batches, repeats=1))):
+        ms["generate_batch"] = batched
     return record | {"first_token_ms": first_token}
-
-
-def _measure_batches(tokens: int = 64) -> float | None:
-    try:
-        _case.generate_in_batches(tokens)
-        return per_token_ms(_case.generate_in_batches, tokens, 1)
-    except Exception:
-        traceback.print_exc()
-        return None
 
 
 def run() -> Iterator[tuple[str, Any]]:
     cases = [case for case in CASES if "LoRA" not in case[0] or importlib.util.find_spec("peft")]
     with contextlib.ExitStack() as stack:
         folder, context = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("forkserver")
-        workers = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in cases]
-        for start in [
-            each.submit(_start, *case, f"{folder}/{id(each)}") for each, case in zip(workers, cases, strict=True)
-        ]:
+        workers = {case: stack.enter_context(ProcessPoolExecutor(1, context)) for case in cases}
+        for start in [each.submit(_start, *case, f"{folder}/{id(each)}") for case, each in workers.items()]:
             start.result()
-        firsts = {
-            case: each.submit(_first_result_s).result()
-            for each, case in zip(workers, cases, strict=True)
-            if case[1] == 1 and case[0] in list(MODELS)[:3]
-        }
-        compiles = [job.result() for job in [each.submit(_warm_up) for each in workers]]
-        for case, worker, compile_s in zip(cases, workers, compiles, strict=True):
-            record = worker.submit(_measure).result() | {"first_result_s": firsts.get(case), "compile_s": compile_s}
-            if case[0] in list(MODELS)[:3] and (ms := worker.submit(_measure_batches).result()):
-                record["ms"]["generate_batch"] = ms
-            yield "{}, batch {}".format(*case), record
+        firsts = {(name, 1): workers[name, 1].submit(_first_result_s).result() for name in _TUNED}
+        jobs = {case: each.submit(_warm_up, case[0] in _TUNED) for case, each in workers.items()}
+        for case, (compile_s, batches_s) in {case: job.result() for case, job in jobs.items()}.items():
+            record = workers[case].submit(_measure, bool(compile_s), bool(batches_s)).result()
+            workers[case].submit(os._exit, 0)  # frees the GPU, which the thread of `generate_batch` would hold up
+            yield "{}, batch {}".format(*case), record | {"first_result_s": firsts.get(case), "compile_s": compile_s}

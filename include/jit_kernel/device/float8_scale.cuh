@@ -6,7 +6,6 @@
 
 namespace jk {
 
-constexpr int kLargestGroup = 128;  // of GROUP_SIZES in jit_kernel/ops/float8.py
 constexpr float kLargestE4m3 = 448.0f;
 constexpr float kSmallestScale = 1e-12f;
 
@@ -15,7 +14,7 @@ constexpr float kSmallestScale = 1e-12f;
 template <int N, int kCount>
 __device__ __forceinline__ void share_peaks(float (&peaks)[kCount], u32 lanes) {
 #pragma unroll
-  for (int distance = kLargestGroup / N / 2; distance > 0; distance /= 2) {
+  for (int distance = ScaleLayout::kLargestGroup / N / 2; distance > 0; distance /= 2) {
 #pragma unroll
     for (float& peak : peaks) peak = ptx::max_or_nan(peak, __shfl_xor_sync(~0u, peak, distance & (lanes - 1)));
   }

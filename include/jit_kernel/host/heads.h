@@ -69,13 +69,18 @@ inline Dim3 decode_grid(const HeadGrid& grid, Tokens tokens, int groups_per_bloc
   return {ceil_div(grid.groups_per_token.value, groups_per_block), tokens.per_batch, tokens.batches};
 }
 
-// How many threads the decode entry point, which has one head in a group, would need.
-inline i64 decode_threads(const QkParams& p, Tokens tokens, HeadLayout layout) {
-  return tokens.count() * (p.part[0].heads + p.part[1].heads + p.part[2].heads) * layout.lanes;
+inline i64 lanes_per_token(const QkParams& p, HeadLayout layout) {
+  return i64(p.part[0].heads + p.part[1].heads + p.part[2].heads) * layout.lanes;
 }
 
-inline i64 token_bytes(const QkParams& p, HeadLayout layout) {
-  return i64(p.part[0].heads + p.part[1].heads + p.part[2].heads) * layout.lanes * layout.pairs * 2 * sizeof(bf16);
+// How many threads the decode entry point, which has one head in a group, would need.
+inline i64 decode_threads(const QkParams& p, Tokens tokens, HeadLayout layout) {
+  return tokens.count() * lanes_per_token(p, layout);
+}
+
+inline void set_prefetch(QkParams& p, Tokens tokens, HeadLayout layout) {
+  p.grid.tokens_ahead =
+      prefetch_distance(tokens.per_batch, lanes_per_token(p, layout) * layout.pairs * 2 * sizeof(bf16));
 }
 
 // Completes `params.qk` with its grid, and launches.
@@ -83,7 +88,7 @@ template <class Params>
 void launch_qk(HeadEntry& chosen, const Target& target, Params& params, Tokens tokens, HeadLayout layout, Pdl pdl) {
   QkParams& p = params.qk;
   p.grid = make_grid(tokens, chosen.heads, p.part[0].heads, p.part[1].heads, p.part[2].heads);
-  p.grid.tokens_ahead = rows_ahead(tokens.per_batch, token_bytes(p, layout));
+  set_prefetch(p, tokens, layout);
   const int groups_per_block = chosen.block / layout.lanes;
   const Dim3 grid =
       chosen.is_decode ? decode_grid(p.grid, tokens, groups_per_block) : ceil_div(p.grid.groups, groups_per_block);
@@ -101,7 +106,7 @@ void launch_by_part(Entry& chosen, const Target& target, Params& params, Tokens 
   const int per_block = ceil_div(heads[heads[1] > heads[0]], per_warp) * per_warp;
   const auto padded = [&](int index) { return int(ceil_div(part[index].heads, per_block) * per_block); };
   params.qk.grid = make_grid(tokens, per_group, padded(0), padded(1), padded(2));
-  params.qk.grid.tokens_ahead = rows_ahead(tokens.per_batch, token_bytes(params.qk, layout));
+  set_prefetch(params.qk, tokens, layout);
   for (int i = 0; i < 2; ++i) params.inverse_width[i] = 1.0f / (heads[i] * head_dim);
   const int groups = per_block / per_group;
   launch(chosen, target, {params.qk.grid.groups / groups, {layout.lanes, groups}}, params, pdl);

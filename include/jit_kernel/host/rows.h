@@ -16,6 +16,7 @@ inline i64 striped_chunks(i64 width, int n) {
 // Of the scales that a kernel computes for rows of `width` values. Empty for None.
 inline ScaleLayout as_scale_layout(const Tensor& scales, int width, OptionalInt group_size) {
   if (!scales) return {};
+  JK_REQUIRE(!group_size.given || group_size.value <= ScaleLayout::kLargestGroup);
   return {scales.stride(-1), group_size.given ? int(width / group_size.value) : 1, scales.is<int>()};
 }
 

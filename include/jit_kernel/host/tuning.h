@@ -19,7 +19,7 @@ bool is_decode(const RowMap<N>& rows) {
 
 // In prefill each thread also has L2 fetch a later row, which keeps more bytes in flight than registers can hold.
 // How many rows later: much further, and L2 would drop them unused. 0 for so few that all are in flight at once.
-inline u16 rows_ahead(i64 rows, i64 row_bytes) {
+inline u16 prefetch_distance(i64 rows, i64 row_bytes) {
   const i64 ahead = (3 << 20) / (row_bytes < 64 ? 64 : row_bytes);
   return 4 * ahead < rows ? ahead : 0;
 }

@@ -103,6 +103,14 @@ PyObject* functions() {
 
 }  // namespace jk::runtime
 
+// The only function that we would need from a libstdc++ newer than manylinux_2_28's.
+#ifdef __GLIBCXX__
+namespace std {
+[[noreturn]] void __throw_bad_array_new_length();
+void __throw_bad_array_new_length() { throw bad_array_new_length(); }
+}  // namespace std
+#endif
+
 // The address of functions(), which Python calls through ctypes.
 extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_functions(void*, const TVMFFIAny*, int32_t, TVMFFIAny* result) {
   result->type_index = kTVMFFIInt;

@@ -75,8 +75,8 @@ class _Condition:
 
     def _binary(self, live: bool, lowest: int) -> _Value:
         left = self._operand(live)
-        while self._words and (level := _PRECEDENCE.get(sign := self._words[-1], 0)) >= lowest:
-            self._words.pop()
+        while self._words and (level := _PRECEDENCE.get(self._words[-1], 0)) >= lowest:
+            sign = self._words.pop()
             is_decided = sign in ("&&", "||") and bool(left.number) == (sign == "||")
             left = self._combined(left, sign, self._binary(live and not is_decided, level + 1), live)
         return left

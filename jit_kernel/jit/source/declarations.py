@@ -87,7 +87,8 @@ class Unit:
             elif text in (")", "]", "}"):
                 if not open_ones:
                     raise Doubt(self.tokens[index].place, f'this "{text}" closes nothing')
-                if (expected := _CLOSING[self.texts[opening := open_ones.pop()]]) != text:
+                opening = open_ones.pop()
+                if (expected := _CLOSING[self.texts[opening]]) != text:
                     raise Doubt(self.tokens[index].place, f'expected a "{expected}"')
                 partners[opening] = index
         if open_ones:

@@ -12,7 +12,6 @@ from .tokens import Doubt, Token, is_name, spelled
 ENTRY_FILE = "the entry point"  # as diagnostics name that code
 BAD_ENTRY = "The entry point must be one __global__ function."
 DEDUCED = " @ "
-OTHER = "other"  # the type of an argument that deduces nothing
 
 _SCALARS = {"int": "long", "float": "double", "bool": "bool"}
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}

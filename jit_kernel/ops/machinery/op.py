@@ -1,4 +1,4 @@
-"""Declares a built-in op, and sends each call to its kernel, its torch version or its custom op."""
+"""Declares a built-in op, and sends each call to its kernel, its reference implementation or its custom op."""
 
 import ast
 import contextlib
@@ -186,7 +186,8 @@ class Op:
                 value = native.with_own_values(f"{self.name}: {name}", value, written=is_written[index])
                 keeps = is_written[index] or name in arguments.any_stride or expect.has_dense_rows(value)
                 values[index] = value if keeps else value.contiguous()
-                written += [value] * is_written[index]
+                if is_written[index]:
+                    written.append(value)
         launcher = self.kernel.launcher(arguments.launcher, len(vars(arguments)), device, arguments.variant())
         # While debugging nothing is remembered, so that every call comes here and is logged.
         any_stride = [name in arguments.any_stride for name in self.parameters]

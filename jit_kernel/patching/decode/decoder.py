@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,10 @@ class Step:
         self._calls, self._recorded_logits = calls, logits
         self._graph: Graph | None = None
 
+    @property
+    def awaits_capture(self) -> bool:
+        return self.logits.is_cuda and not self._graph
+
     def _replay(self, cache: GrowingCache) -> Tensor:
         layers = iter(self.inputs.windows)
 
@@ -70,13 +74,18 @@ class Step:
             self._graph.launch()  # which stores the same keys and values again
 
 
+class Refusal(NamedTuple):
+    why: str
+    code: guards.Code
+
+
 class Kept:
     """What a model keeps between calls. It holds no part of the model."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.fingerprint: list[Any] = []
-        self.steps: dict[Any, Step | str] = {}  # or why there is none
+        self.steps: dict[Any, Step | Refusal] = {}
         self.capturer: Capturer | None = None
 
 
@@ -126,6 +135,7 @@ class Decoder:
         self._model, self._kept, self._most_steps, self._expects_changes = model, kept, most_steps, expects_changes
         self._step: Step | None = None
         self._cache: GrowingCache | None = None
+        self._key: Any = None
         self._is_given_up = False
         self._pads: list[int] = []
         self._outline: dict[str, Any] = {}
@@ -162,6 +172,8 @@ class Decoder:
         self._cache.length -= 1
 
     def close(self, has_advanced: bool = False) -> None:
+        if self._step and self._step.awaits_capture and self._kept.steps.get(self._key) is self._step:
+            del self._kept.steps[self._key]  # since it holds weights
         if cache := self._cache:
             self._cache = None
             if has_advanced:
@@ -174,26 +186,25 @@ class Decoder:
         try:
             return run(*args)
         except torch.OutOfMemoryError:
-            why = "the GPU ran out of memory for it"
+            stay_eager("the GPU ran out of memory for it")
+            self._kept.steps, self._kept.capturer = {}, None
         except (NoGraph, JitKernelError) as error:
-            why = str(error)
-        stay_eager(why)
+            stay_eager(error)
         self._is_given_up = True
         self.close(has_advanced=not args)
-        if "ran out of memory" in why:
-            self._step, self._kept.capturer = None, None
-            self._kept.steps.clear()
+        self._step = None
         return None
 
     def _first_or_next(self, arguments: Mapping[str, Any]) -> Tensor:
+        if (stock := arguments.get(CACHE_NAME)) is None or not isinstance(tokens := arguments.get("input_ids"), Tensor):
+            raise NoGraph("a step takes no cache, or no tokens")
+        pads = _left_padding(arguments.get("attention_mask"), len(tokens), stock.get_seq_length() + 1)
         cache = self._cache or self._begin(arguments)
         assert self._step
-        if not cache.is_view_of(arguments.get(CACHE_NAME)) or _outline(arguments) != self._outline:
+        if not cache.is_view_of(stock) or _outline(arguments) != self._outline:
             raise NoGraph("the cache or the inputs changed between two steps")
         if self._entries and not (self._entries.are_unchanged() and self._step.code.is_unchanged()):
             raise NoGraph("the model changed between two steps")
-        tokens = arguments["input_ids"]
-        pads = _left_padding(arguments.get("attention_mask"), len(tokens), cache.length + 1)
         if pads != self._pads:
             self._step.inputs.pads.copy_(torch.tensor(pads, device="cpu"))
             self._pads = pads
@@ -201,20 +212,18 @@ class Decoder:
         return self._run()
 
     def _begin(self, arguments: Mapping[str, Any]) -> GrowingCache:
-        if arguments.get(CACHE_NAME) is None:
-            raise NoGraph("a step takes no cache")
         key, kept = _key_of(arguments), self._kept
         model = guards.Fingerprint(self._model)
         self._weights = [each.untyped_storage() for each in model.tensors]
         if model.values != kept.fingerprint:
             kept.fingerprint, kept.steps, kept.capturer = model.values, {}, None
         step = kept.steps.pop(key, None)
-        if step is None or (isinstance(step, Step) and not step.code.is_unchanged()):
+        if step is None or not step.code.is_unchanged():
             step = self._record(arguments, model)
         kept.steps = dict([*kept.steps.items(), (key, step)][-MOST_STEPS:])
-        if isinstance(step, str):
-            raise NoGraph(step)
-        self._step, self._outline = step, _outline(arguments)
+        if isinstance(step, Refusal):
+            raise NoGraph(step.why)
+        self._step, self._key, self._outline = step, key, _outline(arguments)
         if self._expects_changes:
             self._entries = guards.Entries(
                 [
@@ -227,14 +236,14 @@ class Decoder:
         self._cache = GrowingCache(arguments[CACHE_NAME], step.inputs.windows, step.inputs.places, self._most_steps)
         return self._cache
 
-    def _record(self, arguments: Mapping[str, Any], model: guards.Fingerprint) -> Step | str:
+    def _record(self, arguments: Mapping[str, Any], model: guards.Fingerprint) -> Step | Refusal:
         code = guards.Code(model.modules)
         try:
             with torch.inference_mode(False), torch.no_grad():
                 calls, logits, inputs = record(self._model, CACHE_NAME, arguments, model.tensors, code)
                 calls = fuse(calls, logits)
         except NoGraph as why:
-            return str(why)
+            return Refusal(str(why), code)
         ours = [(call.op, list(call.arguments.values())) for call in calls if isinstance(call.op, Op)]
         build_guesses(((op.kernel, op.variant_of(args)) for op, args in ours), gpu.device_index(logits.device))
         return Step(calls, logits, inputs, code)
@@ -247,7 +256,13 @@ class Decoder:
             angles = self._model.get_submodule(rope.path)(rope.like, self.state[2, :, None], *rope.args, **rope.kwargs)
             for output, each in zip(rope.outputs, angles, strict=True):
                 output.copy_(each)
-        step.run(cache, self._kept)
+        try:
+            step.run(cache, self._kept)
+        except (NoGraph, RuntimeError, ValueError) as error:
+            if isinstance(error, (torch.OutOfMemoryError, JitKernelError)) or not step.awaits_capture:
+                raise
+            self._kept.steps[self._key] = refusal = Refusal(f"its capture failed ({error})", step.code)
+            raise NoGraph(refusal.why) from None
         cache.length += 1
         if explain.watching:
             explain.replayed(step.ops)

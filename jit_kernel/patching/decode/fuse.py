@@ -109,7 +109,8 @@ def _residual(step: _Step, call: Call) -> Sequence[Call] | None:
             if fused := _with_residual(step, x, residual, call.results[0]):
                 return _if_valid(fused)
     is_add_norm = call.op in _ADD_NORMS and all(call[name] is None for name in ("gate", "scale", "shift"))
-    if is_add_norm and (fused := _with_residual(step, call["input"], call["residual"], total := call["residual_out"])):
+    total = call["residual_out"]
+    if is_add_norm and (fused := _with_residual(step, call["input"], call["residual"], total)):
         alone = Call.of(_ADD_NORMS[call.op], input=total, weight=call["weight"], eps=call["eps"], out=call["out"])
         return _if_valid(fused, alone)
     return None

@@ -129,6 +129,11 @@ class Code:
         classes = {id(kind): kind for each in (Tensor, *map(type, modules)) for kind in each.__mro__}.values()
         homes = [torch, nn.functional, *(sys.modules.get(kind.__module__) for kind in classes)]
         self._classes = Entries([vars(kind) for kind in classes])
+        registries = (
+            transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS,
+            transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS,
+        )
+        self._tables = Entries([table for each in registries for table in (each._global_mapping, each._local_mapping)])
         self._scopes = {id(vars(home)): vars(home) for home in homes if home}
         self._holders: list[dict[str, Any]] = []
         self._names: list[str] = []
@@ -158,14 +163,10 @@ class Code:
         finally:
             sys.settrace(tracer)
             gc.callbacks.remove(on_collection)
-        registries = (transformers.AttentionInterface, transformers.AttentionMaskInterface)
-        instances = (
-            transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS,
-            transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS,
-        )
-        tables = [*(each._global_mapping for each in registries), *(each._local_mapping for each in instances)]
-        self._tables = Entries(tables)
-        for scope in (self._scopes | allowed).values():
+            self._note_functions(allowed)
+
+    def _note_functions(self, scopes: dict[int, dict[str, Any]]) -> None:
+        for scope in (self._scopes | scopes).values():
             for name, value in list(scope.items()):
                 if callable(value) and not isinstance(value, nn.Module):
                     self._holders.append(scope)

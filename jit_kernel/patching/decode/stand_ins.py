@@ -64,7 +64,9 @@ class StandInCache(transformers.Cache):
             is_clear = rows.dtype == torch.bool or bool((is_seen | (rows <= torch.finfo(rows.dtype).min)).all())
             unpadded = torch.ones_like(is_seen) if self._padding is None else self._padding.cpu().bool()
             for window in (ENDLESS, self._window or ENDLESS):
-                if is_clear and torch.equal(is_seen, unpadded & (torch.arange(self._length) >= self._length - window)):
+                if is_clear and torch.equal(
+                    is_seen, unpadded & (torch.arange(self._length, device="cpu") >= self._length - window)
+                ):
                     return window
         self._recorder.refuse("its attention mask is not just causal, with padding and a sliding window")
 

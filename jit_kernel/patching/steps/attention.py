@@ -1,4 +1,4 @@
-"""Keeps a patched model's one-token attention away from cuDNN, which makes a plan for each new length in each thread.
+"""Keeps a patched model's decode attention away from cuDNN, which makes a plan for each new length in each thread.
 
 A plan takes tens of milliseconds, and in decode every length is new. torch's switch for its back ends holds for the
 whole process, so the other back ends are called directly instead.

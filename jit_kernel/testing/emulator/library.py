@@ -49,7 +49,8 @@ class Library:
             codes, shared, waiting, seen = [], [], [name], {name}
             while waiting:
                 symbols: set[str] = set()
-                if (variable := self.module.variables.get(each := waiting.pop())) is not None:
+                each = waiting.pop()
+                if (variable := self.module.variables.get(each)) is not None:
                     symbols = set(re.findall(NAME, variable.initialiser))
                     shared += [variable] if variable.space == "shared" else []
                 elif each in self.module.functions:

@@ -64,7 +64,8 @@ def _bits(qualifiers: str) -> int:
 
 
 def variable(text: str, number: int = 0) -> Variable | None:
-    if not (found := _VARIABLE.fullmatch(text.strip())) or (element := _bits(found[2]) // 8) == 0:
+    found = _VARIABLE.fullmatch(text.strip())
+    if not found or (element := _bits(found[2]) // 8) == 0:
         return None
     vector, alignment = re.search(r"\.v([248])\b", found[2]), re.search(r"\.align\s+(\d{1,6})", found[2])
     extents = [int(extent.strip() or 0) for extent in re.findall(r"\[([^\]]*)\]", found[4])]

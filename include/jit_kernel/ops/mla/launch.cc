@@ -40,7 +40,7 @@ class Mla : public runtime::Launcher {
     const Tokens tokens(latent, lead);
     const bool prefill = aligned && !is_small_launch(tokens.count() * (p.query.heads * lanes + kWarp));
     p.grid = make_grid(tokens, kWarp / lanes * (prefill ? p.kPrefillHeads : 1), p.query.heads, 1, 0);
-    p.grid.tokens_ahead = rows_ahead(tokens.per_batch, (p.query.heads * 2 * pairs + width) * latent.itemsize());
+    p.grid.tokens_ahead = prefetch_distance(tokens.per_batch, (p.query.heads * 2 * pairs + width) * latent.itemsize());
     const int warps = kHeadBlock / kWarp;
     Entry& chosen = prefill ? prefill_ : aligned ? decode_ : unaligned_;
     launch(chosen, target, {ceil_div(p.grid.groups, warps), {kWarp, warps}}, p, pdl);

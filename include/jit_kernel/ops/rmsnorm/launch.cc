@@ -55,7 +55,7 @@ class Norm : public runtime::Launcher {
         if (&chosen == &unaligned_ && stripes_unaligned_rows(quantizes_, extended_))
           shape = shape_for(p.chunks, kWarp, p.rows.count);
         if (p.threads > kWarp && are_evenly_spaced(p.rows, kInput) && are_evenly_spaced(p.rows, kResidual))
-          p.rows_ahead = rows_ahead(p.rows.count, i64(width) * input.itemsize() * (residual ? 2 : 1));
+          p.rows_ahead = prefetch_distance(p.rows.count, i64(width) * input.itemsize() * (residual ? 2 : 1));
         if (decodes_ && &chosen == &aligned_ && is_decode(p.rows) && p.threads > kWarp) {
           if (is_small_) return launch(decode_, target, {{1, p.rows.count}, p.threads}, p, pdl);
           if (launch_clusters(target, shape, &p, pdl)) return;
@@ -78,7 +78,7 @@ class Norm : public runtime::Launcher {
     return {ceil_div(rows, kNarrowBlock / lanes), {lanes, kNarrowBlock / lanes}};
   }
 
-  // Deals each block's warps out over a cluster. False if the GPU, or the stream's share of it, cannot hold one.
+  // Splits each row across a thread-block cluster. False if the GPU, or the stream's share of it, cannot hold one.
   bool launch_clusters(const Target& target, const LaunchShape& whole, void* params, Pdl pdl) {
     // Under graph capture a green context would refuse the cluster only at replay.
     if (!has_clusters(arch()) || target.is_emulated() || driver::is_in_green_context(target.stream)) return false;

@@ -22,7 +22,8 @@ class Rotary : public runtime::Launcher {
         aligned && !full_table && is_small_launch(threads) && per_head <= kHeadBlock && tokens.count() <= kMaxGridY;
     const bool grouped = aligned && !decode;
     p.grid = make_grid(tokens, grouped ? p.kPrefillHeads : 1, p.in[0].heads, p.in[1].heads, 0);
-    p.grid.tokens_ahead = rows_ahead(tokens.per_batch, i64(p.in[0].heads + p.in[1].heads) * p.pairs * 2 * itemsize);
+    p.grid.tokens_ahead =
+        prefetch_distance(tokens.per_batch, i64(p.in[0].heads + p.in[1].heads) * p.pairs * 2 * itemsize);
     const int lanes = per_head < kHeadBlock ? per_head : kHeadBlock;
     const int groups_per_block = kHeadBlock / lanes < 64 ? kHeadBlock / lanes : 64;
     Entry& chosen = full_table ? (aligned ? full_ : full_unaligned_)
