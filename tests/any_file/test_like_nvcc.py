@@ -107,6 +107,15 @@ def test_a_doubt_is_an_error_without_nvcc(cache, monkeypatch):
         load(source)
 
 
+def test_the_underlying_type_of_a_plain_enum_is_a_doubt():
+    source = (
+        "#include <type_traits>\nenum E %s {A};\n__global__ void k(int* x) { *x = std::underlying_type_t<E>(-1) < 0; }"
+    )
+    assert jk.Module(source=source % ": int", compiler="nvrtc").kernel("k").load(arch=90)
+    with pytest.raises(jk.CompileError, match=r"\(2\): error: .*underlying type of this enum"):
+        jk.Module(source=source % "", compiler="nvrtc").kernel("k").load(arch=90)
+
+
 def test_a_doubt_about_host_code_is_none():
     assert load("void f() {\n#ifdef __GLIBC__\nputs(0);\n#endif\n}\n__global__ void k() {}", compiler="nvrtc")
 

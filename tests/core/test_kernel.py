@@ -1,5 +1,6 @@
 """Declarations, probes, and that every built-in variant compiles."""
 
+import itertools
 import pickle
 import random
 import time
@@ -104,19 +105,16 @@ def test_after_a_true_probe_nothing_compiles(monkeypatch, cache):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-@pytest.mark.parametrize("share", range(2))
-def test_variants_compile_for_sm_90(name, share, caplog):
-    """Every basic variant, and each of the others in one of its dtypes."""
+def test_variants_compile_for_sm_90(name, caplog):
+    """Enough of them to have every pair of axis values. tools/gpu_check.py builds them all."""
     kernel = BUILT_IN[name]
-    dtypes = kernel.axes.get("dtype", ())
-    chosen = [
-        variant
-        for index, variant in enumerate(kernel.variants())
-        if variant.get("stages", "basic") == "basic"
-        or variant["dtype"] == random.Random(index // len(dtypes)).choice(dtypes)
+    pairs = [
+        (variant, set(itertools.combinations_with_replacement(variant.items(), 2))) for variant in kernel.variants()
     ]
-    for variant in chosen[share::2] or chosen:
+    while pairs:
+        variant, covered = max(pairs, key=lambda each: len(each[1]))
         assert len(jk.prewarm(kernel, arch=90, where=variant)) == 1
+        pairs = [(other, left - covered) for other, left in pairs if left - covered]
     assert "warning" not in caplog.text
 
 

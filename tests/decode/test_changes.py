@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import signal
 import sys
 import weakref
 
@@ -10,7 +11,8 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel.jit.record import read as read_record
-from jit_kernel.patching.decode import cache, decoder
+from jit_kernel.patching.decode import cache, decoder, guards
+from jit_kernel.patching.decode.tape import NoGraph, Recorder
 
 from ..core.support import python
 from ..patching import tiny
@@ -200,3 +202,22 @@ def test_a_capture_that_fails_falls_back(seen, monkeypatch):
     assert seen.graph_steps == 0 and "its capture failed" in reasons(seen)
     assert_like_stock(stock, patched, prompt("cuda", 3))
     assert seen.graph_steps == 2 * STEPS
+
+
+def test_a_recording_lets_signal_handlers_and_finalizers_run_but_no_other_code():
+    ran, recorder = [], Recorder(torch.device("cpu"), [])
+
+    class Garbage:
+        def __del__(self):
+            ran.append("finalizer")
+
+    garbage = Garbage()
+    garbage.cycle = garbage
+    before = signal.signal(signal.SIGUSR1, lambda *args: ran.append("handler"))
+    with pytest.raises(NoGraph, match=r"test_changes\.layer"), guards.Code([]).noting(recorder):
+        del garbage
+        gc.collect()
+        signal.raise_signal(signal.SIGUSR1)
+        layer(None)
+    signal.signal(signal.SIGUSR1, before)
+    assert ran == ["finalizer", "handler"]

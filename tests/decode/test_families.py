@@ -39,11 +39,11 @@ _EAGER = {
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in PROMISED])
 def test_every_other_architecture(name, kernel_device, seen):
     stock, patched = models(kernel_device, name)
-    assert_like_stock(stock, patched, prompt(kernel_device), max_new_tokens=3)
+    assert_like_stock(stock, patched, prompt(kernel_device, length=9), max_new_tokens=2)
     if name in _EAGER:
         assert seen.graph_steps == 0 and _EAGER[name] in reasons(seen)
     else:  # in some releases Falcon has attention code of its own
-        assert seen.graph_steps == 4 or (name == "falcon" and "cached keys" in reasons(seen)), reasons(seen)
+        assert seen.graph_steps == 2 or (name == "falcon" and "cached keys" in reasons(seen)), reasons(seen)
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])

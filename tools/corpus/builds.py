@@ -11,7 +11,7 @@ from elftools.elf.elffile import ELFFile
 import jit_kernel as jk
 from jit_kernel import settings
 from jit_kernel.jit import resolve
-from jit_kernel.jit.interface import EntryPoint, Interface
+from jit_kernel.jit.interface import EntryPoint, Interface, Parameter
 from jit_kernel.jit.launch.variables import whole_spec
 from jit_kernel.testing.emulator.decoder import Decoder
 from jit_kernel.testing.emulator.faults import Unsupported
@@ -60,6 +60,11 @@ def _machine_code(cubin: bytes, entry: EntryPoint) -> bytes:
     return ELFFile(io.BytesIO(cubin)).get_section_by_name(f".text.{entry.symbol}").data()
 
 
+def _layout(parameters: tuple[Parameter, ...]) -> list[object]:
+    """The compilers spell types differently, and disagree on the sign of a plain enum."""
+    return [(each.kind, each.size, each.name, each.offset, _layout(each.fields)) for each in parameters]
+
+
 def _compare(file: File) -> list[str]:
     """A verdict on each kernel. nvcc takes so long that it builds a file's kernels all at once."""
     try:
@@ -74,7 +79,10 @@ def _compare(file: File) -> list[str]:
         entry = Interface.from_json(theirs.manifest.interface).entries[expression]
         used = theirs.manifest.resources[entry.symbol]
         code, their_code = _machine_code(kernel.cubin, kernel._entry), _machine_code(theirs.binary, entry)
-        if (kernel._entry.parameters, kernel.shared_bytes) != (entry.parameters, used["shared_bytes"]):
+        if (_layout(kernel._entry.parameters), kernel.shared_bytes) != (
+            _layout(entry.parameters),
+            used["shared_bytes"],
+        ):
             verdicts.append("OTHER PARAMETERS OR SHARED MEMORY")
         else:
             verdicts.append("the same machine code" if code == their_code else "other machine code")

@@ -223,10 +223,22 @@ class Program:
         shaker = self._shaken(tail.code if tail else None)
         tokens = list(shaker.tokens(kernel_bodies=kernel_bodies))
         self._refuse_guesses(shaker)
+        self._refuse_types_of_enums(shaker)
         mapped = (each.name for each in shaker.kept if self._unit.tokens[each.start].place.file == FROM_LIBCUDACXX)
         head, tokens, is_light = includes.resolve(tokens, shaker.reached, filter(None, map(standard.header_of, mapped)))
         text = head + render(standard.adapted([*tokens, *ending]))
         return DeviceCode(text, is_light and not any(map(_NEEDS_RUNTIME.fullmatch, shaker.reached)))
+
+    def _refuse_types_of_enums(self, shaker: Shaker) -> None:
+        """An enum that states no type is signed under NVRTC and mostly unsigned under nvcc. Only that trait tells."""
+        if self._sources.admits_nvrtc or not any("underlying" in name for name in shaker.reached):
+            return
+        texts = self._unit.texts
+        for each in (each for each in shaker.kept if not shaker.is_librarys(each)):
+            for at in (
+                at for at in range(each.start, each.end) if texts[at] == "enum" and "{" in texts[at + 1 : at + 3]
+            ):
+                raise Doubt(self._unit.tokens[at].place, "device code may depend on the underlying type of this enum")
 
     def _refuse_guesses(self, shaker: Shaker) -> None:
         """Raises for the first condition that we had to guess, if the device code may depend on it."""

@@ -32,6 +32,16 @@ def is_library(code: CodeType, scope: Mapping[str, Any]) -> bool:
     return home in _LIBRARIES or home.startswith("namedtuple_") or code.co_filename.startswith(_OUR_FOLDER)
 
 
+def _is_in_signal_handler(frame: FrameType) -> bool:
+    """A handler is given the frame that it interrupts."""
+    while frame.f_back:
+        values = [each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value])]
+        if any(value is frame.f_back for value in values):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def is_eager_rope(module: nn.Module) -> bool:
     kind = str(vars(module).get("rope_type"))
     return "dynamic" in kind or "longrope" in kind
@@ -144,25 +154,33 @@ class Code:
         """Refuses a function that is no library's before it starts."""
         is_collecting = False
 
-        def on_collection(phase: str, info: object) -> None:  # which runs anyone's finalizers
+        # A collection runs anyone's callbacks and finalizers, between these two.
+        def before_others(phase: str, info: object) -> None:
+            nonlocal is_collecting
+            is_collecting = True
+
+        def after_others(phase: str, info: object) -> None:
             nonlocal is_collecting
             is_collecting = phase == "start"
 
         def on_call(frame: FrameType, event: str, argument: object) -> None:
-            if id(scope := frame.f_globals) not in allowed and not is_collecting:
-                if not is_library(frame.f_code, scope):
-                    recorder.refuse(f"a step runs {scope.get('__name__')}.{frame.f_code.co_name}")
+            if id(scope := frame.f_globals) in allowed or is_collecting:
+                return
+            if is_library(frame.f_code, scope):
                 allowed[id(scope)] = scope
+            elif not _is_in_signal_handler(frame):
+                recorder.refuse(f"a step runs {scope.get('__name__')}.{frame.f_code.co_name}")
 
         allowed: dict[int, dict[str, Any]] = {}
         tracer = sys.gettrace()
-        gc.callbacks.append(on_collection)
+        gc.callbacks[:] = [before_others, *gc.callbacks, after_others]
         sys.settrace(on_call)
         try:
             yield
         finally:
             sys.settrace(tracer)
-            gc.callbacks.remove(on_collection)
+            gc.callbacks.remove(before_others)
+            gc.callbacks.remove(after_others)
             self._note_functions(allowed)
 
     def _note_functions(self, scopes: dict[int, dict[str, Any]]) -> None:
