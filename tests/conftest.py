@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -135,6 +136,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("big"):
             item.add_marker(pytest.mark.xdist_group("big"))  # one at a time
+
+
+def pytest_runtest_teardown(item):
+    """Workers share one GPU, so none may hoard what a large test has freed."""
+    if item.get_closest_marker("gpu") and gpu.available() and torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def pytest_runtest_setup(item):

@@ -9,7 +9,6 @@ import sys
 CPU_TORCH = "torch==2.13.0"
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 PIP = [sys.executable, "-m", "pip", "install", "-q"]
-QUIETS_TORCH = ["numpy"]  # we do not need it, but torch warns on import without it
 
 
 def has_driver() -> bool:
@@ -32,13 +31,13 @@ def default_index_has_cpu_torch() -> bool:
 
 def main() -> int:
     if has_driver():
-        return subprocess.call([*PIP, "-e", ".", *QUIETS_TORCH])
+        return subprocess.call([*PIP, "-e", "."])
     if not importlib.util.find_spec("torch"):
         print("No NVIDIA driver: installing the CPU build of torch, and NVRTC beside it.", flush=True)
         index = [] if default_index_has_cpu_torch() else ["--extra-index-url", CPU_INDEX]
         if status := subprocess.call([*PIP, *index, CPU_TORCH + "+cpu" * (sys.platform == "linux")]):
             return status
-    return subprocess.call([*PIP, "-e", ".[nvrtc]", *QUIETS_TORCH])
+    return subprocess.call([*PIP, "-e", ".[nvrtc]"])
 
 
 if __name__ == "__main__":

@@ -111,16 +111,6 @@ def qwen3(original: Original, attention: Any, positions: Tensor, hidden_states: 
     return original(attention, positions, hidden_states, forward_batch)
 
 
-def llama(original: Original, attention: Any, positions: Tensor, hidden_states: Any, forward_batch: Any) -> Any:
-    if _is_one_of(attention, "llama.LlamaAttention"):
-        rope = attention.rotary_emb
-        obstacles: dict[str, object] = {"its RoPE is more than a table": not _is_table(rope, positions)}
-        if _takes_attention(attention, hidden_states, getattr(rope, "is_neox_style", True), obstacles):
-            angles = positions, rope.cos_sin_cache, rope.is_neox_style
-            return _attend(attention, hidden_states, *angles, forward_batch, norm=False)
-    return original(attention, positions, hidden_states, forward_batch)
-
-
 def _as_table(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Positions and a table with a row for each token. The layers of one pass share them."""
     if not is_compiling() and (known := vars(cos).get("_jit_kernel_table")):

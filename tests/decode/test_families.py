@@ -114,6 +114,7 @@ def test_smollm2_through_a_pipeline(smol, kernel_device, seen):
 
 
 @pytest.mark.gpu
+@pytest.mark.big
 @pytest.mark.parametrize("batch", [1, 5])
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_logits_are_no_further_from_float32_than_the_stock_ones(name, batch, seen, record_property):

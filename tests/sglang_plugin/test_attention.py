@@ -16,7 +16,6 @@ from .stand_ins import STOCK, Linear, Norm, Pool, Qwen3Attention, Rope, original
 FILES = {
     "Qwen3Attention": "qwen3",
     "Qwen3MoeAttention": "qwen3_moe",
-    "LlamaAttention": "llama",
     "Gemma3Attention": "gemma3_causal",
 }
 
@@ -89,7 +88,7 @@ def exactly_turned(x, cos, sin, norm=None, offset=0):
     return (x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin).flatten(1)
 
 
-@pytest.mark.parametrize("name", ["Qwen3MoeAttention", "LlamaAttention", "Gemma3Attention"])
+@pytest.mark.parametrize("name", ["Qwen3MoeAttention", "Gemma3Attention"])
 def test_each_family_and_no_subclass_of_it(plugin, kernel_device, name):
     layer, positions = attention_layer(kernel_device, name=name), torch.tensor([8, 2, 2, 5], device=kernel_device)
     q, k, _ = layer.qkv_proj.result.clone().split([256, 128, 128], -1)
@@ -102,10 +101,10 @@ def test_each_family_and_no_subclass_of_it(plugin, kernel_device, name):
     if name == "Gemma3Attention":  # whose own table must not be read
         angles = [randn(1, 4, 32, device=kernel_device).repeat(1, 1, 2) for _ in range(2)]
         arguments.insert(2, angles)
-    hook = {"Q": plugin.attention.qwen3, "L": plugin.attention.llama, "G": plugin.attention.gemma3}[name[0]]
+    hook = plugin.attention.gemma3 if name == "Gemma3Attention" else plugin.attention.qwen3
     assert hook(original, layer, *arguments) == "done"
     for got, x, norm in zip(layer.attn.call_args.args, (q, k), (layer.q_norm, layer.k_norm), strict=False):
-        assert_accurate(got, exactly_turned(x, *angles, None if name[0] == "L" else norm, name[0] == "G"))
+        assert_accurate(got, exactly_turned(x, *angles, norm, name[0] == "G"))
     assert identical(layer.attn.k_buffer[1:5], layer.attn.call_args.args[1])
     assert hook(original, type("Other", (type(layer),), {})(**vars(layer)), *arguments) is STOCK
     assert hook(original, layer, positions, hidden(kernel_device)[:0], *arguments[2:]) is STOCK
