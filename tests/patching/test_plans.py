@@ -102,7 +102,7 @@ def table_row(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_table_in_the_docs(family):
-    assert table_row(family) in (ROOT / "docs" / "integrations.md").read_text()
+    assert table_row(family) in (ROOT / "docs" / "patch.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "qwen2_moe", "gemma3_text", "olmo2", "Flux", "Wan", "HunyuanVideo"])
