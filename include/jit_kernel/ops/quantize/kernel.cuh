@@ -58,7 +58,7 @@ struct Piece {
 // group lies within a warp.
 template <bool kAligned, int N, bool kDecode = false>
 __device__ __forceinline__ void quantize_groups(const QuantizeParams& p) {
-  const u64 index = u64(blockIdx.x) * kBlock + threadIdx.x;
+  const u64 index = u64(blockIdx.x) * (kDecode ? p.kDecodeBlock : kBlock) + threadIdx.x;
   const auto [number, chunk] = kDecode ? Quotient<u64>{blockIdx.y, index} : divide(index, p.chunks);
   const Row<3> row = find_row<kDecode>(p.rows, number);
   Piece<kAligned, N> piece;
@@ -107,7 +107,7 @@ __device__ __forceinline__ void quantize_rows(const QuantizeParams& p) {
   sweep(true);
 }
 
-JK_KERNEL(JK_NAME(decode), QuantizeParams, kBlock, quantize_groups<true, kValues, true>)
+JK_KERNEL(JK_NAME(decode), QuantizeParams, kBlock, quantize_groups<true, QuantizeParams::kDecodeValues, true>)
 JK_KERNEL(JK_NAME(aligned), QuantizeParams, kBlock, quantize_groups<true, kValues>)
 JK_KERNEL(JK_NAME(prefill), QuantizeParams, kBlock, quantize_groups<true, QuantizeParams::kPrefillValues>)
 JK_KERNEL(JK_NAME(unaligned), QuantizeParams, kBlock, quantize_groups<false, kValues>)

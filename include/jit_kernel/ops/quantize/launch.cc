@@ -24,13 +24,15 @@ class Quantize : public runtime::Launcher {
     const bool by_row = scale_out && !group_size.given, aligned = fits(p.kValues);
     for_rows({&input, &out, &scale_out}, p.rows, [&] {
       const bool decode = aligned && is_decode(p.rows), prefill = !by_row && !decode && fits(p.kPrefillValues);
-      const int values = prefill ? p.kPrefillValues : p.kValues, chunks = std::max<i64>(ceil_div(width, values), 1);
+      const int values = prefill ? p.kPrefillValues : decode && !by_row ? p.kDecodeValues : p.kValues;
+      const int chunks = std::max<i64>(ceil_div(width, values), 1);
       if (group_size.given) p.group_shift = std::countr_zero(u64(group_size.value / values));
       if (by_row) {
         const i64 threads = std::min<i64>(ceil_div(chunks, 2 * kWarp) * kWarp, p.kRowBlock);
         return launch(aligned ? rows_ : rows_unaligned_, target, {p.rows.count, threads}, p, pdl);
       }
-      if (decode) return launch(decode_, target, {{ceil_div(chunks, p.kBlock), p.rows.count}, p.kBlock}, p, pdl);
+      if (decode)
+        return launch(decode_, target, {{ceil_div(chunks, p.kDecodeBlock), p.rows.count}, p.kDecodeBlock}, p, pdl);
       p.chunks = make_divisor<u64>(chunks);
       Entry& chosen = prefill ? prefill_ : aligned ? aligned_ : unaligned_;
       launch(chosen, target, {ceil_div(p.rows.count * chunks, p.kBlock), p.kBlock}, p, pdl);

@@ -6,9 +6,10 @@ namespace jk {
 
 struct QuantizeParams {
   static constexpr int kBlock = 256;
-  static constexpr int kRowBlock = 512;      // at most, where a block has one row
-  static constexpr int kValues = 8;          // in a chunk
-  static constexpr int kPrefillValues = 16;  // with fewer, a thread's fixed costs would be the limit
+  static constexpr int kRowBlock = 512;                        // at most, where a block has one row
+  static constexpr int kValues = 8;                            // in a chunk
+  static constexpr int kPrefillValues = 16;                    // with fewer, a thread's fixed costs would be the limit
+  static constexpr int kDecodeValues = 4, kDecodeBlock = 128;  // little work for each thread and SM
 
   Release release;
   const char* scale;    // null to compute scales
