@@ -54,7 +54,7 @@ def main() -> int:
         shutil.copy(ROOT / "pyproject.toml", folder)
         for kernel, right, wrong in FAULTS:
             root = Path(folder, "include", "jit_kernel")
-            files = [root / "ops" / kernel / "kernel.cuh", *sorted(root.glob("device/*.cuh"))]
+            files = [*sorted(root.glob(f"ops/{kernel}/*.cuh")), *sorted(root.glob("device/*.cuh"))]
             if not (file := next((each for each in files if right in each.read_text()), None)):
                 sys.exit(f"{kernel} no longer has {right!r}")
             text = file.read_text()
