@@ -31,7 +31,7 @@ FAULTS = [
     ("qk_norm_rope", "thread.group.part == 2", "thread.group.part == 3"),
     ("quantize", "(peak, lanes)", "(peak, lanes / 2)"),
     ("rmsnorm", "sum(total), p.inverse_width, p.eps", "sum(total), p.inverse_width, 0.0f"),
-    ("rmsnorm", "-error * error), 0) + p.eps", "-error * error), 0)"),
+    ("rmsnorm", "p.inverse_width), 0) + p.eps", "p.inverse_width), 0)"),
     ("rotary", "rotation.cos.side[0][i], rotation.sin.side[0][i]", "rotation.cos.side[0][i], rotation.sin.side[1][i]"),
     ("upload", "word >> 8 * i", "word >> 4 * i"),
     # These show only on long batches.

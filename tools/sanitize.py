@@ -34,6 +34,8 @@ def launch_all(kernel: str) -> None:
             Call(name, seed, "cuda", "odd").run()
             # A dense tensor fills its allocation exactly, so any access past it is caught.
             call = Call(name, seed, "cuda").run()
+            if kernel == "quantize":  # which has an entry point for full decode batches
+                Call(name, seed, "cuda", tokens=100).run()
             if seed % 3 == 0 and kernel != "upload":  # enough tokens for the prefill entry points
                 elements = 2**23 if kernel == "fused_qk_norm_rope" and seed % 2 else 2**20
                 call.function(**call.repeated(elements // call.size() + 1))

@@ -44,9 +44,9 @@ using Choose = typename Choice<kFirst, A, B>::Type;
 
 constexpr int kWarp = 32;
 
-// In a built-in kernel's parameters: whether the next kernel may start before this one ends. `launch` sets it.
-struct Release {
-  bool early;
+// In a built-in kernel's parameters, where `launch` sets it. Left unset, it has the kernel wait, which is always safe.
+struct PdlFlag {
+  bool is_off;
 };
 
 // Elements in the widest memory access.

@@ -55,6 +55,16 @@ def test_wide_rows(device, name, width):
 
 
 @pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_a_full_decode_batch_has_the_bits_of_a_small_one(kernel_device, name, group_size):
+    x = randn(70, OPS[name] * 1152, device=kernel_device)
+    out, scales = getattr(jk, name)(x, group_size=group_size)
+    wanted = expected(name, {"input": x, "scale_out": scales, "group_size": group_size})
+    assert_accurate(out, wanted["out"])
+    assert all(map(identical, getattr(jk, name)(x[-2:], group_size=group_size), (out[-2:], scales[-2:])))
+
+
+@pytest.mark.parametrize("name", OPS)
 @pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
 @pytest.mark.parametrize("layout", ["row", "column", "column_packed", "ue8m0"])
 def test_scale_layouts(device, name, leading, layout):

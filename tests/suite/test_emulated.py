@@ -53,6 +53,8 @@ def test_every_entry_point_runs_and_is_right(kernel):
         with testing.emulating(emulated := Watched(index=gpu.EMULATED[seed // len(names) % 2])):
             for layout in LAYOUTS:
                 run(Call(name, seed, "cpu", layout).check)
+            if kernel.name == "quantize" and "decode" in missing:  # the usual cases are all tiny
+                run(Call(name, seed, "cpu", tokens=100).check)
             call = Call(name, seed, "cpu")
             if name != "copy_to_gpu_no_ce" and (seed < len(names) or missing.keys() & LONG_BATCH_ENTRIES):
                 times = (2**23 if kernel.name == "fused_qk_norm_rope" else 2**21) // call.size() + 2
@@ -107,5 +109,6 @@ def test_a_torch_of_unknown_layout_is_slower_but_right(emulated, caplog):
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
 def test_the_next_kernel_is_released_early_only_on_a_condition(kernel):
     """That condition is `enable_pdl`. The upload never does it, since attention reads lengths before its own wait."""
-    releases = re.findall(r"(bra [^;]*;[^;]*)?griddepcontrol.launch_dependents", first_variant(kernel).ptx)
+    condition = r"bra [^;]*;[^;]*(?:griddepcontrol.wait;[^;]*)?"
+    releases = re.findall(rf"({condition})?griddepcontrol.launch_dependents", first_variant(kernel).ptx)
     assert all(releases) and bool(releases) == (kernel.name != "upload")

@@ -30,10 +30,19 @@ constexpr int kThreadsPerSm = 65536 / kRegisters / 128 * 128;
 
 // The PDL wait. Call this before touching any tensor: the kernel before this one may still be
 // writing it. The next kernel may then be scheduled, and waits in its turn.
-__device__ __forceinline__ void wait_for_inputs(Release release = {true}) {
+// With PDL off there is nothing to wait for. Testing that first keeps the test out of the time after the wait.
+__device__ __forceinline__ void wait_for_inputs(PdlFlag pdl = {}) {
+#if __CUDA_ARCH__ >= 900
+  if (pdl.is_off) return;
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
+#endif
+}
+
+// The same, but the next kernel starts only when this one has ended.
+__device__ __forceinline__ void wait_without_release() {
 #if __CUDA_ARCH__ >= 900
   ptx::pdl_wait();
-  if (release.early) ptx::pdl_launch_dependents();
 #endif
 }
 

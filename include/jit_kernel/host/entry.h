@@ -158,7 +158,7 @@ inline void check_launch(driver::Status status, const Entry& entry, const Launch
 // For an entry point whose one parameter is a struct.
 template <class Params>
 void launch(Entry& entry, const Target& target, const LaunchShape& shape, Params&& params, Pdl pdl) {
-  if constexpr (requires { params.release = Release{}; }) params.release = {pdl.wanted};
+  if constexpr (requires { params.pdl = PdlFlag{}; }) params.pdl = {.is_off = !pdl.wanted};
   void* arguments[] = {const_cast<void*>(static_cast<const void*>(&params))};
   check_launch(try_launch(entry, target, shape, arguments, pdl), entry, shape);
 }

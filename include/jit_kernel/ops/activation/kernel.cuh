@@ -37,7 +37,7 @@ __device__ __forceinline__ void activation(const ActivationParams<kTensors>& p) 
     hoist_above_pdl_wait(gates[c], ups[c], out[c], kDecode ? -1 : span[c].room);
   }
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   Chunk<T, N, kAligned> gate[kCount], up[kCount];
 #pragma unroll
   for (int c = 0; c < kCount; ++c) {

@@ -25,7 +25,7 @@ __device__ __forceinline__ void concat(const ConcatParams& p) {
     hoist_above_pdl_wait(to[u], from[u]);
   }
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   u32 words[kUnits][4] = {};
 #pragma unroll
   for (int u = 0; u < kUnits; ++u) load_if<kBytes>(exists[u], from[u], words[u]);

@@ -9,7 +9,7 @@ struct ConcatParams {
   static constexpr int kBlock = 128;
   static constexpr int kPrefillUnits = 3;  // per thread, once the GPU is full
 
-  Release release;
+  PdlFlag pdl;
   Divisor<u64> width;
   u64 left_width;
   RowMap<3> rows;  // output, left, right

@@ -289,7 +289,7 @@ __device__ __forceinline__ void decode_attention(const Params& p) {
   CachedTokens cached(keys, values, start, min(length, start + tiles_each * kTile));
   NewHeadLoader loader(p, kv_head, first_head, count);
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   loader.load_into(heads);
   __syncthreads();
   if (split == 0 && skipped == 0) {

@@ -21,7 +21,7 @@ struct DecodeAttentionParams {
     i64 batch_stride, head_stride;
   };
 
-  Release release;
+  PdlFlag pdl;
   bool normalises, by_value;
   int group, kv_heads;
   float scale, softcap;  // 0 for none

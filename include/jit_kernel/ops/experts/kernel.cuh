@@ -14,7 +14,7 @@ __device__ __forceinline__ void route(const RouteParams& p) {
   constexpr int kPerLane = RouteParams::kMaxExperts / kWarp;
   const int lane = threadIdx.x;
   const char* const logits = p.logits + i64(blockIdx.x) * p.experts * sizeof(T);
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   u32 keys[kPerLane] = {};  // the logit in the high half, so that it sorts, and the expert in the low
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i)
@@ -55,7 +55,7 @@ __device__ __forceinline__ void route(const RouteParams& p) {
 __device__ __forceinline__ void combine(const CombineParams& p) {
   const int column = blockIdx.x * p.kBlock + threadIdx.x, first = blockIdx.y * p.slots;
   const i64 at = (i64(blockIdx.y) * p.width + column) * sizeof(T);
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   if (column >= p.width) return;
   float sum = load_one_if<T>(p.residual, p.residual + at);
   for (int start = first; start < first + p.slots; start += 8) {

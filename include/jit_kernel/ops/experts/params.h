@@ -7,7 +7,7 @@ namespace jk {
 struct RouteParams {
   static constexpr int kMaxExperts = 512;
 
-  Release release;
+  PdlFlag pdl;
   bool renormalises, shares_f32;
   int experts, slots;
   const char* logits;  // all three are dense, with a row for each token
@@ -18,7 +18,7 @@ struct RouteParams {
 struct CombineParams {
   static constexpr int kBlock = 128;
 
-  Release release;
+  PdlFlag pdl;
   bool shares_f32;
   int width, slots;
   const char *parts, *shares, *residual;  // dense

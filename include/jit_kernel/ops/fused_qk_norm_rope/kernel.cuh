@@ -26,7 +26,7 @@ __device__ __forceinline__ void fused_qk_norm_rope(const Params& p) {
       as_memory(reinterpret_cast<const Share*>(&p.frequencies))[min(threadIdx.x, kHeadDim / 2u / P - 1)];
   Thread thread(p.qk);
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   Index position;
   position.load(thread.position_address, p.qk.positions.wide);
   thread.load();

@@ -11,7 +11,7 @@ constexpr int kTwoHeadBlock = 256;
 
 template <int kHeadDim>
 struct FusedParams {
-  Release release;
+  PdlFlag pdl;
   QkParams qk;
   float attention_factor;
   // Each pair's frequency as a 64-bit fraction of a turn. Times the position it wraps around whole

@@ -28,7 +28,7 @@ __device__ __forceinline__ void one_token(const ProductParams& p) {
   release_at_once(p.releases_now);
   const ProductBlock<kRows, 1> block(p);
   const int bytes = p.width * sizeof(T), step = blockDim.x * 16;
-  if (!p.preloads) wait_for_inputs(p.release);
+  if (!p.preloads) wait_for_inputs(p.pdl);
   const i64 shift = p.experts ? __ldcg(p.experts + blockIdx.y) * p.expert_stride : 0;
   const char* const input = p.input + (p.input_by_slot ? blockIdx.y * p.input_stride : 0);
   const char* rows[kRows];
@@ -47,7 +47,7 @@ __device__ __forceinline__ void one_token(const ProductParams& p) {
     }
   };
   load_weights(threadIdx.x * 16);
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
 
   const bool has_output = threadIdx.x < block.output_groups();
   const float gain_offset = !p.gain || p.adds_one;
@@ -115,7 +115,7 @@ __device__ __forceinline__ void several_tokens(const ProductParams& p) {
   const ProductBlock<kTiles, 8> block(p);
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const int group = lane / 4, part = lane % 4, bytes = p.width * sizeof(T), step = warps * kChunks * 64;
-  if (!p.preloads) wait_for_inputs(p.release);
+  if (!p.preloads) wait_for_inputs(p.pdl);
   int out_rows[2];
   i64 shift = 0;
   if (!find_rows(p, group, out_rows, shift)) return;
@@ -142,7 +142,7 @@ __device__ __forceinline__ void several_tokens(const ProductParams& p) {
   int start = warp * kChunks * 64;
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) load_weights(c, start + c * 64 + part * 16);
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) load_inputs(c, start + c * 64 + part * 16);
 

@@ -15,7 +15,7 @@ struct ProductParams {
     int rows, first_block;
   };
 
-  Release release;
+  PdlFlag pdl;
   bool preloads;      // whether the weights may be read before the PDL wait
   bool releases_now;  // see release_at_once
   bool gated;         // whether the first layer gates the second, into the first one's `out`

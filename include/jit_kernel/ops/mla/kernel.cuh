@@ -39,7 +39,7 @@ __device__ __forceinline__ void rotate_query(const MlaParams& p, const HeadGroup
   const TableColumns<T, P, kAligned> columns(p.table, run);
   hoist_above_pdl_wait(at.side[0], at.side[1], position_address);
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   Index position;
   position.load(position_address, p.positions.wide);
   Turned<T, kAligned> loaded[kHeads];
@@ -110,7 +110,7 @@ __device__ __forceinline__ void store_latent(const MlaParams& p, const HeadGroup
   const TableColumns<T, P, kAligned> columns(p.table, run);
   hoist_above_pdl_wait(latent, at.side[0], at.side[1], position_address, slot_address);
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   Index position, slot;
   position.load(position_address, p.positions.wide);
   slot.load(slot_address, p.store.slots.wide);

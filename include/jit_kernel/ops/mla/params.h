@@ -10,7 +10,7 @@ struct MlaParams {
   static constexpr int kHeldChunks = 2;    // per thread
   static constexpr int kPrefillHeads = 4;  // per thread, once the GPU is full
 
-  Release release;
+  PdlFlag pdl;
   HeadGrid grid;  // a group is a warp; part 0 has heads of the query, and part 1 the latent
   IndexTensor positions;
   AngleTable table;

@@ -55,7 +55,7 @@ __device__ __forceinline__ void model_rope(const ModelRopeParams& p) {
   Angles<kAligned> cos(p, thread.group.address(p.angles[0]), thread.run);
   Angles<kAligned> sin(p, thread.group.address(p.angles[1]), thread.run);
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   thread.load();
   cos.load(), sin.load();
   const Rotation<P> rotation{cos.values(), sin.values()};

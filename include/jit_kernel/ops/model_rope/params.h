@@ -5,7 +5,7 @@
 namespace jk {
 
 struct ModelRopeParams {
-  Release release;
+  PdlFlag pdl;
   QkParams qk;
   HeadTensor out[2];
   HeadTensor angles[2];  // cosines and sines, which all heads share

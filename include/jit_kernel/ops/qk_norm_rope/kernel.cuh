@@ -87,7 +87,7 @@ __device__ __forceinline__ void qk_norm_rope(const QkRopeParams& p) {
   const TableColumns<T, P, kAligned> columns(p.table, thread.run);
   CacheWriter<Cache, P, kInterleave, kHeads, kAligned, kStores> cache(p.store, thread.group, thread.heads);
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   Index position;
   AxisLookup by_axis;
   if constexpr (kByAxis) {

@@ -5,7 +5,7 @@
 namespace jk {
 
 struct QkRopeParams {
-  Release release;
+  PdlFlag pdl;
   QkParams qk;
   bool norm;
   u32 axes;

@@ -66,7 +66,7 @@ __device__ __forceinline__ void quantize_groups(const QuantizeParams& p) {
   const int lanes = 1 << p.group_shift;
   hoist_above_pdl_wait(piece.in, piece.up, piece.out, row.of[2], piece.span.room);
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   const float given = load_float_if(p.scale != nullptr, p.scale, 1.0f);
   piece.load();
   float peak[] = {piece.evaluate()};
@@ -100,14 +100,15 @@ __device__ __forceinline__ void quantize_rows(const QuantizeParams& p) {
     }
   };
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   sweep(false);
   scale = scale_for(largest(peak), p.scales);
   store_scale(threadIdx.x == 0, row.of[2], 0, scale, p.scales);
   sweep(true);
 }
 
-JK_KERNEL(JK_NAME(decode), QuantizeParams, kBlock, quantize_groups<true, QuantizeParams::kDecodeValues, true>)
+JK_KERNEL(JK_NAME(tiny), QuantizeParams, kBlock, quantize_groups<true, QuantizeParams::kTinyValues, true>)
+JK_KERNEL(JK_NAME(decode), QuantizeParams, kBlock, quantize_groups<true, kValues, true>)
 JK_KERNEL(JK_NAME(aligned), QuantizeParams, kBlock, quantize_groups<true, kValues>)
 JK_KERNEL(JK_NAME(prefill), QuantizeParams, kBlock, quantize_groups<true, QuantizeParams::kPrefillValues>)
 JK_KERNEL(JK_NAME(unaligned), QuantizeParams, kBlock, quantize_groups<false, kValues>)

@@ -85,7 +85,7 @@ __device__ __forceinline__ void norm(const Params& p) {
     }
   };
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   statistics.scale = load_float_if(kQuant && p.scale, p.scale, 1.0f);
   if constexpr (kHeld) {
     held.read(true, total);

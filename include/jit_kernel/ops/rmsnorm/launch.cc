@@ -35,7 +35,7 @@ class Norm : public runtime::Launcher {
 
     const auto launch_on = [&]<int kTensors>(const Tensor* const(&tensors)[kTensors]) {
       NormParams<kTensors> p{
-          .release = {pdl.wanted},
+          .pdl = {.is_off = !pdl.wanted},
           .weight = weight.data,
           .scale = quantizes_ ? scale.data : nullptr,
           .width = width,

@@ -23,7 +23,7 @@ struct Float32Operands {
 
 template <int kTensors>
 struct NormParams {
-  Release release;
+  PdlFlag pdl;
   const char* weight;
   const char* scale;  // of the float8 output; null to compute scales
   int width;

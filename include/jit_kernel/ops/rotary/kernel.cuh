@@ -46,7 +46,7 @@ __device__ __forceinline__ void rotary(const RotaryParams& p) {
   const TableColumns<T, kPairs, kAligned> columns(p.table, run);
   hoist_above_pdl_wait(in.side[0], in.side[1], out.side[0], out.side[1], position_address, heads);
 
-  wait_for_inputs(p.release);
+  wait_for_inputs(p.pdl);
   Index position;
   position.load(position_address, p.positions.wide, has_positions);
   Loaded<kAligned> loaded[kHeads];

@@ -8,7 +8,7 @@ struct RotaryParams {
   static constexpr int kPairs = 4;         // per thread
   static constexpr int kPrefillHeads = 2;  // per group, once the GPU is full
 
-  Release release;
+  PdlFlag pdl;
   HeadGrid grid;
   IndexTensor positions;  // null data: the table's row is the token's number
   AngleTable table;

@@ -14,7 +14,7 @@ __device__ __forceinline__ void upload(const UploadParams<kBytes>& p) {
   char* const out = p.out + offset;
 
   // The next kernel is never released early: attention kernels read lengths like these before their own wait.
-  wait_for_inputs(Release{false});
+  wait_without_release();
   const bool whole = offset + 4 <= p.bytes && reinterpret_cast<u64>(out) % 4 == 0;
   store_if<4>(whole, out, &word);
 #pragma unroll
