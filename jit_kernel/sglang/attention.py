@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..ops import copy, mla, qk_norm_rope
+from ..ops import mla, qk_norm_rope
 from .choice import Original, must_repeat_sglangs_bits, takes
 from .layers import project, rms_obstacles
 
@@ -122,6 +122,21 @@ def _as_table(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     return angles
 
 
+def gemma3_angles(original: Original, rope: Any, x: Tensor, position_ids: Tensor) -> Any:
+    """The same cos and sin from a third of the kernels, laid out so that our table is a view of them."""
+    is_plain = _is_one_of(rope, "gemma3_causal.Gemma3RotaryEmbedding") and rope.rope_type in ("default", "linear")
+    if not is_plain or rope.attention_scaling != 1 or is_compiling() or must_repeat_sglangs_bits():
+        return original(rope, x, position_ids)
+    angles = position_ids.reshape(-1, 1, 1) * rope.inv_freq.to(x.device, torch.float32)
+    tokens, _, pairs = angles.shape
+    rows = x.new_empty(tokens, 4, pairs)  # the cosines twice, then the sines twice
+    torch.cos(angles.expand(-1, 2, -1), out=rows[:, :2])
+    torch.sin(angles.expand(-1, 2, -1), out=rows[:, 2:])
+    cos, sin = rows.view(*position_ids.shape, 4 * pairs).chunk(2, -1)
+    vars(cos)["_jit_kernel_table"] = torch.arange(tokens, device=x.device), rows[:, 1:3].flatten(1)
+    return cos, sin
+
+
 def gemma3(
     original: Original, attention: Any, positions: Tensor, hidden_states: Any, position_embeddings: Any,
     forward_batch: Any, **kwargs: Any,
@@ -190,22 +205,29 @@ def mla_prepare(
     options = {"eps": norm.variance_epsilon, "is_neox": rope.is_neox_style}
     mla.mla_norm_rope_store(q_pe, latent, norm.weight.data, positions, rope.cos_sin_cache, cache, slots, **options)
     attention._kv_cache_saved_early = True
-    absorbed = torch.bmm(q_nope.transpose(0, 1), attention.w_kc).transpose(0, 1)
-    k_nope = latent[:, None, : attention.kv_lora_rank]
+    rank = attention.kv_lora_rank
+    k_nope = latent[:, None, :rank]
     if attention.current_attention_backend == "triton" and not is_compiling():
-        vars(k_nope)["_jit_kernel_latent"] = latent[:, None]
+        # It takes whole heads. K is one already, and the product writes straight into Q's.
+        whole_q = q.new_empty(*q_pe.shape[:2], latent.shape[1])
+        whole_q[..., rank:] = q_pe
+        absorbed = whole_q[..., :rank]
+        torch.bmm(q_nope.transpose(0, 1), attention.w_kc, out=absorbed.transpose(0, 1))
+        vars(k_nope)["_jit_kernel_heads"] = whole_q, latent[:, None]
+    else:
+        absorbed = torch.bmm(q_nope.transpose(0, 1), attention.w_kc).transpose(0, 1)
     return q_pe, k_pe, absorbed, k_nope, forward_batch, zero_allocator, positions, None, None, None
 
 
 def mla_core(original: Original, attention: Any, *arguments: Any, **options: Any) -> Any:
-    """Triton's attention takes whole heads. After `mla_prepare`, K is one already."""
+    """Leaves out SGLang's concatenations where `mla_prepare` has made whole heads."""
     from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mla
 
-    k = None if is_compiling() or options else getattr(arguments[3], "_jit_kernel_latent", None)
-    if k is None or not takes("MLA's concatenation", {}, copy.can_use_concat_mla_absorb_q):
+    heads = None if is_compiling() or options else getattr(arguments[3], "_jit_kernel_heads", None)
+    if heads is None:
         return original(attention, *arguments, **options)
-    q_pe, _, absorbed, k_nope, forward_batch, zero_allocator = arguments[:6]
-    out = attention.attn_mqa(copy.concat_mla_absorb_q(absorbed, q_pe), k, k_nope, forward_batch, save_kv_cache=False)
+    k_nope, forward_batch, zero_allocator = arguments[3:6]
+    out = attention.attn_mqa(*heads, k_nope, forward_batch, save_kv_cache=False)
     values = attention.project_mla_values(
         out.view(-1, attention.num_local_heads, attention.kv_lora_rank), zero_allocator
     )

@@ -24,6 +24,7 @@ HOOKS: dict[str, Callable[..., Any]] = {
     "srt.models.qwen3.Qwen3DecoderLayer.__init__": layers.new_layer,
     "srt.models.qwen3.Qwen3Attention.forward": attention.qwen3,
     "srt.models.qwen3_moe.Qwen3MoeAttention.forward": attention.qwen3,
+    "srt.models.gemma3_causal.Gemma3RotaryEmbedding.forward": attention.gemma3_angles,
     "srt.models.gemma3_causal.Gemma3Attention.forward": attention.gemma3,
     f"{_MLA}.forward_absorb_prepare": attention.mla_prepare,
     f"{_MLA}.forward_absorb_core": attention.mla_core,

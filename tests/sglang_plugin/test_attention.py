@@ -110,6 +110,27 @@ def test_each_family_and_no_subclass_of_it(plugin, kernel_device, name):
     assert hook(original, layer, positions, hidden(kernel_device)[:0], *arguments[2:]) is STOCK
 
 
+def gemma_rope(device, **changes):
+    values = {"rope_type": "linear", "attention_scaling": 1.0, "inv_freq": torch.rand(32, device=device)}
+    kind = type("Gemma3RotaryEmbedding", (SimpleNamespace,), {"__module__": "sglang.srt.models.gemma3_causal"})
+    return kind(**values | changes)
+
+
+def test_gemmas_angles_serve_our_attention_and_sglangs(plugin, kernel_device):
+    layer, rope = attention_layer(kernel_device, name="Gemma3Attention"), gemma_rope(kernel_device)
+    positions, x = torch.tensor([[80, 2, 2, 500]], device=kernel_device), hidden(kernel_device)
+    angles = (positions[..., None] * rope.inv_freq.double()).repeat(1, 1, 2)
+    cos, sin = plugin.attention.gemma3_angles(original, rope, x, positions)
+    assert cos.shape == sin.shape == angles.shape and cos.dtype == sin.dtype == x.dtype
+    assert_accurate(torch.stack([cos, sin]), torch.stack([angles.cos(), angles.sin()]).cpu())
+    q = layer.qkv_proj.result[:, :256].clone()
+    batch = SimpleNamespace(out_cache_loc=torch.arange(1, 5, device=kernel_device))
+    assert plugin.attention.gemma3(original, layer, positions, x, (cos, sin), batch) == "done"
+    assert_accurate(layer.attn.call_args.args[0], exactly_turned(q, cos, sin, layer.q_norm, 1))
+    for other in ({"rope_type": "dynamic"}, {"attention_scaling": 1.1}):
+        assert plugin.attention.gemma3_angles(original, gemma_rope(kernel_device, **other), x, positions) is STOCK
+
+
 def mla_layer(plugin, device, **changes):
     """With `plugin.server.cache` as its cache."""
     server, latent = plugin.server, randn(3, 32 + 576, device=device)
@@ -143,6 +164,7 @@ def test_mla(plugin, kernel_device, changes):
     row = torch.cat([normed, exactly_turned(latent[:, 512:], *angles)], 1)
     q_pe, k_pe, absorbed, k_nope = prepared[:4]
     assert_accurate(q_pe.flatten(1), exactly_turned(q[..., 16:].flatten(1), *angles))
+    assert_accurate(absorbed, torch.einsum("thi,hio->tho", q[..., :16].cpu().double(), layer.w_kc.cpu().double()))
     assert_accurate(k := torch.cat([k_nope, k_pe], 2)[:, 0], row)
     assert identical(plugin.server.cache[[4, 2], 0], k[[0, 2]]) and not plugin.server.cache[[0, 1, 3, 5]].any()
     result = plugin.attention.mla_core(original, layer, *prepared)

@@ -23,7 +23,7 @@ def test_unless_it_is_named_it_imports_nothing(named):
     assert python(code, SGLANG_PLUGINS=named) == "set()"
 
 
-@pytest.mark.parametrize(("version", "hooks"), [("1.0.1", 14), ("1.1.0", 0)])
+@pytest.mark.parametrize(("version", "hooks"), [("1.0.1", 15), ("1.1.0", 0)])
 def test_it_hooks_a_version_that_it_knows(plugin, monkeypatch, version, hooks):
     monkeypatch.setenv("SGLANG_PLUGINS", "other, jit_kernel")
     sys.modules["sglang"].__version__ = version

@@ -110,7 +110,7 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
         "models": models.run,
         "generate": generate.run,
         "attention": decode_attention.run,
-        "sglang": lambda: in_sglang.run().items(),
+        "sglang": in_sglang.run,
     }
     multiprocessing.set_forkserver_preload(["tools.bench.speed"])
     for section in (section for section in SECTIONS if section in args.sections):

@@ -145,11 +145,11 @@ def _in_sglang(records: dict[str, Any]) -> str:
     for name, record in records.items():
         stock = record[in_sglang.STOCK]
         for each, found in record.items():
-            pairs = zip(found["decode_us"], stock["decode_us"], strict=True)
-            decode = [f"{_number(time)} ({time / before - 1:+.1%})" for time, before in pairs]
+            pairs = zip(found.get("decode_us", ()), stock["decode_us"], strict=False)
+            decode = [f"{_number(time)} ({time / before - 1:+.1%})" for time, before in pairs] or ["", ""]
             error = f"{found['logit_error']:.3f}"
-            rows.append([name * (found is stock), each, *decode, _number(found["start_s"]), error])
-    note = "With Triton attention. The runs start side by side with empty caches. Logit error is relative to stock."
+            rows.append([name * (found is stock), each, *decode, _number(found.get("start_s")), error])
+    note = "With Triton attention. Caches start empty, but for ours when prewarmed. Logit error is relative to stock."
     header = ["Model", "Run", *(f"Decode graph µs, batch {n}" for n in in_sglang.BATCHES), "Start-up s", "Logit error"]
     return _table("Inside SGLang", note, header, rows)
 
