@@ -16,7 +16,7 @@ TORCH_VENV ?= .venv-torch-$(TORCH)
 test-torch:
 	$(if $(TORCH),,$(error Name a version, as in make test-torch TORCH=2.10.0))
 	$(PYTHON) -m venv $(TORCH_VENV)
-	$(TORCH_VENV)/bin/python -m pip install -q 'torch==$(TORCH)' -e '.[dev]'
+	$(TORCH_VENV)/bin/python -m pip install -q 'torch==$(TORCH)' -e '.[dev,cccl,cccl-cu12]'
 	$(TORCH_VENV)/bin/python -m pytest -n auto --maxprocesses 8
 
 wheel:

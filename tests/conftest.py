@@ -1,3 +1,4 @@
+import compileall
 import gc
 import os
 from pathlib import Path
@@ -38,6 +39,7 @@ def pytest_configure(config):
     """Tests with an empty cache then start from a prebuilt runtime, as users do, also after a header was edited."""
     if not hasattr(config, "workerinput"):
         host_runtime.prebuild(PREBUILT.root)
+        compileall.compile_dir(ROOT / "jit_kernel", quiet=2)  # for child processes, where Python is set to keep none
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -78,6 +80,13 @@ def nvcc():
         return toolchain.find_cuda("90", "nvcc")
     except ToolchainError as error:
         pytest.skip(f"needs nvcc: {error}"[:80])
+
+
+@pytest.fixture
+def cccl():
+    compiler = toolchain.find_cuda("90", *toolchain.device_compiler_kinds())
+    if compiler.kind == "NVRTC" and not any((each / "cub").is_dir() for each in toolchain.nvrtc_header_dirs(compiler)):
+        pytest.skip("needs CCCL")
 
 
 @pytest.fixture(autouse=True)

@@ -56,7 +56,7 @@ def load(source, name="k", **options):
     return jk.Module(source=source, **options).kernel(name).load(arch=90)
 
 
-def test_traps_give_nvccs_values(emulated, nvcc):
+def test_traps_give_nvccs_values(emulated, nvcc, cccl):
     """nvcc builds them all at once, which saves it seconds."""
     values = {}
     for name, trap in TRAPS.items():
@@ -107,7 +107,7 @@ def test_a_doubt_is_an_error_without_nvcc(cache, monkeypatch):
         load(source)
 
 
-def test_the_underlying_type_of_a_plain_enum_is_a_doubt():
+def test_the_underlying_type_of_a_plain_enum_is_a_doubt(cccl):
     source = (
         "#include <type_traits>\nenum E %s {A};\n__global__ void k(int* x) { *x = std::underlying_type_t<E>(-1) < 0; }"
     )

@@ -104,6 +104,29 @@ def test_types_are_deduced_from_dtypes_and_not_from_python_numbers(extension, ke
     assert not caplog.messages
 
 
+FOUR_BY_HEADER = {
+    "ATen/AccumulateType.h": "sizeof(at::acc_type<at::Half, true>)",
+    "ATen/OpMathType.h": "sizeof(at::opmath_type<at::BFloat16>)",
+    "ATen/NumericUtils.h": "4 * at::_isnan(at::Half(*x / *x))",
+    "ATen/ceil_div.h": "at::ceil_div(7, 2)",
+    "ATen/cuda/Atomic.cuh": "(gpuAtomicAdd(x, 1.0f), sqrt(*x) + std::exp(*x - 1) + pow(*x + 1, 1.0f))",
+    "ATen/cuda/DeviceUtils.cuh": "WARP_SHFL(4.0f, 0, 32, 1)",
+    "ATen/native/cuda/KernelUtils.cuh": "(at::native::fastAtomicAdd(x, 0, 1, 4.0f, true), *x)",
+    "THC/THCAtomics.cuh": "(gpuAtomicAdd(x, 4.0f), *x)",
+    "c10/cuda/CUDAMathCompat.h": "c10::cuda::compat::max(*x, 4.0f)",
+    "c10/util/Float8_e4m3fn.h": "float(c10::Float8_e4m3fn(*x + 4))",
+    "c10/util/complex.h": "(c10::complex<float>(0, 2) * c10::complex<float>(0, -2)).real()",
+}
+
+
+@pytest.mark.parametrize("header", FOUR_BY_HEADER)
+def test_device_headers_wherever_this_torch_keeps_them(header, kernel_device):
+    code = f"__global__ void four(float* x) {{ *x = {FOUR_BY_HEADER[header]}; }}"
+    module = jk.Module(source=f"#include <torch/extension.h>\n#include <{header}>\n{code}", compiler="nvrtc")
+    module.kernel("four")[1, 1](x := one(torch.float32, kernel_device))
+    assert x.item() == 4
+
+
 def test_partial_arguments_overloads_and_repeated_calls(extension, kernel_device):
     module = extension()
     for _ in range(2):  # the second time natively

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.jit.build import toolchain
 from jit_kernel.runtime import gpu
 
 from ..conftest import ROOT
@@ -16,11 +15,9 @@ ONLY_ON_HOPPER = ("cluster_sum", "tma_matmul")
 
 
 @pytest.mark.parametrize("file", sorted(FOLDER.parent.glob("*/*.py")), ids=lambda file: file.stem)
-def test_example(file, real_device, capsys, caplog):
-    compiler = toolchain.find_cuda("90", *toolchain.device_compiler_kinds())
-    folders = toolchain.nvrtc_header_dirs(compiler) if compiler.kind == "NVRTC" else None
-    if file.stem != "softcap" and folders is not None and not any((folder / "cub").is_dir() for folder in folders):
-        pytest.skip("needs CCCL")
+def test_example(file, real_device, capsys, caplog, request):
+    if file.stem != "softcap":
+        request.getfixturevalue("cccl")
     runpy.run_path(str(file), run_name="__main__")
     wanted = "ran" if gpu.available() else "emulated"
     if file.stem in ONLY_ON_HOPPER and not (gpu.available() and gpu.device_arch() == "90"):

@@ -15,7 +15,6 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import jit_kernel as jk
-from jit_kernel.jit.build import toolchain
 from jit_kernel.jit.build.inputs import fingerprint
 from jit_kernel.jit.cache import upkeep
 
@@ -294,7 +293,7 @@ def test_a_damaged_cubin_entry_is_seen_and_rebuilt(cache, caplog, damage):
     assert not upkeep.damage(only_entry())
 
 
-def test_ordinary_cuda_headers(cache, caplog):
+def test_ordinary_cuda_headers(cache, caplog, cccl):
     source = """
         #include <cstdint>
         #include <cfloat>
@@ -307,8 +306,6 @@ def test_ordinary_cuda_headers(cache, caplog):
           __shared__ cub::BlockReduce<float, 32>::TempStorage space;
           *x = cub::BlockReduce<float, 32>(space).Sum(std::isnan(float(x[n])) ? -INFINITY : FLT_MAX / float(INT32_MAX));
         }"""
-    if not any((folder / "cub").is_dir() for folder in toolchain.nvrtc_header_dirs(toolchain.find_cuda("90", "NVRTC"))):
-        pytest.skip("needs CCCL")
     kernel = jk.Kernel("k", source=source, compiler="nvrtc")
     assert kernel.load(arch=90) and not caplog.messages and len(fingerprint(kernel._spec("90", {})).stamps) < 10
 

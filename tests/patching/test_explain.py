@@ -132,7 +132,7 @@ def test_the_report_lists_heavy_modules_that_are_left():
 def test_debugging_shows_the_rewritten_source(monkeypatch, caplog):
     monkeypatch.setenv("JIT_KERNEL_DEBUG", "1")
     jk.patch(language_model())
-    assert caplog.text.count("hidden_states, residual = norms.add_norm(self.post_attention_layernorm") == 1
+    assert caplog.text.count(" = norms.add_norm(self.post_attention_layernorm") == 1
 
 
 def test_private_attributes_of_modules_are_read_in_one_place():

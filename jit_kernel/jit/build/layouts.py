@@ -1,5 +1,6 @@
 """Reads the layouts of struct parameters from the debug information that device/signature.cuh asks for."""
 
+import ctypes
 import io
 import re
 from collections.abc import Iterator
@@ -21,6 +22,23 @@ def _value(die: DIE, attribute: str) -> int:
 
 def _name(die: DIE) -> str:
     return die.attributes["DW_AT_name"].value.decode(errors="replace") if "DW_AT_name" in die.attributes else ""
+
+
+def _demangled(name: str) -> str:
+    library = ctypes.CDLL("libstdc++.so.6")
+    demangle = library["__cxa_demangle"]
+    demangle.restype = ctypes.c_void_p
+    text = ctypes.c_void_p(demangle(name.encode(), None, None, None))
+    try:
+        return ctypes.string_at(text).decode() if text else name
+    finally:
+        library.free(text)
+
+
+def _type_name(die: DIE) -> str:
+    """Without its namespaces. CUDA 12 mangles the name of a class that has any, or that is a template."""
+    name = _name(die)
+    return re.sub(r"^(\w+::)+", "", _demangled(name)) if name.startswith("_Z") else name
 
 
 def _type_of(die: DIE) -> tuple[DIE, bool]:
@@ -66,18 +84,18 @@ def _struct(die: DIE, size: int) -> Parameter:
     try:
         fields = list(_fields(die, 0))
     except NotImplementedError:  # Python cannot fill in a table of virtual functions
-        return Parameter("opaque", size, _name(die))
+        return Parameter("opaque", size, _type_name(die))
     seen: set[str] = set()
     for index, field in reversed(list(enumerate(fields))):
         while fields[index].name in seen:  # a base's, which another hides
             fields[index] = field._replace(name=f"base.{fields[index].name}")
         seen.add(fields[index].name)
-    is_accessor = "PackedTensorAccessor" in _name(die) and [each.name for each in fields] == [
+    is_accessor = "PackedTensorAccessor" in _type_name(die) and [each.name for each in fields] == [
         "data_",
         "sizes_",
         "strides_",
     ]
-    return Parameter("accessor" if is_accessor else "struct", size, _name(die), fields=tuple(fields))
+    return Parameter("accessor" if is_accessor else "struct", size, _type_name(die), fields=tuple(fields))
 
 
 def _plain(die: DIE) -> Parameter:
@@ -91,7 +109,7 @@ def _plain(die: DIE) -> Parameter:
     return (
         number(dtype)
         if dtype in DLPACK_TYPES
-        else known_class(_name(die), size) or Parameter("opaque", size, _name(die))
+        else known_class(_type_name(die), size) or Parameter("opaque", size, _type_name(die))
     )
 
 

@@ -19,7 +19,7 @@ from . import diagnostics, process
 from .device import DeviceBuild, DeviceCompiler
 from .plan import Plan
 from .spec import CUBIN, INCLUDE_DIR, LIBRARY, Spec
-from .toolchain import Toolchain, device_compiler_kinds, find_toolchain
+from .toolchain import Toolchain, device_compiler_kinds, find_toolchain, nvrtc_header_dirs
 from .workspace import SHELL_SPECIAL, KeepSource, Workspace
 
 log = logging.getLogger("jit_kernel")
@@ -67,7 +67,10 @@ def _working_folder(tools: Toolchain, folder: Path) -> Iterator[Path]:
 
 def _foreign_places(tools: Toolchain) -> tuple[str, ...]:
     """How a diagnostic starts that is about no source of the user's."""
-    toolkits = (str(include.parent) for compiler in tools.cuda_compilers for include in compiler.include_dirs)
+    toolkits = [str(include.parent) for compiler in tools.cuda_compilers for include in compiler.include_dirs]
+    toolkits += [
+        str(folder) for each in tools.cuda_compilers if each.kind == "NVRTC" for folder in nvrtc_header_dirs(each)
+    ]
     ours = (f"{INCLUDE_DIR}/jit_kernel/{name}" for name in ("standard", "nvrtc", "device/signature.cuh"))
     return (*toolkits, *ours, *torch_folders(), "the entry point", "At end of source", "device.cu", "<cmath>")
 

@@ -29,11 +29,14 @@ HOST = _Pattern(
 )
 TORCH = _Pattern(r"(torch|ATen|c10|THC|TH|caffe2)/.+")
 # Of torch's headers, those with device code are read and cut down like the user's. The others are left out.
+# With each release torch moves more of them to torch/headeronly, and leaves an include in their place.
+_TORCH_UTILS = r"Half|BFloat16|Float8_\w+|bit_cast|floating_point_utils|complex|TypeSafeSignMath"
+_ATEN_UTILS = r"AccumulateType|OpMathType|NumericUtils|ceil_div"
 TORCH_DEVICE = _Pattern(
-    r".+\.cuh|c10/macros/\w+\.h|torch/headeronly/(macros/\w+|core/TensorAccessor)\.h|torch/(headeronly/)?version\.h"
-    r"|(c10|torch/headeronly)/util/(Half|BFloat16|Float8_\w+|bit_cast|floating_point_utils|complex|TypeSafeSignMath)\.h"
-    r"|ATen/(AccumulateType|OpMathType|NumericUtils|ceil_div|core/(TensorAccessor|Array)|cuda/detail/KernelUtils)\.h"
-    r"|c10/cuda/CUDAMathCompat\.h|(c10|torch/headeronly)/core/DeviceType\.h|ATen/cuda/PhiloxCudaState\.h"
+    rf".+\.cuh|(c10/(macros/\w+|util/({_TORCH_UTILS})|cuda/CUDAMathCompat|core/DeviceType)|torch/version"
+    rf"|ATen/({_ATEN_UTILS}|core/(TensorAccessor|Array)|cuda/(detail/KernelUtils|PhiloxCudaState))"
+    rf"|torch/headeronly/((macros|cuda)/.+|version|util/complex_(utils|math)"
+    rf"|(core|util)/({_TORCH_UTILS}|{_ATEN_UTILS}|TensorAccessor|DeviceType)))\.h"
 )
 
 # Only a flag or the target defines these.
