@@ -15,7 +15,7 @@ from jit_kernel.jit.build.spec import INCLUDE_DIR
 
 from ..conftest import ROOT
 
-FILTERS = ["--head-dim", "64", "--dtype", "float16", "--where", "row_size=small", "interleave=0", "function=gelu"]
+FILTERS = ["--head-dim", "64", "--dtype", "float16", "--where", "interleave=0", "function=gelu"]
 
 
 @pytest.fixture
@@ -56,7 +56,9 @@ def test_the_wheel_prewarms_and_runs_the_demo_with_an_empty_path(run, tmp_path):
     )
     assert run(command.with_name("python"), "-c", plugin) == "None\n"
     assert "ok      host runtime     prebuilt" in run(command, "doctor", PATH="")
-    assert " built in " in run(command, "prewarm", "--arch", "90", *FILTERS, PATH="")
+    assert " built in " in run(
+        command, "prewarm", "fused_qk_norm_rope", "gelu_and_mul", "--arch", "90", *FILTERS, PATH=""
+    )
     assert "cold load" in run(command, "demo", PATH="")
 
 

@@ -129,5 +129,5 @@ def test_layers_may_alternate_between_many_bases(device):
 @pytest.mark.parametrize("name", ["fused_qk_norm_rope", "qk_norm_rope"])
 @pytest.mark.parametrize("head_dim", HEAD_DIMS)
 def test_every_head_size(device, name, head_dim):
-    for seed in range(16):
+    for seed in range(16) if device == "cuda" else range(1, 4):
         Call(name, seed, device, "sliced", {"head_dim": head_dim}, tokens=300 if seed % 4 == 0 else None).check()

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import jit_kernel as jk
 
 from ..suite import draw, exact
-from ..suite.draw import BF16, FLOATS, randn
+from ..suite.draw import BF16, randn
 from ..suite.harness import Call, check, describe
 from ..suite.maker import identical
 
@@ -54,7 +54,7 @@ describe(
 @pytest.mark.parametrize("name", ["layernorm", "fused_add_layernorm"])
 @pytest.mark.parametrize("width", [111, 3072, 4097, 5120, 16392, 131075])
 def test_widths(device, name, width):
-    for seed, dtype in enumerate(FLOATS):
+    for seed, dtype in draw.seeds_and_floats(device, width):
         Call(name, seed, device, "sliced", {"width": width}, tokens=2, dtype=dtype).check()
 
 

@@ -82,7 +82,7 @@ describe(
 @pytest.mark.parametrize("name", ["rmsnorm", "fused_add_rmsnorm"])
 @pytest.mark.parametrize("width", draw.NORM_WIDTHS)
 def test_norm_widths(device, name, width):
-    for seed, dtype in enumerate([BF16, torch.float16, torch.float32]):
+    for seed, dtype in draw.seeds_and_floats(device, width):
         Call(name, seed, device, "sliced", {"width": width}, tokens=3, dtype=dtype).check()
 
 

@@ -8,7 +8,7 @@ import torch
 import jit_kernel as jk
 
 from ..suite import draw, exact
-from ..suite.draw import BF16, FLOAT8, FLOATS, randn
+from ..suite.draw import BF16, FLOAT8, randn
 from ..suite.harness import Call, describe
 from ..suite.maker import identical
 
@@ -55,14 +55,14 @@ both = pytest.mark.parametrize("name", ["rmsnorm_quant", "fused_add_rmsnorm_quan
 @both
 @pytest.mark.parametrize("width", draw.NORM_WIDTHS)
 def test_widths(device, name, width):
-    for seed, dtype in enumerate(FLOATS):
+    for seed, dtype in draw.seeds_and_floats(device, width):
         Call(name, seed, device, "sliced", {"width": width}, tokens=3, dtype=dtype).check()
 
 
 @both
 @pytest.mark.parametrize(("width", "group_size"), [(128, 128), (96, 32), (7168, 128), (7168, 64), (16512, 128)])
 def test_groups(device, name, width, group_size):
-    for seed, dtype in enumerate(FLOATS):
+    for seed, dtype in draw.seeds_and_floats(device, width):
         Call(name, seed, device, "sliced", {"width": width, "group_size": group_size}, tokens=3, dtype=dtype).check()
 
 

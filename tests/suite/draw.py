@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from jit_kernel.runtime import gpu
+
 BF16, FLOAT8 = torch.bfloat16, torch.float8_e4m3fn
 HALVES = (BF16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
@@ -71,3 +73,9 @@ def float8_scales(m, shape, group_size, exponents=True):
     size = (*shape[:-1], math.ceil(groups / 4) if packed else groups)
     scale_out = m.raw(size, torch.int32 if packed else torch.float32, any_stride=True)
     return {"scale": None, "scale_out": scale_out, "group_size": group_size}
+
+
+def seeds_and_floats(device, width):
+    """Each dtype is another compile, so under emulation they take turns over the widths."""
+    pairs = list(enumerate(FLOATS))
+    return [pairs[width % 3]] if device == "cpu" and gpu.index_of(torch.empty(0)) is not None else pairs

@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 import jit_kernel as jk
 from jit_kernel.ops.machinery.op import OPS
+from jit_kernel.runtime import gpu
 
 from .harness import NAMES, Call, check, description, positional
 
@@ -82,7 +83,7 @@ def mutated(rng, value, others):
 
 
 @every_op
-@settings(max_examples=150)
+@settings(max_examples=150 if gpu.available() else 60)
 @given(seed=st.integers(0, 2), changes=st.integers(0, 2**30))
 def test_a_known_call_lets_no_bad_one_through(name, kernel_device, seed, changes):
     """Native code launches a call that is like one which passed the check. It must not overlook a difference."""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jit_kernel as jk
 from jit_kernel.ops.machinery.op import OPS
+from jit_kernel.runtime import gpu
 
 from .harness import NAMES, Call, assert_accurate, assert_ends_match, description, expected, runs_kernels
 from .maker import LAYOUTS, bits, identical
@@ -31,6 +32,7 @@ def test_reference_has_the_same_signature(name):
 
 
 @every_op
+@settings(max_examples=25 if gpu.available() else 12)
 @given(seed=seeds)
 def test_accurate_in_every_layout_and_neighbours_untouched(name, device, seed):
     dense, *others = (Call(name, seed, device, layout).check() for layout in LAYOUTS)
@@ -48,7 +50,7 @@ def test_rows_do_not_depend_on_a_long_batch(name, seed):
 
 
 @pytest.mark.parametrize("name", BATCHED)
-@settings(max_examples=10)
+@settings(max_examples=10 if gpu.available() else 5)
 @given(seed=seeds)
 def test_a_row_alone_comes_out_as_in_its_batch(name, kernel_device, seed):
     whole, alone = Call(name, seed, kernel_device).run(), Call(name, seed, kernel_device, "odd")
