@@ -5,6 +5,7 @@ import re
 import pytest
 
 import jit_kernel as jk
+from jit_kernel import cli
 
 from ..conftest import ROOT
 from .support import python
@@ -24,6 +25,28 @@ def test_examples_run(name, real_device, request):
     code = "import sys\nfor example in sys.argv[1:]: exec(example, {})\nprint('done')"
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if real_device == "cpu" else {}
     assert python(code, *EXAMPLES[name], **hidden).endswith("done")
+
+
+COMMANDS = {
+    name: re.findall(r"^(?:RUN \S* ?\S*?)?jit-kernel (\w+ --?\w.*|inspect .*)$", page.read_text(), re.MULTILINE)
+    for name, page in PAGES.items()
+}
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if COMMANDS[name]])
+def test_commands_run(name, cache, tmp_path, monkeypatch):
+    """In a page's order, with the record of one small kernel in place of a server's."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    with monkeypatch.context() as patch:
+        patch.setenv("JIT_KERNEL_RECORD", str(tmp_path / "kernels.jsonl"))
+        jk.Kernel("idle", source="__global__ void idle() {}").load(arch=90)
+    for command in COMMANDS[name]:
+        words = re.sub(r"\S*kernels.jsonl", "kernels.jsonl", command).split()
+        if "--import" in words:  # its custom op can be registered only once in a process
+            assert python("import sys, jit_kernel.cli; sys.exit(jit_kernel.cli.main())", *words)
+        else:
+            assert cli.main(words) == 0, command
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -95,14 +95,15 @@ def test_in_float32_too(name):
     assert "QK norm" not in str([plan.fusions for plan in checked_plans(*model_and_call(name, torch.float32))])
 
 
-def table_row(family):
+def table_cells(family):
     fusions = " ".join(fusion for plan in checked_plans(*model_and_call(FAMILIES[family])) for fusion in plan.fusions)
-    return f"| {family} | {' | '.join('yes' if column in fusions else 'no' for column in COLUMNS)} |"
+    return " | ".join("yes" if column in fusions else "no" for column in COLUMNS)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_table_in_the_docs(family):
-    assert table_row(family) in (ROOT / "docs" / "patch.md").read_text()
+    rows = [line.strip("| ").partition(" | ") for line in (ROOT / "docs" / "patch.md").read_text().splitlines()]
+    assert [cells for names, _, cells in rows if family in names.split(", ")] == [table_cells(family)]
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "qwen2_moe", "gemma3_text", "olmo2", "Flux", "Wan", "HunyuanVideo"])
@@ -160,5 +161,8 @@ def test_a_model_on_the_cpu_compiles_nothing(cache):
 
 
 if __name__ == "__main__":
+    alike = {}
     with torch.no_grad():
-        print(*map(table_row, FAMILIES), sep="\n")
+        for family in FAMILIES:
+            alike.setdefault(table_cells(family), []).append(family)
+    print(*(f"| {', '.join(families)} | {cells} |" for cells, families in alike.items()), sep="\n")
