@@ -9,11 +9,12 @@ import jit_kernel as jk
 from jit_kernel.errors import ToolchainError
 from jit_kernel.jit.build import flags, run
 
+TRAIT = "template <class> struct N { enum { v = 1 }; };"
 # Each sets VALUE, and NVRTC would get it wrong if it only saw the kernel's part of the file.
 TRAPS = {
     "gnuc": (
-        "#ifdef __GNUC__\n#define A __attribute__((aligned(32)))\n#else\n#define A\n#endif\n"
-        "struct A S { char c; };\n#define VALUE sizeof(S)"
+        "#ifdef __GNUC__\n#define AL __attribute__((aligned(32)))\n#else\n#define AL\n#endif\n"
+        "struct AL S { char c; };\n#define VALUE sizeof(S)"
     ),
     "host overload": "char pick(int); __device__ double pick(float);\n#define VALUE sizeof(pick(1))",
     "virtual": (
@@ -37,14 +38,38 @@ TRAPS = {
     ),
     "limits": (
         "#include <limits>\n#include <cuda_fp16.h>\n"
-        "#define VALUE (std::numeric_limits<__half>::is_specialized + std::numeric_limits<short>::max())"
+        "#define VALUE (std::numeric_limits<__half>::is_specialized + std::numeric_limits<short>::max() "
+        "+ std::numeric_limits<char8_t>::max())"
     ),
     "packing": "#pragma pack(push, 1)\nstruct S { char a; int b; };\n#pragma pack(pop)\n#define VALUE sizeof(S)",
     "specialisation": (
         "template <class T> struct N { enum { v = 1 }; }; template <> struct N<int> { enum { v = 7 }; };\n"
         "#define VALUE N<int>::v"
     ),
+    "namesake in <cmath>": "struct A; enum { B, T };\n#define VALUE sizeof(pow(1.f, 2)) + sizeof(sqrt(2))",
+    "namesake of a parameter": (
+        f"struct T {{}}; {TRAIT} template <class T> struct N<T*> {{ enum {{ v = 7 }}; }};\n#define VALUE N<int*>::v"
+    ),
+    "namesake of an alias": (
+        f"namespace a {{ struct X; }} using X = int; {TRAIT} template <> struct N<X> {{ enum {{ v = 7 }}; }};\n"
+        "#define VALUE N<int>::v"
+    ),
+    "specialised for a member": (
+        f"template <class T> struct S {{ using I = T; }}; template <class> using L = long; struct U; {TRAIT}\n"
+        "template <> struct N<S<int>::I> { enum { v = 20 }; }; template <> struct N<L<U>> { enum { v = 300 }; };\n"
+        "#define VALUE N<int>::v + N<long>::v"
+    ),
+    "specialised for a value": (
+        "enum { three = 3 }; struct S { int a; }; template <int> struct N { enum { v = 1 }; };\n"
+        "template <> struct N<three> { enum { v = 20 }; }; template <> struct N<sizeof(S)> { enum { v = 300 }; };\n"
+        "#define VALUE N<3>::v + N<4>::v"
+    ),
     "library macro": "#include <cub/version.cuh>\n#if CUB_VERSION > 1\n#define VALUE 3\n#else\n#define VALUE 4\n#endif",
+    "dialect": (
+        "__extension__ typedef __signed__ char C; __const __typeof(1.) d = 1;\n"
+        '__device__ u_int32_t five() { __uint32_t x; __asm__ __volatile__("mov.u32 %0, 5;" : "=r"(x)); return x; }\n'
+        "#define VALUE (five() + 10 * __alignof(d) + 100 * sizeof(C) + 1000 * (FLT_MAX_EXP - DBL_MIN_EXP))"
+    ),
     "shadow": "constexpr int n = 1; namespace a { constexpr int n = 2, m = n; } using a::m;\n#define VALUE m",
 }
 NEEDS_NVCC = (
@@ -116,6 +141,11 @@ def test_the_underlying_type_of_a_plain_enum_is_a_doubt(cccl):
         jk.Module(source=source % "", compiler="nvrtc").kernel("k").load(arch=90)
 
 
+def test_the_limits_of_a_128_bit_integer_are_not_guessed(nvcc):
+    source = "#include <limits>\n__global__ void k(int* x) { *x = std::numeric_limits<__int128>::digits; }"
+    assert ", 127;" in load(source).ptx
+
+
 def test_a_doubt_about_host_code_is_none():
     assert load("void f() {\n#ifdef __GLIBC__\nputs(0);\n#endif\n}\n__global__ void k() {}", compiler="nvrtc")
 
@@ -163,6 +193,34 @@ def test_device_files_beside_a_launcher_take_any_source(tmp_path):
         "extra_cuda_cflags": ["-O3"],
     }
     assert jk.load_jit("mixed", device_files=[tmp_path / "k.cu"], arch=90, **options).one() == 1
+
+
+def test_the_runtimes_functions_for_pdl():
+    source = "__global__ void k() { cudaGridDependencySynchronize(); cudaTriggerProgrammaticLaunchCompletion(); }"
+    assert re.findall(r"griddepcontrol\.(\w+)", load(source, compiler="nvrtc").ptx) == ["wait", "launch_dependents"]
+
+
+@pytest.mark.parametrize("kind", ["int", "half"])
+def test_the_second_part_of_a_header(kind):
+    source = f"#include <cuda_fp16.h>\n#include <cuda_fp16.hpp>\n__global__ void k({kind}* x) {{ *x = 1; }}"
+    assert load(source, compiler="nvrtc")
+
+
+def test_the_toolkit_may_be_in_the_include_path(tmp_path):
+    (tmp_path / "cufft.h").write_text("/* NVIDIA Corporation\n * NOTICE TO LICENSEE: */\n#error for the host")
+    (tmp_path / "cuda_utils.h").write_text("/* NVIDIA Corporation */\n#define VALUE 31")
+    source = "#include <cufft.h>\n#include <cuda_utils.h>\n__global__ void k(int* x) { *x = VALUE; }"
+    assert ", 31;" in load(source, extra_include_paths=[tmp_path], compiler="nvrtc").ptx
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [("__global__ void k();", "k"), ("template <int> __global__ void k() {}", "k<float>"), ("int x;", "a::k")],
+)
+def test_the_error_for_a_wrong_entry_shows_no_code_of_ours(source, name):
+    with pytest.raises(jk.CompileError) as caught:
+        load(source, name, compiler="nvrtc")
+    assert not re.search(r"\0|jit_kernel_(of|entry)", str(caught.value))
 
 
 def test_ndebug_turns_assertions_off():

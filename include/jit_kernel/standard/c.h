@@ -11,6 +11,14 @@ typedef unsigned long uint64_t;
 typedef long intptr_t;
 typedef unsigned long uintptr_t;
 typedef long ssize_t;
+typedef uint8_t __uint8_t;
+typedef uint16_t __uint16_t;
+typedef uint32_t __uint32_t;
+typedef uint64_t __uint64_t;
+typedef uint8_t u_int8_t;
+typedef uint16_t u_int16_t;
+typedef uint32_t u_int32_t;
+typedef uint64_t u_int64_t;
 typedef unsigned short ushort;
 typedef unsigned uint;
 typedef unsigned long ulong;
@@ -18,6 +26,10 @@ typedef unsigned long ulong;
 extern "C" __device__ inline void __assert_fail(const char* text, const char* file, unsigned line, const char* function) noexcept {
   __assertfail(text, file, line, function, 1);
 }
+
+// Only some releases of NVRTC have these, so they are renamed, here and in the source.
+__device__ inline void cudaGridDependencySynchronize() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void cudaTriggerProgrammaticLaunchCompletion() { asm volatile("griddepcontrol.launch_dependents;" :::); }
 
 // Stands in a constructor's parameters for a type of the host's.
 template <int> struct jit_kernel_host {};

@@ -45,6 +45,15 @@
 #define __launch_bounds__ __launch_bounds__
 #define __align__ __align__
 
+// GCC's dialect, which NVRTC lacks.
+#define __asm__ asm
+#define __asm asm
+#define __volatile__ volatile
+#define __const const
+#define __signed__ signed
+#define __alignof __alignof__
+#define __extension__
+#define __typeof __typeof__
 #define __typeof__(...) jit_kernel_unreferenced<decltype(__VA_ARGS__)>
 #define __builtin_memcpy memcpy
 #define __builtin_memset memset
@@ -91,6 +100,7 @@
 #define UINT64_MAX ULONG_MAX
 #define UINTPTR_MAX ULONG_MAX
 #define INTPTR_MAX LONG_MAX
+#define PTRDIFF_MAX LONG_MAX
 #define SIZE_MAX ULONG_MAX
 #define INT8_C(x) x
 #define UINT8_C(x) x
@@ -109,11 +119,15 @@
 
 #define FLT_RADIX 2
 #define FLT_MANT_DIG 24
+#define FLT_MIN_EXP (-125)
+#define FLT_MAX_EXP 128
 #define FLT_MIN 1.17549435082228750797e-38f
 #define FLT_MAX 3.40282346638528859812e38f
 #define FLT_EPSILON 1.1920928955078125e-7f
 #define FLT_TRUE_MIN 1.40129846432481707092e-45f
 #define DBL_MANT_DIG 53
+#define DBL_MIN_EXP (-1021)
+#define DBL_MAX_EXP 1024
 #define DBL_MIN 2.22507385850720138309e-308
 #define DBL_MAX 1.79769313486231570815e308
 #define DBL_EPSILON 2.22044604925031308085e-16

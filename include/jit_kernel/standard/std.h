@@ -51,9 +51,14 @@ template <class T, class... Others> struct jit_kernel_among : false_type {};
 template <class T, class First, class... Others>
 struct jit_kernel_among<T, First, Others...>
     : bool_constant<is_same<remove_cv_t<T>, First>::value || jit_kernel_among<T, Others...>::value> {};
+#if __cplusplus >= 202002L
+#define JIT_CHAR8 char8_t
+#else
+#define JIT_CHAR8 char
+#endif
 JIT_TRAIT(is_floating_point, jit_kernel_among<T, float, double, long double>::value)
-JIT_TRAIT(is_integral, jit_kernel_among<T, bool, char, signed char, unsigned char, wchar_t, char16_t, char32_t, short,
-                                        unsigned short, int, unsigned, long, unsigned long, long long,
+JIT_TRAIT(is_integral, jit_kernel_among<T, bool, char, signed char, unsigned char, wchar_t, JIT_CHAR8, char16_t,
+                                        char32_t, short, unsigned short, int, unsigned, long, unsigned long, long long,
                                         unsigned long long>::value)
 JIT_TRAIT(is_arithmetic, is_integral<T>::value || is_floating_point<T>::value)
 template <class T, bool = is_arithmetic<T>::value> struct jit_kernel_signed : false_type {};
@@ -114,7 +119,7 @@ template <class T> struct numeric_limits {
     return lowest ? T(is_signed ? ~0ull << digits % 64 : 0) : T(~0ull >> (64 - digits));
   }
   template <class U = T> static constexpr enable_if_t<!is_integral<U>::value, T> bits(bool) { return T(); }
-  static_assert(!is_same<T, long double>::value, "long double");
+  static_assert(!jit_kernel_among<T, long double, __int128, unsigned __int128>::value, "no limits for a 128-bit type");
 
  public:
   static constexpr bool is_specialized = is_arithmetic<T>::value, is_bounded = is_specialized;

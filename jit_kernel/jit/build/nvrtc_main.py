@@ -34,7 +34,7 @@ class Nvrtc:
             status = self._api.nvrtcCreateProgram(ctypes.byref(program), file.read(), unit, 0, None, None)
         if not status:
             status = self._api.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
-            outputs["log"] = self._fetch(program, "ProgramLog").rstrip(b"\0")
+            outputs["log"] = self._fetch(program, "ProgramLog").replace(b"\0", b"")
         if status:
             outputs["log"] += b"\nerror: " + self._api.nvrtcGetErrorString(status) + b"\n"
         else:

@@ -2,12 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import CompileError, ToolchainError
 from ..source import entries, folders, program
-from ..source.preprocess import OURS
+from ..source.preprocess import OURS, Lessons
 from ..source.program import Program
 from ..source.tokens import MAX_SOURCE_BYTES, Doubt
 from . import flags
@@ -32,9 +32,7 @@ def _text(path: str | Path) -> str:
         return file.read(MAX_SOURCE_BYTES + 1)
 
 
-def read(
-    spec: Spec, cuda_version: tuple[int, int], learned: Mapping[str, str], names: Sequence[str] | None = None
-) -> Program:
+def read(spec: Spec, cuda_version: tuple[int, int], lessons: Lessons, names: Sequence[str] | None = None) -> Program:
     """`names` are what diagnostics call the sources that are strings. Raises `Doubt`."""
     options = spec.options(cuda=True)
     files = [*(value for option, value in options if option == "-include"), *map(str, spec.device_files)]
@@ -54,7 +52,7 @@ def read(
         mentions=program.mentions(everything),
         admits_nvrtc=not spec.is_module,
     )
-    return Program(sources, re.sub(rf"{entries.DEDUCED}\S*", "", labels), learned)
+    return Program(sources, re.sub(rf"{entries.DEDUCED}\S*", "", labels), lessons)
 
 
 def inspect(spec: Spec) -> Program:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ..source import entries, folders, includes
 from ..source.entries import ENTRY_FILE
+from ..source.preprocess import Lessons
 from ..source.program import Program
 from ..source.tokens import Doubt
 from . import diagnostics, signatures, sources
@@ -15,7 +16,7 @@ from .nvrtc import Compiled
 from .spec import PRELUDE, SIGNATURE
 
 _SHOW_LAYOUTS = "#undef __CUDACC_DEBUG__\n#define JIT_KERNEL_LAYOUTS\n"
-_MOST_COMPILES = 5  # all but the last only show which macros a library defines
+_MOST_COMPILES = 8  # all but the last only show which macros a library defines
 
 Way = Callable[[bool], Compiled]  # compiles the device code, or with True only the layouts of its parameters
 
@@ -27,6 +28,7 @@ class UserCode:
         self._tail = entries.unread_tail(self._spec.labels) if self._spec.has_interface else None
         self._reason: str | None = None  # why the scanner gave up
         self._is_final = False
+        self._lessons: Lessons = {}
 
     def build(self) -> DeviceBuild:
         self._read({})
@@ -42,11 +44,11 @@ class UserCode:
         whole = self._built(self._as_it_is)
         return whole if whole.cubin is not None or diagnostics.is_crash(whole.log) else build
 
-    def _read(self, learned: dict[str, str]) -> None:
-        spec = self._spec
+    def _read(self, lessons: Lessons) -> None:
+        spec, self._lessons = self._spec, lessons
         try:
             names = self._compiler.space.source_files(spec.device_sources, "cu")
-            self._program = sources.read(spec, self._compiler.version, learned, names)
+            self._program = sources.read(spec, self._compiler.version, lessons, names)
             if spec.has_interface:
                 self._tail = self._program.tail(spec.labels, whole=spec.entry is None)
         except Doubt as doubt:
@@ -83,7 +85,6 @@ class UserCode:
         return (_SHOW_LAYOUTS + signature, ["-G"]) if shows_layouts else (signature, [])
 
     def _cut_down(self, shows_layouts: bool) -> Compiled:
-        learned: dict[str, str] = {}
         for _ in range(_MOST_COMPILES):
             if self._reason or not self._program:
                 return Compiled("")
@@ -96,10 +97,11 @@ class UserCode:
             flags += ["-default-device", "--device-int128"]
             flags += ["--minimal"] if code.is_minimal and self._compiler.version >= (12, 4) else []
             result = self._compiler.with_nvrtc(text + code.text, flags, self._program.preprocessor.library_folders)
-            if not (lessons := dict(includes.LEARNED.findall(result.log))):
+            if not (lessons := includes.with_first_lesson(self._lessons, result.log)):
                 return result
-            self._read(learned := learned | lessons)
-        self._reason = self._reason or f"error: too many conditions depend on libraries' macros: {', '.join(learned)}"
+            self._read(lessons)
+        names = ", ".join(name for macros in self._lessons.values() for name in macros)
+        self._reason = self._reason or f"error: too many conditions depend on libraries' macros: {names}"
         return Compiled("")
 
     def _as_it_is(self, shows_layouts: bool) -> Compiled:

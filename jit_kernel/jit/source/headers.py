@@ -16,7 +16,7 @@ class _Pattern(str):
 # These build under NVRTC as they are, like the libraries.
 TOOLKIT = _Pattern(
     r"(cuda|cuda_(fp|bf|tf)\d+|cuda_(pipeline|awbarrier)\w*|cooperative_groups(/\w+)?|mma|math_constants|cuComplex"
-    r"|curand_(kernel|normal|uniform|philox4x32_x)|cudaTypedefs)\.(h|hpp)"
+    r"|curand_(kernel|normal|uniform|philox4x32_x)|cudaTypedefs)\.h"
 )
 # Those of CUDA's runtime, which NVRTC has built in, and headers that give device code nothing but macros and types.
 HOST = _Pattern(
@@ -47,6 +47,12 @@ NEVER_DEFINED = _Pattern(
 )
 # A header that NVRTC reads may define these, which the compile then checks.
 OF_LIBRARIES = _Pattern(r"CU\w+|NV\w+|THRUST\w+|CCCL\w+|_+(CU|NV|CG_|CCCL|LIBCUDACXX|cccl|nv_)\w*")
+# nvcc may define these, or CUDA's headers for the host, which are left out.
+OF_NVCC = _Pattern(
+    r"__CUDACC_(VER_|DEVICE_)\w*|__CUDA(RT)?_(API|AND|HAS|ARCH_HAS|DEVICE_RUNTIME|MATH)_?\w*|__NV_(ATOMIC|GLIBC|SILENCE)\w+"
+    r"|__(cuda|tile|nv_pure|device_builtin|builtin_align|cluster_dims|block_size|(local_)?maxnreg|location)\w*|cuda[A-Z]\w+"
+    r"|CUDART(API\w*|_CB|_DEVICE)|CUDA_IPC_\w+|CU_UUID_\w+|(CU(BLAS|DNN|FFT|FILE|PTI|RAND|SOLVER|SPARSE|TENSOR)|NCCL|NVML|NVTX)\w*"
+)
 # The host's compiler, its C library or Python may define these.
 OF_THE_HOST = _Pattern(
     r"_\w+_H(_INCLUDED|PP)?_*|_(GLIBCXX|GNU|GCC|POSIX|XOPEN|ISOC|DEFAULT|BSD|LARGEFILE|PSTL|MM|CMP|SC|SIZE|VA|FORTIFY)\w*"
@@ -62,10 +68,20 @@ OF_THE_HOST = _Pattern(
 _DIRECTIVE = re.compile(rb"#[ \t]*(?:include[ \t]*[<\"]([^>\"\n]+)|define[ \t]+(\w+))")
 
 
-def is_nvidias(path: str) -> bool:
-    """As opposed to a header of the user's with the same name."""
+def half_types_of(name: str) -> str:
+    """The #include lines for those that this header of the host's brings."""
+    if re.fullmatch(r"(cublas\w*|cusolver(Dn|Sp)|nccl)\.h", name):
+        return "#include <cuda_fp16.h>\n#include <cuda_bf16.h>"
+    return "#include <cuda_fp16.h>" if re.fullmatch(r"cusparse(_v2)?\.h", name) else ""
+
+
+def is_cudas(name: str, path: str) -> bool:
+    """Whether a header in the user's folders is the toolkit's own, as opposed to one with the same name."""
+    if not (TOOLKIT.fullmatch(name) or HOST.fullmatch(name)):
+        return False
     with open(path, "rb") as file:
-        return b"NVIDIA Corporation" in file.read(400)
+        start = file.read(600)
+    return b"NVIDIA Corporation" in start and (TOOLKIT.fullmatch(name) or b"NOTICE TO LICENSEE" in start)
 
 
 @functools.cache

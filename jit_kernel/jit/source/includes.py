@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from .preprocess import Include
+from .preprocess import Include, Lessons
 from .tokens import Directive, Token, spelled
 
-LEARNED = re.compile(r'jit_kernel_learned (\w+) = ([^"]*?) ;')  # in the compiler's message, not in its echo of the line
+_LESSON = re.compile(r'jit_kernel_learned (\d+) (\w+) = ([^"]*?) ;')  # in the message, not in its echo of the line
 
 _FOR_THE_HOST = r"cub/device/.*|cutlass/util/.*"
 # For a header, what a name from it looks like. Any other header is always read.
@@ -74,9 +74,20 @@ def _lines(include: Include, names: set[str]) -> str:
     lines += [f"#undef {name}" for name in renamed]
     lines += [f"#undef {macro.name}" for macro in include.macros if not macro.name.startswith("_")]
     for name in sorted(include.assumed):
-        report = f'static_assert(false, "jit_kernel_learned {name} = " JIT_KERNEL_VALUE({name}) " ;");'
+        report = f'static_assert(false, "jit_kernel_learned {include.number} {name} = " JIT_KERNEL_VALUE({name}) " ;");'
         lines += [f"#ifdef {name}", report, "#endif"]
     return "\n".join(lines)
+
+
+def with_first_lesson(lessons: Lessons, log: str) -> Lessons | None:
+    """None if every guess was right. What follows the first wrong guess may be code that nvcc would never see."""
+    found = [(int(number), name, value) for number, name, value in _LESSON.findall(log)]
+    if not found:
+        return None
+    first = min(found)[0]
+    macros = {name: value for number, name, value in found if number == first}
+    earlier = {number: each for number, each in lessons.items() if number < first}
+    return {**earlier, first: {**lessons.get(first, {}), **macros}}
 
 
 def resolve(tokens: list[Token], names: set[str], more: Iterable[str]) -> tuple[str, list[Token], bool]:
@@ -86,7 +97,7 @@ def resolve(tokens: list[Token], names: set[str], more: Iterable[str]) -> tuple[
     """
     includes, first = [token for token in tokens if isinstance(token, Include)], sorted(set(more))
     used = {name for name in {each.name for each in includes} if _is_used(name, names)}
-    checked = [index for index, each in enumerate(includes) if each.assumed]
+    checked = [index for index, each in enumerate(includes) if each.is_tested]
     defining = includes[: max(checked, default=-1) + 1]  # any of them may define a macro that a condition tests
     used.update(each.name for each in defining if not re.fullmatch(_FOR_THE_HOST, each.name))
     is_light = not first and all(map(_LIGHT.fullmatch, used))
@@ -95,7 +106,7 @@ def resolve(tokens: list[Token], names: set[str], more: Iterable[str]) -> tuple[
     written = [
         Directive(_lines(token, names), "", token.place) if isinstance(token, Include) else token
         for token in tokens
-        if not isinstance(token, Include) or token.name in used or token.assumed
+        if not isinstance(token, Include) or token.name in used or token.is_tested
     ]
     head = _PREAMBLE + ("" if is_light else _WITH_THE_HOSTS_TYPES) + "".join(f"#include <{name}>\n" for name in first)
     return head, written, is_light

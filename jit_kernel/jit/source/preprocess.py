@@ -16,13 +16,17 @@ _OPENING = ("if", "ifdef", "ifndef")
 _HARMLESS_PRAGMAS = ("once", "nv_exec_check_disable", "hd_warning_disable", "GCC", "clang", "warning", "message", "omp")
 
 Line = list[Token]
+# The macros that the compiler has found in the libraries, by the number of the `Include` after which they hold.
+Lessons = Mapping[int, Mapping[str, str]]
 
 
 class Include(Directive):
     """A header for NVRTC to read."""
 
-    __slots__ = ("assumed", "macros", "name")
+    __slots__ = ("assumed", "is_tested", "macros", "name", "number")
     name: str
+    number: int
+    is_tested: bool  # whether a later condition asks for a library's macro
     macros: list[Macro]  # the user's, which it must see
     assumed: set[str]  # the macros that later conditions took for undefined
 
@@ -68,10 +72,8 @@ def _directive(line: Line) -> str | None:
 class Preprocessor:
     """Call `run` for each piece of a translation unit in turn. The result grows in `output`."""
 
-    def __init__(
-        self, search_path: Sequence[str], own_folder: str, cuda_version: int, learned: Mapping[str, str]
-    ) -> None:
-        """`own_folder` has our headers. `learned` are macros that the compiler has found in the libraries."""
+    def __init__(self, search_path: Sequence[str], own_folder: str, cuda_version: int, lessons: Lessons) -> None:
+        """`own_folder` has our headers."""
         self.output: list[Token] = []
         self.doubts: list[Doubt] = []  # which rule NVRTC out, but leave the kernels and variables to be found
         self.uncertain: list[Uncertain] = []
@@ -82,7 +84,8 @@ class Preprocessor:
         self.library_folders: dict[str, None] = {}  # where a library lies beside the file that includes it
         self.macros = Macros(self._note_use)
         self._folders, self._own_folder = tuple(search_path), own_folder
-        self._cuda_version, self._learned = cuda_version, learned
+        self._cuda_version, self._lessons = cuda_version, lessons
+        self._learned: dict[str, str] = {}  # what the libraries have defined so far
         self._files: list[_File] = []
         self._real_path = functools.cache(os.path.realpath)
         self._once: set[str] = set()
@@ -216,7 +219,7 @@ class Preprocessor:
         name = header[1:]
         is_torchs = file.path.startswith(folders.torch_folders())
         found = None if folders.LIBRARY.fullmatch(name) or is_torchs else self._find(file, header, is_next)
-        if found and not (headers.TOOLKIT.fullmatch(name) and headers.is_nvidias(found[0])):
+        if found and not headers.is_cudas(name, found[0]):
             is_ours = found[0].startswith(self._own_folder + "/jit_kernel/")
             self._read(found[0], not is_ours, found[1], place)
         elif headers.TORCH.fullmatch(name):
@@ -226,17 +229,24 @@ class Preprocessor:
                 self._define_cuda_version()
             if header[0] == '"' and folders.find(name, (beside := os.path.dirname(file.path) or "/",)):
                 self.library_folders[beside] = None
-            include = self._last_include = Include(f"#include <{name}>", "", place)
-            macros = self._users_macros().values()
-            include.name, include.assumed = name, set()
-            include.macros = [macro for macro in macros if file.is_users or OURS.match(macro.name)]
-            self.macros.spend(len(include.macros), place)
-            return include
+            return self._include_for_nvrtc(name, file, place)
         elif name in ("assert.h", "cassert"):
             self._read(f"{self._own_folder}/jit_kernel/standard/assert.h", False, -1, place)
+        elif file.is_users and (half_types := headers.half_types_of(name)):
+            self._enter(half_types, name, True, -1)
         elif not (headers.HOST.fullmatch(name) or is_torchs):
             self.doubts.append(Doubt(place, f'cannot open source file "{name}"'))
         return None
+
+    def _include_for_nvrtc(self, name: str, file: _File, place: Place) -> Include:
+        include = Include(f"#include <{name}>", "", place)
+        include.name, include.number = name, self._last_include.number + 1 if self._last_include else 0
+        include.assumed, include.is_tested = set(), include.number in self._lessons
+        include.macros = [macro for macro in self._users_macros().values() if file.is_users or OURS.match(macro.name)]
+        self.macros.spend(len(include.macros), place)
+        self._learned.update(self._lessons.get(include.number, {}))
+        self._last_include = include
+        return include
 
     def _include_torchs(self, name: str, file: _File, place: Place) -> None:
         is_first = not self.torch_headers
@@ -346,10 +356,12 @@ class Preprocessor:
         if not file.is_users:
             return 0
         is_torchs = self.torch_headers and name in headers.brought_by(frozenset(self.torch_headers))
-        if headers.OF_LIBRARIES.fullmatch(name) and not (is_torchs or word.endswith("(")):
+        is_unknown = is_torchs or word.endswith("(") or headers.OF_NVCC.fullmatch(name)
+        if headers.OF_LIBRARIES.fullmatch(name) and not is_unknown:
             if self._last_include:
                 self._last_include.assumed.add(name)
-        elif is_torchs or word.endswith("(") or headers.OF_THE_HOST.fullmatch(name):
+                self._last_include.is_tested = True
+        elif is_unknown or headers.OF_THE_HOST.fullmatch(name):
             owner = "a header of torch's" if is_torchs else "the host's compiler or headers"
             self._doubt = Doubt(place, f"this condition depends on {name}, which {owner} may define")
         return 0

@@ -4,14 +4,14 @@ import contextlib
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from . import entries, includes, standard
 from .declarations import KEYWORDS, Declaration, Kind, Unit
 from .entries import BAD_ENTRY, DEDUCED, ENTRY_FILE, Described, Tail
-from .preprocess import Preprocessor
+from .preprocess import Lessons, Preprocessor
 from .shake import DEVICE_MEMORY, FROM_LIBCUDACXX, Shaker, is_constant
 from .tokens import Doubt, Place, Token, is_name, render, tokens_of
 
@@ -65,19 +65,19 @@ def _marked(size: int, parts: Iterable[range]) -> bytearray:
 class Program:
     """Raises `Doubt` if the sources cannot be read at all."""
 
-    def __init__(self, sources: Sources, entry_words: str = "", learned: Mapping[str, str] | None = None) -> None:
+    def __init__(self, sources: Sources, entry_words: str = "", lessons: Lessons | None = None) -> None:
         """`entry_words` are the entries that may be asked for, which can name what the sources do not."""
         self._sources = sources
         self._shakers: dict[str | None, Shaker] = {}
         try:
-            self._read(learned or {}, entry_words)
+            self._read(lessons or {}, entry_words)
         except RecursionError:
             raise Doubt(Place(sources.texts[-1][1], 1), "the source is nested too deeply for Python's stack") from None
 
-    def _preprocessor(self, learned: Mapping[str, str]) -> Preprocessor:
+    def _preprocessor(self, lessons: Lessons) -> Preprocessor:
         sources = self._sources
         major, minor = sources.cuda_version
-        preprocessor = Preprocessor(sources.folders, sources.own_folder, major * 1000 + minor * 10, learned)
+        preprocessor = Preprocessor(sources.folders, sources.own_folder, major * 1000 + minor * 10, lessons)
         wanted = "".join(f"#define JIT_KERNEL_MENTIONS_{name} 1\n" for name in sources.mentions)
         wanted += "#define __CUDACC_RTC__ 1\n" if sources.admits_nvrtc else ""
         wanted += standard.compiler_macros(sources.arch, sources.cuda_version, sources.flags)
@@ -85,9 +85,9 @@ class Program:
         preprocessor.run(*_own_header(sources.own_folder, "standard/macros.h"), is_users=False)
         return preprocessor
 
-    def _read(self, learned: Mapping[str, str], entry_words: str) -> None:
+    def _read(self, lessons: Lessons, entry_words: str) -> None:
         sources = self._sources
-        user = self.preprocessor = self._preprocessor(learned)
+        user = self.preprocessor = self._preprocessor(lessons)
         user.run(sources.early_macros, "the flags")
         for name in ("standard/assert.h", "device/half_types.cuh"):
             user.run(*_own_header(sources.own_folder, name), is_users=False)
@@ -186,7 +186,8 @@ class Program:
             return f"{self._sources.texts[-1][1]}: error: there is no {entry.name}. {BAD_ENTRY} {names}", is_sure
         if "jit_kernel_of<" in error and "incomplete type" in error:
             return f"{self._sources.texts[-1][1]}: error: {expression} is no kernel. {BAD_ENTRY} {names}", is_sure
-        return f"{error}\n{BAD_ENTRY} {names}", False
+        shown = (line for line in error.splitlines() if "jit_kernel_entry_" not in line and line.strip() != "^")
+        return "\n".join([*shown, f"{BAD_ENTRY} {names}"]), False
 
     def _shaken(self, code: str | None) -> Shaker:
         """What this code reaches, or else every kernel."""

@@ -52,6 +52,7 @@ class Shaker:
             for name in declaration.names if not declaration.owner and declaration.arguments is None else ():
                 self._by_name[name].append(declaration)
         self._classes = {name for name, found in self._by_name.items() if any(d.kind is Kind.CLASS for d in found)}
+        self._types = set(filter(self._is_only_a_class, self._classes))
         self._namespaces = {name for each in self._all if each.kind is Kind.NAMESPACE for name in each.names}
         self._of_libraries, self._of_std = set(self._namespaces), set(_IN_NVRTCS_STD)
         for each in filter(self.is_librarys, self._all):
@@ -115,14 +116,39 @@ class Shaker:
         is_typed = is_typed or (before == "const" and self._unit.texts[index - 2] not in ("(", ",", "<"))
         return is_typed and is_name(name) and name not in KEYWORDS and after in (",", ")", "=", "[", ">")
 
-    def _classes_in(self, part: Iterable[int]) -> set[str]:
-        """Those that must be in use for this overload or specialisation to be chosen. Some never are."""
-        texts = self._unit.texts
-        return {
-            texts[index]
-            for index in part
-            if (texts[index] in self._classes or self._is_left_out(index)) and not self._is_declared_here(index)
-        }
+    def _is_only_a_class(self, name: str) -> bool:
+        """As opposed to an enumerator, or a name that the user also gives to a constant or another type."""
+        found = self._by_name[name]
+        is_class = [
+            d.kind is Kind.CLASS and (name == d.name or d.words & {"typedef", "enum"} == {"typedef"}) for d in found
+        ]
+        others = (each for each, is_it in zip(found, is_class, strict=True) if not is_it)
+        return any(is_class) and all(each.kind is Kind.FUNCTION or self.is_librarys(each) for each in others)
+
+    def _classes_in(self, declaration: Declaration, part: range) -> set[str]:
+        """Those that must be in use for this overload or specialisation to be chosen. Some never are.
+
+        That is not so for a class in an expression, or one from which another type is derived by a trait.
+        """
+        texts, index = self._unit.texts, part.start
+        own = {texts[each] for each in declaration.template or () if self._is_declared_here(each)}
+        found: list[str] = []
+        templates: list[
+            tuple[int, bool]
+        ] = []  # whose arguments we are in: where each is in `found`, and if it is a class
+        while index < part.stop:
+            text, following = texts[index], texts[index + 1] if index + 1 in part else ""
+            is_class = (text in self._types and text not in own) or self._is_left_out(index)
+            if following == "<" and is_name(text):
+                templates.append((len(found), is_class))
+            if is_class and following not in ("::", "(", "{") and not self._is_declared_here(index):
+                found.append(text)
+            for _ in range(min(len(text), len(templates)) if text in (">", ">>", ">>>") else 0):
+                start, is_class = templates.pop()
+                if not is_class or following in ("::", "(", "{"):
+                    del found[start:]
+            index = self._unit.after(index)
+        return set(found)
 
     def _is_left_out(self, index: int) -> bool:
         """Whether it is a name of torch's or the standard library's that device code cannot have."""
@@ -144,11 +170,13 @@ class Shaker:
         if each.arguments is not None and each.kind is not Kind.ALIAS:
             is_known = each.name in self._by_name or "std" in (each.owner, each.namespace[:3])
             is_optional = each.kind is Kind.CLASS or self.is_librarys(each)
-            return (self._classes_in(each.arguments) if is_optional else set()) | ({each.name} if is_known else set())
+            return (self._classes_in(each, each.arguments) if is_optional else set()) | (
+                {each.name} if is_known else set()
+            )
         if each.name == "operator" and self._unit.texts[each.name_at + 1].startswith('""'):
             return {"".join(self._unit.texts[each.name_at + 1 : each.parameters.start - 1])}
         if each.kind is Kind.FUNCTION and (each.name == "operator" or self.is_librarys(each)):
-            return self._classes_in(each.parameters) | each.names - {"operator"}
+            return self._classes_in(each, each.parameters) | each.names - {"operator"}
         return None
 
     def _is_plain_device_code(self, each: Declaration) -> bool:
@@ -175,9 +203,9 @@ class Shaker:
         if self.reached & _LIBRARY_NAMESPACES:  # whose templates may call the user's functions
             for each in self._all:
                 if each.kind is Kind.FUNCTION and not (each.is_kernel or each.owner or self.is_librarys(each)):
-                    classes = self._classes_in(each.parameters)
-                    if classes or each.namespace.partition("::")[0] in _LIBRARY_NAMESPACES:
-                        self._keep_once(each, classes)
+                    takes_class = any(self._unit.texts[index] in self._classes for index in each.parameters)
+                    if takes_class or each.namespace.partition("::")[0] in _LIBRARY_NAMESPACES:
+                        self._keep_once(each, self._classes_in(each, each.parameters))
         assertions = [each for each in self._all if each.kind is Kind.ASSERTION and not self.is_librarys(each)]
         for _ in range(3):  # each may bring a few more constants and aliases
             self._spread()

@@ -19,7 +19,8 @@ _MATH = {
     "JIT_CLASSIFY": "isfinite isinf isnan signbit",
     "": "frexp modf remquo labs llabs",
 }
-_RENAMED = f"{_MATH['JIT_POWER']} {_MATH['JIT_CLASSIFY']}".split()
+_PDL = "cudaGridDependencySynchronize cudaTriggerProgrammaticLaunchCompletion"
+_RENAMED = f"{_MATH['JIT_POWER']} {_MATH['JIT_CLASSIFY']} {_PDL}".split()
 _NAMES = {name: f"jit_kernel_{name}" for name in _RENAMED} | {f"jit_kernel_builtin_{name}": name for name in _RENAMED}
 _IN_LIBRARY = re.compile(r"\b(cuda|cute|cutlass|thrust|cub) ::( \w+ ::)?$")
 # The rest of namespace std that device code may use, by the header of libcu++ that has it.
