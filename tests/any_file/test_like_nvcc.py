@@ -146,6 +146,29 @@ def test_the_limits_of_a_128_bit_integer_are_not_guessed(nvcc):
     assert ", 127;" in load(source).ptx
 
 
+@pytest.mark.parametrize(
+    ("source", "value"),
+    [
+        (f"{TRAIT} template <> struct N<std::intmax_t> {{ enum {{ v = 7 }}; }};", "N<long>::v"),
+        ("__host__ __device__ int f(std::uint_fast32_t) { return 7; } __device__ int f(int) { return 1; }", "f(1ul)"),
+        (
+            "__host__ __device__ int f(int, std::string* = 0) { return 7; } __device__ int f(float) { return 1; }",
+            "f(1)",
+        ),
+        ("struct S { S(int, std::string = {}); };", "std::is_convertible_v<int, S>"),
+        ("struct S {}; std::string operator+(S, S); template <class T> concept C = requires(T a) { a + a; };", "C<S>"),
+        (
+            "struct S { std::string name(); }; template <class T, auto = &T::name> __device__ int f(int) { return 7; }"
+            "template <class> __device__ int f(...) { return 1; }",
+            "f<S>(0)",
+        ),
+    ],
+)
+def test_what_a_declaration_for_the_host_decides_is_refused(source, value, cccl):
+    with pytest.raises(jk.CompileError, match=r"\(2\): error: "):
+        load(f"#include <string>\n{source}\n__global__ void k(int* x) {{ *x = {value}; }}", compiler="nvrtc")
+
+
 def test_a_doubt_about_host_code_is_none():
     assert load("void f() {\n#ifdef __GLIBC__\nputs(0);\n#endif\n}\n__global__ void k() {}", compiler="nvrtc")
 

@@ -235,7 +235,7 @@ class Program:
         if self._sources.admits_nvrtc or not any("underlying" in name for name in shaker.reached):
             return
         texts = self._unit.texts
-        for each in (each for each in shaker.kept if not shaker.is_librarys(each)):
+        for each in (each for each in shaker.kept if not shaker.names.is_librarys(each)):
             for at in (
                 at for at in range(each.start, each.end) if texts[at] == "enum" and "{" in texts[at + 1 : at + 3]
             ):

@@ -9,7 +9,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from .declarations import KEYWORDS, TYPE_WORDS, Declaration, Kind, Unit
+from .declarations import KEYWORDS, Declaration, Kind, Unit
+from .names import HOST_NAMESPACES, Names
 from .tokens import Directive, Doubt, Token, is_name, tokens_of
 
 DEVICE_MEMORY = frozenset({"__device__", "__constant__", "__managed__"})
@@ -21,8 +22,7 @@ _DEVICE_MACRO = re.compile(r"[A-Z_\d]*(DEVICE|GLOBAL|_HD\b|_CCCL_API|INLINE_CONS
 _UNEVALUATED = frozenset({"sizeof", "decltype", "noexcept", "alignof", "requires", "typeid", "__alignof__"})
 _BUILT_IN = re.compile(r"(u?(char|short|int|long|longlong)|float|double)[1-4]|dim3|size_t|ptrdiff_t|initializer_list")
 _FROM_HEADERS = re.compile(r"(__)?(half2?|nv_bfloat162?|nv_fp8\w+)")  # there once a kernel names them
-_IN_NVRTCS_STD = frozenset({"move", "forward", "initializer_list", "remove_reference"})
-_HOST_NAMESPACES = frozenset({"std", "at", "c10", "torch", "pybind11", "py", "caffe2"})
+_ASKS_FOR_CONSTRUCTOR = re.compile(r"\w*(constructible|convertible)\w*")
 _LIBRARY_NAMESPACES = frozenset({"cub", "thrust", "cutlass", "cute", "cuda", "cooperative_groups", "nvcuda"})
 _BEFORE_RESULT = (")", "]", "}", "const", "mutable", "noexcept", "&", "&&", "constexpr")  # and its "->"
 _STARTS_LITERAL, _SUFFIX = frozenset("0123456789.\"'"), re.compile(r"_\w{1,64}$")
@@ -45,19 +45,9 @@ class Shaker:
         self.reached: set[str] = set()
         self.kept: set[Declaration] = set()
         self.dropped_bodies: list[range] = []
-        self._unit, self._library_files, self._default_device = unit, library_files, default_device
+        self.names = Names(unit, library_files)
+        self._unit, self._default_device = unit, default_device
         self._all = list(unit.walk())
-        self._by_name: dict[str, list[Declaration]] = defaultdict(list)
-        for declaration in self._all:
-            for name in declaration.names if not declaration.owner and declaration.arguments is None else ():
-                self._by_name[name].append(declaration)
-        self._classes = {name for name, found in self._by_name.items() if any(d.kind is Kind.CLASS for d in found)}
-        self._types = set(filter(self._is_only_a_class, self._classes))
-        self._namespaces = {name for each in self._all if each.kind is Kind.NAMESPACE for name in each.names}
-        self._of_libraries, self._of_std = set(self._namespaces), set(_IN_NVRTCS_STD)
-        for each in filter(self.is_librarys, self._all):
-            names = each.names if each.kind is Kind.ALIAS or not (each.owner or each.arguments is not None) else ()
-            (self._of_std if each.namespace == "std::" else self._of_libraries).update(names)
         bodiless = (each for each in self._functions(self._all) if each.body is None)
         self._prototypes = {self._outline(each) for each in bodiless if self._is_marked(each)}
         self._needs_the_host = functools.cache(self._names_host_types)
@@ -67,9 +57,6 @@ class Shaker:
         self._unevaluated: set[str] = set()
         self._hosts: list[tuple[Declaration, frozenset[str]]] = []  # with the names that their classes declare
         self._declared: set[Declaration] = set()  # the host functions whose declarations stay
-
-    def is_librarys(self, declaration: Declaration) -> bool:
-        return self._unit.tokens[declaration.start].place.file in self._library_files
 
     def _functions(self, declarations: Iterable[Declaration]) -> Iterator[Declaration]:
         for each in declarations:
@@ -81,7 +68,7 @@ class Shaker:
     def _outline(self, function: Declaration) -> tuple[str, ...]:
         """Its name and its parameters' types, as far as they can be told without knowing C++."""
         texts = self._unit.texts
-        return function.name, *(texts[index] for index in function.parameters if not self._is_declared_here(index))
+        return function.name, *(texts[index] for index in function.parameters if not self.names.is_declared_here(index))
 
     def _is_marked(self, function: Declaration) -> bool:
         if self._default_device and "__host__" not in function.words:
@@ -98,85 +85,40 @@ class Shaker:
 
     def _names_host_types(self, function: Declaration) -> bool:
         """Whether a function that is marked for the device too could only be called on the host."""
-        if not self.is_librarys(function):
-            return "__host__" in function.words and any(map(self._is_left_out, function.parameters))
+        if not self.names.is_librarys(function):
+            if "__host__" not in function.words or not any(map(self.names.is_host_class, function.parameters)):
+                return False
+            parameters = self._unit.split(function.parameters)
+            required = (part for part in parameters if "=" not in self._unit.texts[part.start : part.stop])
+            return any(self.names.is_host_class(index) for part in required for index in part)
         whole = range(function.start, function.end)
-        return "thrust" in self._unit.texts[whole.start : whole.stop] or any(map(self._is_left_out, whole))
+        return "thrust" in self._unit.texts[whole.start : whole.stop] or any(map(self.names.is_left_out, whole))
 
     def _is_host_variable(self, each: Declaration) -> bool:
         is_on_device = each.words & DEVICE_MEMORY or "__shared__" in each.words or self._default_device
         is_marked = is_on_device or any(map(_DEVICE_MACRO.fullmatch, each.words))
         return each.kind is Kind.VARIABLE and not (is_marked or is_constant(self._unit, each))
 
-    def _is_declared_here(self, index: int) -> bool:
-        """Whether it is the name of a parameter."""
-        before, name, after = self._unit.texts[index - 1 : index + 2] if index else ("", "", "")
-        follows_type = before in ("*", "&", "&&", ">", ">>", "...", "__restrict__", "__restrict", "class", "typename")
-        is_typed = follows_type or before in TYPE_WORDS or (is_name(before) and before not in KEYWORDS)
-        is_typed = is_typed or (before == "const" and self._unit.texts[index - 2] not in ("(", ",", "<"))
-        return is_typed and is_name(name) and name not in KEYWORDS and after in (",", ")", "=", "[", ">")
-
-    def _is_only_a_class(self, name: str) -> bool:
-        """As opposed to an enumerator, or a name that the user also gives to a constant or another type."""
-        found = self._by_name[name]
-        is_class = [
-            d.kind is Kind.CLASS and (name == d.name or d.words & {"typedef", "enum"} == {"typedef"}) for d in found
-        ]
-        others = (each for each, is_it in zip(found, is_class, strict=True) if not is_it)
-        return any(is_class) and all(each.kind is Kind.FUNCTION or self.is_librarys(each) for each in others)
-
-    def _classes_in(self, declaration: Declaration, part: range) -> set[str]:
-        """Those that must be in use for this overload or specialisation to be chosen. Some never are.
-
-        That is not so for a class in an expression, or one from which another type is derived by a trait.
-        """
-        texts, index = self._unit.texts, part.start
-        own = {texts[each] for each in declaration.template or () if self._is_declared_here(each)}
-        found: list[str] = []
-        templates: list[
-            tuple[int, bool]
-        ] = []  # whose arguments we are in: where each is in `found`, and if it is a class
-        while index < part.stop:
-            text, following = texts[index], texts[index + 1] if index + 1 in part else ""
-            is_class = (text in self._types and text not in own) or self._is_left_out(index)
-            if following == "<" and is_name(text):
-                templates.append((len(found), is_class))
-            if is_class and following not in ("::", "(", "{") and not self._is_declared_here(index):
-                found.append(text)
-            for _ in range(min(len(text), len(templates)) if text in (">", ">>", ">>>") else 0):
-                start, is_class = templates.pop()
-                if not is_class or following in ("::", "(", "{"):
-                    del found[start:]
-            index = self._unit.after(index)
-        return set(found)
-
-    def _is_left_out(self, index: int) -> bool:
-        """Whether it is a name of torch's or the standard library's that device code cannot have."""
-        texts = self._unit.texts
-        is_qualified = texts[index - 1] == "::" and texts[index - 2] in _HOST_NAMESPACES
-        known = self._of_std if texts[index - 2] == "std" else self._of_libraries
-        return is_qualified and is_name(texts[index]) and texts[index] not in known and texts[index] not in KEYWORDS
-
     def _needs(self, each: Declaration) -> set[str] | None:
         """The names that must all be reached. None for what is never kept, or is kept by each of its names."""
         if each.kind is Kind.USING_NAMESPACE:
             path = [text for text in self._unit.texts[each.start + 2 : each.end] if is_name(text)]
-            is_missing = path and path[0] in _HOST_NAMESPACES and path[-1] not in self._by_name
+            is_missing = path and path[0] in HOST_NAMESPACES and path[-1] not in self.names.by_name
             return None if is_missing else set()
         if self._unit.tokens[each.start].place.file == FROM_LIBCUDACXX:  # costly, so not for a mere namesake
             return {f"std::{each.name}"} if each.kind is Kind.ALIAS else None
-        if each.owner in self._classes and each.kind is not Kind.ALIAS:  # a member, defined outside its class
+        if each.owner in self.names.classes and each.kind is not Kind.ALIAS:  # a member, defined outside its class
             return None if self._is_host_function(each) or self._is_host_variable(each) else {each.owner}
         if each.arguments is not None and each.kind is not Kind.ALIAS:
-            is_known = each.name in self._by_name or "std" in (each.owner, each.namespace[:3])
-            is_optional = each.kind is Kind.CLASS or self.is_librarys(each)
-            return (self._classes_in(each, each.arguments) if is_optional else set()) | (
+            is_known = each.name in self.names.by_name or "std" in (each.owner, each.namespace[:3])
+            is_optional = each.kind is Kind.CLASS or self.names.is_librarys(each)
+            return (self.names.classes_in(each, each.arguments) if is_optional else set()) | (
                 {each.name} if is_known else set()
             )
         if each.name == "operator" and self._unit.texts[each.name_at + 1].startswith('""'):
             return {"".join(self._unit.texts[each.name_at + 1 : each.parameters.start - 1])}
-        if each.kind is Kind.FUNCTION and (each.name == "operator" or self.is_librarys(each)):
-            return self._classes_in(each, each.parameters) | each.names - {"operator"}
+        if each.kind is Kind.FUNCTION and (each.name == "operator" or self.names.is_librarys(each)):
+            return self.names.classes_in(each, each.parameters) | each.names - {"operator"}
         return None
 
     def _is_plain_device_code(self, each: Declaration) -> bool:
@@ -184,8 +126,8 @@ class Shaker:
         whole = range(each.start, each.end)
         if each.kind is Kind.INSTANTIATION:
             return "__global__" in self._unit.texts[whole.start : whole.stop]
-        is_constant = each.kind is Kind.VARIABLE and "constexpr" in each.words and not self.is_librarys(each)
-        return is_constant and not any(map(self._is_left_out, whole))
+        is_constant = each.kind is Kind.VARIABLE and "constexpr" in each.words and not self.names.is_librarys(each)
+        return is_constant and not any(map(self.names.is_left_out, whole))
 
     def reach(self, roots: Iterable[str], *, widely: bool) -> None:
         """`widely` is for a launcher in C++, whose entry points we do not know."""
@@ -194,19 +136,19 @@ class Shaker:
                 self._keep(each)
             elif (needs := self._needs(each)) is not None:
                 self._keep_once(each, needs)
-            elif each.kind not in (Kind.NAMESPACE, Kind.DIRECTIVE) and each.owner not in self._classes:
+            elif each.kind not in (Kind.NAMESPACE, Kind.DIRECTIVE) and each.owner not in self.names.classes:
                 for name in each.names:
                     self._keep_once(each, {name})
         self._new_names += [*roots, "jit_kernel_host"]
-        self._new_names += (name for name in _CALLED_UNSEEN if name not in self._of_libraries | self._of_std)
+        self._new_names += (name for name in _CALLED_UNSEEN if name not in self.names.of_libraries | self.names.of_std)
         self._spread()
         if self.reached & _LIBRARY_NAMESPACES:  # whose templates may call the user's functions
             for each in self._all:
-                if each.kind is Kind.FUNCTION and not (each.is_kernel or each.owner or self.is_librarys(each)):
-                    takes_class = any(self._unit.texts[index] in self._classes for index in each.parameters)
+                if each.kind is Kind.FUNCTION and not (each.is_kernel or each.owner or self.names.is_librarys(each)):
+                    takes_class = any(self._unit.texts[index] in self.names.classes for index in each.parameters)
                     if takes_class or each.namespace.partition("::")[0] in _LIBRARY_NAMESPACES:
-                        self._keep_once(each, self._classes_in(each, each.parameters))
-        assertions = [each for each in self._all if each.kind is Kind.ASSERTION and not self.is_librarys(each)]
+                        self._keep_once(each, self.names.classes_in(each, each.parameters))
+        assertions = [each for each in self._all if each.kind is Kind.ASSERTION and not self.names.is_librarys(each)]
         for _ in range(3):  # each may bring a few more constants and aliases
             self._spread()
             for each in assertions:
@@ -217,8 +159,15 @@ class Shaker:
                     self._declared.add(each)
                     self._note(self._head(each))
         self._spread()
+        self._refuse_questions_about_the_host()
+
+    def _refuse_questions_about_the_host(self) -> None:
+        """A trait or an unevaluated operand would answer differently for a function that we had to leave out."""
+        asks_for_constructor = any(map(_ASKS_FOR_CONSTRUCTOR.fullmatch, self.reached))
         for each, _ in self._hosts:
-            if each not in self._declared and each.name in self._unevaluated and not self.is_librarys(each):
+            name = self._spelling(each)[-1] if each.name == "operator" else each.name
+            is_asked = name in self._unevaluated or (asks_for_constructor and name in self.names.classes)
+            if is_asked and each not in self._declared and not self.names.is_librarys(each):
                 reason = f"device code may need the type of the host function {each.name}, which NVRTC cannot declare"
                 raise Doubt(self._unit.tokens[each.name_at].place, reason)
 
@@ -264,7 +213,7 @@ class Shaker:
                 if text == "requires" and texts[end : end + 1] == ["{"]:
                     end = self._unit.after(end)
                 unevaluated_until = max(unevaluated_until, end)
-            elif index < unevaluated_until:
+            elif index < unevaluated_until or (texts[index - 3], texts[index - 1]) == ("&", "::"):
                 self._unevaluated.add(text)
             is_member = texts[index - 1] == "." or (texts[index - 1] == "->" and texts[index - 2] not in _BEFORE_RESULT)
             if text not in self.reached and not is_member:
@@ -277,16 +226,16 @@ class Shaker:
     def _is_available(self, part: range, known: frozenset[str], depth: int = 0) -> bool:
         """Whether device code could spell it, with no class that is not in use."""
         texts = self._unit.texts
-        own = {texts[index] for index in part if self._is_declared_here(index)}
+        own = {texts[index] for index in part if self.names.is_declared_here(index)}
         for index in part:
             name = texts[index]
             if not is_name(name) or name in KEYWORDS or name in own or _BUILT_IN.fullmatch(name):
                 continue
-            if self._is_left_out(index):
+            if self.names.is_left_out(index):
                 return False
             if name in known or name in self.reached & _LIBRARY_NAMESPACES or _FROM_HEADERS.fullmatch(name):
                 continue
-            if not (found := self._by_name.get(name)):
+            if not (found := self.names.by_name.get(name)):
                 if texts[index - 1] not in ("::", ".") and texts[index - 2 : index] != ["(", "("]:
                     return False
             elif name not in self.reached and (first := found[0]).kind is not Kind.NAMESPACE:
@@ -340,7 +289,7 @@ class Shaker:
 
     def _uses_nothing(self, each: Declaration) -> bool:
         """Whether it is a using-declaration of functions that are all gone."""
-        if each.kind is not Kind.ALIAS or each.owner not in self._namespaces or "using" not in each.words:
+        if each.kind is not Kind.ALIAS or each.owner not in self.names.namespaces or "using" not in each.words:
             return False
         by_namespace = self._functions_left[self._spelling(each)].items()
         starts = [start for namespace, start in by_namespace if namespace.endswith(f"::{each.owner}::")]
