@@ -11,7 +11,9 @@ from pathlib import Path
 
 from .ffi import tvm_ffi
 
-_MFD_EXEC = 0x10
+_MFD_CLOEXEC, _MFD_EXEC = 0x1, 0x10
+# The C library's own, since a Python that was built for an old one, as conda's is, has no `os.memfd_create`.
+_memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
 
 _modules: dict[str, tvm_ffi.Module] = {}
 
@@ -24,11 +26,9 @@ def _open(path: str) -> tvm_ffi.Module:
 
 
 def _memory_file(name: str) -> int | None:
-    if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
+    if _memfd_create and os.path.isdir("/proc/self/fd"):
         for flags in (_MFD_EXEC, 0):  # kernels before 6.3 refuse the flag
-            try:
-                descriptor = os.memfd_create(name, os.MFD_CLOEXEC | flags)
-            except OSError:
+            if (descriptor := _memfd_create(name.encode(), _MFD_CLOEXEC | flags)) < 0:
                 continue
             try:  # with standard output closed, another thread's print would land in the library
                 return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)

@@ -108,8 +108,20 @@ def test_a_loaded_module_outlives_its_file(project, cache):
     assert module.answer() == 42 and project.answer() == 42
 
 
+def test_a_python_without_memfd_create_also_outlives_a_cut_file(project):
+    code = """if True:
+    import os, sys
+    vars(os).pop("memfd_create", None)
+    import jit_kernel as jk
+    module = jk.load_jit("answer", cpp_files=[sys.argv[1]], header_only=False)
+    os.truncate(sys.argv[2], 0)
+    print(module.answer())"""
+    project.load()
+    assert python(code, project.source, library(only_entry())) == "42"
+
+
 def test_loading_without_memory_files(project, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr(dynlib, "_memfd_create", lambda name, flags: -1)
     project.set_answer(987654)
     assert project.answer() == 987654
     monkeypatch.setattr(dynlib, "_modules", {})
