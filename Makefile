@@ -11,13 +11,14 @@ demo: $(VENV)/.installed
 test: lint
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
 
-# The tests on another torch, in an environment of its own: make test-torch TORCH=2.10.0 [PYTHON=python3.10]
+# The same on another torch, in an environment of its own: make test-torch TORCH=2.10.0 [PYTHON=python3.10]
 TORCH_VENV ?= .venv-torch-$(TORCH)
 test-torch:
 	$(if $(TORCH),,$(error Name a version, as in make test-torch TORCH=2.10.0))
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/python -m pip install -q 'torch==$(TORCH)' -e '.[dev,cccl,cccl-cu12]'
-	$(TORCH_VENV)/bin/python -m pytest -n auto --maxprocesses 8
+	touch $(TORCH_VENV)/.installed $(TORCH_VENV)/.installed-dev
+	$(MAKE) test VENV=$(TORCH_VENV)
 
 wheel:
 	$(PYTHON) tools/wheel.py

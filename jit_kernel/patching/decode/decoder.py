@@ -160,7 +160,8 @@ class Decoder:
         if not self._is_given_up and (logits := self._attempt(self._first_or_next, arguments)) is not None:
             assert self._cache
             self._cache.update_views()
-            return CausalLMOutputWithPast(logits=logits, **{CACHE_NAME: self._cache.stock})
+            outputs: dict[str, Any] = {"logits": logits, CACHE_NAME: self._cache.stock}
+            return CausalLMOutputWithPast(**outputs)
         return self._model(**arguments)
 
     def advance(self) -> Tensor | None:

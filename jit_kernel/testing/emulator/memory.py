@@ -145,7 +145,7 @@ class Memory:
     def __init__(self, regions: list[Region], layout: SharedLayout, blocks: int, count: int) -> None:
         self.regions, self.layout = regions, layout
         self.shared = np.full(blocks * layout.size, 0xFF, np.uint8)  # NaN, in every float type
-        self._local = np.zeros((count, 0), np.uint8)
+        self._local: Array = np.zeros((count, 0), np.uint8)
 
     def reserve_local(self, size: int) -> None:
         if size > (held := self._local.shape[1]):
