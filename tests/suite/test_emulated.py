@@ -36,8 +36,10 @@ def suffix(entry, kernel):
 
 
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
-def test_every_entry_point_runs_and_is_right(kernel):
+def test_every_entry_point_runs_and_is_right(kernel, monkeypatch):
     """Long batches too, as on an H100 and as on an H200, whose launchers choose differently."""
+    # No call is then remembered. One that was, for the H200, would keep later tests' like calls in Python.
+    monkeypatch.setenv("JIT_KERNEL_DEBUG", "1")
     names = [name for name in NAMES if OPS[name].kernel is kernel]
     entries = re.findall(r"\.entry (\w+)", first_variant(kernel).ptx)
     # One random case may be too simple, such as a single head for an entry point that takes two at a time.
