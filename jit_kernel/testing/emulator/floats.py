@@ -152,12 +152,12 @@ def fma64(a: Array, b: Array, c: Array) -> Array:
 
 def directed64(nearest: Array, mode: str, excess: Callable[..., Fraction], *operands: Array) -> Array:
     """Moves doubles that were rounded to nearest. `excess(result, *operands)` has the sign of the exact error."""
-    result, *operands = (np.array(each) for each in np.broadcast_arrays(nearest, *operands))  # type: ignore[assignment]
-    for at in np.flatnonzero(np.all(np.isfinite(operands), axis=0) & ~np.isnan(result)):
+    result, *inputs = (np.array(each) for each in np.broadcast_arrays(nearest, *operands))
+    for at in np.flatnonzero(np.isfinite(np.stack(inputs)).all(axis=0) & ~np.isnan(result)):
         value = float(result[at])
         finite = Fraction(value) if math.isfinite(value) else Fraction(2**4000 if value > 0 else -(2**4000))
         try:
-            error = excess(finite, *(Fraction(each[at]) for each in operands))
+            error = excess(finite, *(Fraction(each[at]) for each in inputs))
         except ZeroDivisionError:
             continue
         goes_down = mode == "rm" or (mode == "rz" and value > 0)

@@ -98,7 +98,7 @@ def divide(d: Decoder) -> Step:
 
     def function(a: Array, b: Array) -> Array:
         result = np.fmod(a, b) if d.base == "rem" else (a - np.fmod(a, b) if name[0] == "s" else a) // b
-        return result if b.all() else np.where(b == 0, np.invert(np.zeros(1, a.dtype)), result)
+        return result if b.all() else np.where(b == 0, np.full(1, -1).astype(a.dtype), result)
 
     return d.map(function, name, name, name)
 

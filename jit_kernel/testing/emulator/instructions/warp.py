@@ -39,7 +39,7 @@ def _by_lane(machine: "Machine", ids: Array, values: Array) -> Array:
     """A row for each warp. A lane that takes no part has all bits set, which is NaN."""
     if len(ids) == 32 * machine.warps:
         return values.reshape(-1, 32)
-    table = np.invert(np.zeros((machine.warps, 32), values.dtype))
+    table = np.full((machine.warps, 32), -1).astype(values.dtype)
     table[machine.warp[ids], machine.lane[ids]] = values
     return table
 
