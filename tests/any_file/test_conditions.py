@@ -40,6 +40,21 @@ def test_the_version_of_a_library_for_the_host_is_a_doubt(header, macro):
         load(f"#include <{header}>\n#if {macro} > 1\n{SETS}{KERNEL}", compiler="nvrtc")
 
 
+@pytest.mark.parametrize(
+    ("header", "macro"),
+    [("climits", "MAX_INPUT"), ("ctime", "CLOCKS_PER_SEC"), ("unistd.h", "R_OK"), ("linux/fs.h", "BLOCK_SIZE")],
+)
+def test_a_default_for_a_macro_that_the_host_may_have_is_a_doubt(header, macro):
+    source = f"#include <{header}>\n#ifndef {macro}\n#define {macro} 64\n#endif\n#define VALUE {macro}\n{KERNEL}"
+    with pytest.raises(jk.CompileError, match=rf"\(2\): error: this condition depends on {macro}"):
+        load(source, compiler="nvrtc")
+
+
+def test_a_default_for_a_macro_of_the_users_is_none():
+    source = f"#include <sys/time.h>\n#ifndef MAX_ROWS\n#define MAX_ROWS 64\n#endif\n#define VALUE MAX_ROWS\n{KERNEL}"
+    assert ", 64;" in load(source, compiler="nvrtc").ptx
+
+
 def test_no_macro_of_nvccs_own_is_taken_for_undefined(nvcc, tmp_path):
     (empty := tmp_path / "empty.cu").touch()
     command = [nvcc.path, "-std=c++20", "-arch=sm_90", "-E", "-Xcompiler", "-dM", empty]

@@ -70,6 +70,14 @@ TRAPS = {
         '__device__ u_int32_t five() { __uint32_t x; __asm__ __volatile__("mov.u32 %0, 5;" : "=r"(x)); return x; }\n'
         "#define VALUE (five() + 10 * __alignof(d) + 100 * sizeof(C) + 1000 * (FLT_MAX_EXP - DBL_MIN_EXP))"
     ),
+    "specialised for an array": (
+        f"#include <array>\n{TRAIT} template <class T, size_t n> struct N<std::array<T, n>> {{ enum {{ v = n }}; }};\n"
+        "#define VALUE N<std::array<int, 7>>::v"
+    ),
+    "storage": (
+        "#include <type_traits>\n"
+        "#define VALUE sizeof(std::aligned_storage<6, 4>::type) + 100 * alignof(std::aligned_storage_t<64, 32>)"
+    ),
     "shadow": "constexpr int n = 1; namespace a { constexpr int n = 2, m = n; } using a::m;\n#define VALUE m",
 }
 NEEDS_NVCC = (
@@ -167,6 +175,43 @@ def test_the_limits_of_a_128_bit_integer_are_not_guessed(nvcc):
 def test_what_a_declaration_for_the_host_decides_is_refused(source, value, cccl):
     with pytest.raises(jk.CompileError, match=r"\(2\): error: "):
         load(f"#include <string>\n{source}\n__global__ void k(int* x) {{ *x = {value}; }}", compiler="nvrtc")
+
+
+@pytest.mark.parametrize(
+    ("code", "reason", "value"),
+    [
+        ("std::tuple<int, int> t{1, 2}; memcpy(out, &t, 8);", 'has no member "tuple"', 2 + (1 << 32)),
+        ("*out = sizeof(std::array<double, 0>);", "an empty std::array", 1),
+        ("*out = 5 + std::is_trivially_copyable_v<std::pair<int, int>>;", "whether std::pair is trivial", 5),
+    ],
+    ids=["tuple", "array", "pair"],
+)
+def test_where_libcudacxx_differs_from_libstdcxx_nvcc_builds(code, reason, value, emulated, nvcc, cccl, caplog):
+    source = f"#include <array>\n#include <tuple>\n__global__ void k(long* out) {{ {code} }}"
+    module = jk.Module(source=source, extra_cuda_cflags=["--expt-relaxed-constexpr"])
+    module.kernel("k")[1, 1](out := torch.zeros(1, dtype=torch.int64))
+    assert out.item() == value and reason in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["optional<int>", "aligned_storage_t<4>"])
+def test_a_layout_that_depends_on_the_hosts_library_is_not_guessed(kind):
+    with pytest.raises(jk.CompileError, match=kind.partition("<")[0]):
+        load(f"#include <optional>\n__global__ void k(int* x) {{ *x = sizeof(std::{kind}); }}", compiler="nvrtc")
+
+
+@pytest.mark.parametrize("standard", ["17", "20"])
+def test_arrays_and_pairs_otherwise_build_under_nvrtc(standard, emulated, cccl):
+    source = """#include <array>
+    #include <tuple>
+    template <class T, size_t N> __device__ std::pair<T, int> ends(const std::array<T, N>& a) { return {a[0], N}; }
+    __global__ void k(long* out) {
+      std::array<long, 3> a{7, 8, 9};
+      const auto [first, count] = ends(a);
+      out[0] = first, out[1] = count, out[2] = std::get<2>(a);
+    }"""
+    module = jk.Module(source=source, compiler="nvrtc", extra_cuda_cflags=[f"-std=c++{standard}"])
+    module.kernel("k")[1, 1](out := torch.zeros(3, dtype=torch.int64))
+    assert out.tolist() == [7, 3, 9]
 
 
 def test_a_doubt_about_host_code_is_none():

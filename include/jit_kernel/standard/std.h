@@ -71,6 +71,14 @@ JIT_TRAIT(is_enum, __is_enum(T))
 JIT_TRAIT(is_class, __is_class(T))
 JIT_TRAIT(is_trivially_copyable, __is_trivially_copyable(T))
 
+// The default alignment depends on the host's library, so there is none.
+template <size_t N, size_t A> struct aligned_storage {
+  struct alignas(A) type {
+    unsigned char bytes[N];
+  };
+};
+template <size_t N, size_t A> using aligned_storage_t = typename aligned_storage<N, A>::type;
+
 template <class T> constexpr const T& min(const T& a, const T& b) { return b < a ? b : a; }
 template <class T> constexpr const T& max(const T& a, const T& b) { return a < b ? b : a; }
 template <class T, class F> constexpr const T& min(const T& a, const T& b, F less) { return less(b, a) ? b : a; }

@@ -6,6 +6,7 @@ _ERROR = re.compile(r"\b(error|fatal)\b[ #\w-]*:|undefined reference|cannot find
 _WARNING = re.compile(r"\bwarning\b[ #\w-]*:", re.I)
 # The second is about a function whose callers were host code.
 _HARMLESS = re.compile(r'annotation is ignored on|function "[^\n]*" was declared but never referenced')
+_UNKNOWN_NAME = re.compile(r'.*" (is undefined|has no member ")')
 _MOST_WARNINGS = 8
 _MISSING_HEADER = r"(?:open source file \"|fatal error: )"
 _KILLED = re.compile(r"\bKilled\b|signal 9|code=137|out of memory|Cannot allocate memory|OUT_OF_MEMORY|bad_alloc")
@@ -51,9 +52,7 @@ def first_error(output: str) -> str:
     errors = _diagnostics(output, _ERROR)
     # A parameter of an unknown type makes a function look like a variable, which draws other errors first.
     place = errors[0].partition(" error")[0] if errors else ""
-    errors = [
-        each for each in errors if each.startswith(place) and '" is undefined' in each.partition("\n")[0]
-    ] or errors
+    errors = [each for each in errors if each.startswith(place) and _UNKNOWN_NAME.match(each)] or errors
     error = "\n".join(errors[0].splitlines()[:30]) if errors else " ".join(output.splitlines()[-4:])
     remedies = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, error.partition("\n")[0]))
     return "\n".join([error, *remedies])

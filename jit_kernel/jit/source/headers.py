@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 from .folders import find, torch_folders
 
@@ -54,7 +55,7 @@ OF_NVCC = _Pattern(
     r"|CUDART(API\w*|_CB|_DEVICE)|CUDA_IPC_\w+|CU_UUID_\w+|(CU(BLAS|DNN|FFT|FILE|PTI|RAND|SOLVER|SPARSE|TENSOR)|NCCL|NVML|NVTX)\w*"
 )
 # The host's compiler, its C library or Python may define these.
-OF_THE_HOST = _Pattern(
+_OF_THE_HOST = _Pattern(
     r"_\w+_H(_INCLUDED|PP)?_*|_(GLIBCXX|GNU|GCC|POSIX|XOPEN|ISOC|DEFAULT|BSD|LARGEFILE|PSTL|MM|CMP|SC|SIZE|VA|FORTIFY)\w*"
     r"|__(GLIBC|GNUC?_|GCC|GXX|USE_|STDC|STRICT|cpp_|glibc|has_|attribute|always|extern|nonnull|restrict|bswap|inline)\w*"
     r"|__(FLT|DBL|LDBL|DEC|U?INT(?!EL)|LONG|SHRT|S?CHAR|WCHAR|WINT|SIZE|PTRDIFF|WORD|FLOAT|HAVE|BIGGEST|ATOMIC|SSE|MMX)\w*"
@@ -64,8 +65,21 @@ OF_THE_HOST = _Pattern(
     r"|\w*(INT\d*|LONG|CHAR|SHRT|SIZE|PTR|PTRDIFF|PATH|NAME|RAND|LINE|BOOL)_(MAX|MIN|WIDTH|BIT)|U?INT_(LEAST|FAST)\w+"
     r"|PRI[diouxX]\w+|(BIG|LITTLE|PDP)_ENDIAN|BYTE_ORDER|HUGE_VAL\w*|SNAN\w*|MAXFLOAT|EOF|BUFSIZ|PIPE_BUF|WORD_BIT"
     r"|alloca|errno|std(in|out|err)|va_\w+|[bl]e\d\dtoh|hto[bl]e\d\d|math_errhandling|E(DOM|RANGE|INVAL|NOMEM)"
+    r"|(SYS|__NR)_[_a-z]\w+|SCN[dioux]\w+|_(CS|PC)_\w+|_\w+_TCC|__\w+_(T_TYPE|defined)|__(LC|GTHREAD|SI?|O|FD?)_\w+"
 )
+# These may define any macro, since host_macros.txt does not cover them.
+UNCHARTED = _Pattern(r"(linux|arpa)/.+|bits/(?!stdc\+\+).+|sys/(?!(mman|resource|stat|syscall|time|types|wait)\.h).+")
 _DIRECTIVE = re.compile(rb"#[ \t]*(?:include[ \t]*[<\"]([^>\"\n]+)|define[ \t]+(\w+))")
+
+
+@functools.cache
+def _listed_macros() -> frozenset[str]:
+    text = Path(__file__).with_name("host_macros.txt").read_text(encoding="utf-8")
+    return frozenset(text.partition("\n")[2].split())
+
+
+def is_the_hosts(macro: str) -> bool:
+    return macro in _listed_macros() or _OF_THE_HOST.fullmatch(macro)
 
 
 def half_types_of(name: str) -> str:

@@ -86,6 +86,7 @@ class Preprocessor:
         self._folders, self._own_folder = tuple(search_path), own_folder
         self._cuda_version, self._lessons = cuda_version, lessons
         self._learned: dict[str, str] = {}  # what the libraries have defined so far
+        self._has_uncharted_header = False
         self._files: list[_File] = []
         self._real_path = functools.cache(os.path.realpath)
         self._once: set[str] = set()
@@ -234,6 +235,8 @@ class Preprocessor:
             self._read(f"{self._own_folder}/jit_kernel/standard/assert.h", False, -1, place)
         elif file.is_users and (half_types := headers.half_types_of(name)):
             self._enter(half_types, name, True, -1)
+        elif file.is_users and headers.UNCHARTED.fullmatch(name):
+            self._has_uncharted_header = True
         elif not (headers.HOST.fullmatch(name) or is_torchs):
             self.doubts.append(Doubt(place, f'cannot open source file "{name}"'))
         return None
@@ -361,7 +364,7 @@ class Preprocessor:
             if self._last_include:
                 self._last_include.assumed.add(name)
                 self._last_include.is_tested = True
-        elif is_unknown or headers.OF_THE_HOST.fullmatch(name):
+        elif is_unknown or self._has_uncharted_header or headers.is_the_hosts(name):
             owner = "a header of torch's" if is_torchs else "the host's compiler or headers"
             self._doubt = Doubt(place, f"this condition depends on {name}, which {owner} may define")
         return 0

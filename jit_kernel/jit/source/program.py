@@ -225,7 +225,10 @@ class Program:
         tokens = list(shaker.tokens(kernel_bodies=kernel_bodies))
         self._refuse_guesses(shaker)
         self._refuse_types_of_enums(shaker)
-        mapped = (each.name for each in shaker.kept if self._unit.tokens[each.start].place.file == FROM_LIBCUDACXX)
+        mapped = {each.name for each in shaker.kept if self._unit.tokens[each.start].place.file == FROM_LIBCUDACXX}
+        if "pair" in mapped:  # which can be copied trivially in libcu++, but not in libstdc++
+            for token in (token for token in user.output if "trivial" in token.text and token.text in shaker.reached):
+                raise Doubt(token.place, "device code may depend on whether std::pair is trivial")
         head, tokens, is_light = includes.resolve(tokens, shaker.reached, filter(None, map(standard.header_of, mapped)))
         text = head + render(standard.adapted([*tokens, *ending]))
         return DeviceCode(text, is_light and not any(map(_NEEDS_RUNTIME.fullmatch, shaker.reached)))

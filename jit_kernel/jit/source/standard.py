@@ -24,20 +24,25 @@ _RENAMED = f"{_MATH['JIT_POWER']} {_MATH['JIT_CLASSIFY']} {_PDL}".split()
 _NAMES = {name: f"jit_kernel_{name}" for name in _RENAMED} | {f"jit_kernel_builtin_{name}": name for name in _RENAMED}
 _IN_LIBRARY = re.compile(r"\b(cuda|cute|cutlass|thrust|cub) ::( \w+ ::)?$")
 # The rest of namespace std that device code may use, by the header of libcu++ that has it.
+# It lays out tuple and optional otherwise than libstdc++ does, so they are left to nvcc.
 _FROM_LIBCUDACXX = {
     "array": "array",
     "cstddef": "byte to_integer",
-    "tuple": "tuple make_tuple tie get apply tuple_cat",
-    "optional": "optional nullopt",
+    "tuple": "get apply",
     "functional": "plus minus multiplies divides less greater less_equal greater_equal equal_to",
     "utility": "pair make_pair (make_)?(index|integer)_sequence exchange",
     "bit": "popcount count[lr]_(zero|one) has_single_bit bit_(ceil|floor|width) rot[lr]",
     "type_traits": """(add_(const|pointer|[lr]value_reference)|remove_(pointer|extent|all_extents)|decay|common_type
-        |make_(un)?signed|underlying_type|aligned_storage|type_identity|invoke_result)(_t)?
+        |make_(un)?signed|underlying_type|type_identity|invoke_result)(_t)?
         (conjunction|disjunction|negation|alignment_of|extent|rank|is_(pointer|array|reference|base_of|convertible|empty
         |standard_layout|trivial|(default_|copy_)?constructible|invocable))(_v)?""",
 }
 _PATTERNS = {header: "|".join(re.sub(r"\s+\|", "|", names).split()) for header, names in _FROM_LIBCUDACXX.items()}
+# An array of no elements has another size in libstdc++.
+_ARRAY = """
+template <size_t N> struct jit_kernel_size { static_assert(N > 0, "an empty std::array"); using type = void; };
+template <class T, size_t N, class = typename jit_kernel_size<N>::type>
+using array = jit_kernel_libcudacxx::array<T, N>;"""
 _YEARS = {"03": "199711", "11": "201103", "14": "201402", "17": "201703", "20": "202002", "23": "202302"}
 
 
@@ -85,7 +90,8 @@ def from_libcudacxx(texts: list[str]) -> str:
     qualified = {texts[at + 2] for at, text in enumerate(texts[:-2]) if text == "std" and texts[at - 1] != "::"}
     candidates = qualified | {text for index, text in enumerate(texts[:-1]) if is_open and texts[index + 1] == "<"}
     supplied = sorted(filter(header_of, candidates))
-    return "".join(f"namespace std {{ using jit_kernel_libcudacxx::{name}; }}\n" for name in supplied)
+    usings = (_ARRAY if name == "array" else f"using jit_kernel_libcudacxx::{name};" for name in supplied)
+    return "".join(f"namespace std {{ {using} }}\n" for using in usings)
 
 
 def header_of(name: str) -> str | None:
