@@ -78,4 +78,4 @@ def float8_scales(m, shape, group_size, exponents=True):
 def seeds_and_floats(device, width):
     """Each dtype is another compile, so under emulation they take turns over the widths."""
     pairs = list(enumerate(FLOATS))
-    return [pairs[width % 3]] if device == "cpu" and gpu.index_of(torch.empty(0)) is not None else pairs
+    return [pairs[width % 3]] if device == "cpu" and gpu.is_emulating() else pairs

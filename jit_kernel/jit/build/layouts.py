@@ -81,21 +81,18 @@ def _fields(owner: DIE, start: int) -> Iterator[Parameter]:
 
 
 def _struct(die: DIE, size: int) -> Parameter:
+    name = _type_name(die)
     try:
         fields = list(_fields(die, 0))
     except NotImplementedError:  # Python cannot fill in a table of virtual functions
-        return Parameter("opaque", size, _type_name(die))
+        return Parameter("opaque", size, name)
     seen: set[str] = set()
     for index, field in reversed(list(enumerate(fields))):
         while fields[index].name in seen:  # a base's, which another hides
             fields[index] = field._replace(name=f"base.{fields[index].name}")
         seen.add(fields[index].name)
-    is_accessor = "PackedTensorAccessor" in _type_name(die) and [each.name for each in fields] == [
-        "data_",
-        "sizes_",
-        "strides_",
-    ]
-    return Parameter("accessor" if is_accessor else "struct", size, _type_name(die), fields=tuple(fields))
+    is_accessor = "PackedTensorAccessor" in name and [each.name for each in fields] == ["data_", "sizes_", "strides_"]
+    return Parameter("accessor" if is_accessor else "struct", size, name, fields=tuple(fields))
 
 
 def _plain(die: DIE) -> Parameter:
@@ -106,11 +103,10 @@ def _plain(die: DIE) -> Parameter:
     elif die.tag == "DW_TAG_enumeration_type":  # whose underlying type is not recorded
         is_unsigned = any(_value(each, "DW_AT_const_value") >= 1 << 8 * size - 1 for each in die.iter_children())
         dtype = f"{'uint' if is_unsigned else 'int'}{8 * size}"
-    return (
-        number(dtype)
-        if dtype in DLPACK_TYPES
-        else known_class(_type_name(die), size) or Parameter("opaque", size, _type_name(die))
-    )
+    if dtype in DLPACK_TYPES:
+        return number(dtype)
+    name = _type_name(die)
+    return known_class(name, size) or Parameter("opaque", size, name)
 
 
 def _described(die: DIE) -> Parameter:
