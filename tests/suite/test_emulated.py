@@ -36,10 +36,8 @@ def suffix(entry, kernel):
 
 
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
-def test_every_entry_point_runs_and_is_right(kernel, monkeypatch):
+def test_every_entry_point_runs_and_is_right(kernel):
     """Long batches too, as on an H100 and as on an H200, whose launchers choose differently."""
-    # No call is then remembered. One that was, for the H200, would keep later tests' like calls in Python.
-    monkeypatch.setenv("JIT_KERNEL_DEBUG", "1")
     names = [name for name in NAMES if OPS[name].kernel is kernel]
     entries = re.findall(r"\.entry (\w+)", first_variant(kernel).ptx)
     # One random case may be too simple, such as a single head for an entry point that takes two at a time.
@@ -65,6 +63,17 @@ def test_every_entry_point_runs_and_is_right(kernel, monkeypatch):
         if not missing and seed >= len(names):
             return
     pytest.fail(f"never launched: {missing}")
+
+
+def test_each_emulated_device_remembers_the_same_call(monkeypatch):
+    def call_on_each():
+        for index in gpu.EMULATED:
+            with testing.emulating(Watched(index=index)):
+                Call("rmsnorm", 0, "cpu").check()
+
+    call_on_each()
+    monkeypatch.delattr(native, "refuse_gradients")  # which only a check in Python needs
+    call_on_each()
 
 
 @every_op

@@ -1,6 +1,7 @@
 // The calls of one op that have passed its check in Python, by every fact that the check can depend on.
 #pragma once
 
+#include <jit_kernel/runtime/emulation.h>
 #include <jit_kernel/runtime/launcher.h>
 #include <jit_kernel/runtime/torch.h>
 
@@ -72,7 +73,7 @@ class KnownCalls {
     if (!facts.fits()) return nullptr;
     const std::lock_guard lock(mutex_);  // for Python without a GIL
     for (auto [at, end] = exact_.equal_range(facts.hash()); at != end; ++at) {
-      if (at->second.is(facts)) return at->second.launcher;
+      if (at->second.serves(facts)) return at->second.launcher;
     }
     for (Known& pattern : patterns_) {
       if (size_t(facts.end() - facts.begin()) != pattern.facts.size()) continue;
@@ -82,7 +83,7 @@ class KnownCalls {
       for (const auto [place, per_token] : pattern.outer_strides) {
         fits &= (pattern.facts[place] = facts.begin()[place]) >= tokens * pattern.facts[per_token];
       }
-      if (fits && pattern.is(facts)) return pattern.launcher;
+      if (fits && pattern.serves(facts)) return pattern.launcher;
     }
     return nullptr;
   }
@@ -111,7 +112,10 @@ class KnownCalls {
     std::vector<int> token_places;
     OuterStrides outer_strides;
 
-    bool is(const Facts& other) const { return std::equal(other.begin(), other.end(), facts.begin(), facts.end()); }
+    // CPU tensors have the same facts under each emulated device.
+    bool serves(const Facts& call) const {
+      return std::equal(call.begin(), call.end(), facts.begin(), facts.end()) && is_present(launcher->target().device);
+    }
   };
 
   const u64 fewest_tokens_, most_tokens_;

@@ -127,7 +127,7 @@ class Op {
     };
     if (count != count_ || !torch->is_forward_ad_off() || !call.read(args, count, read_tensor)) return false;
     Launcher* const launcher = known_.find(Facts(call.values, count, written_));
-    if (!launcher || !is_present(launcher->target().device)) return false;
+    if (!launcher) return false;
     launch(*launcher, call, args);
     for (u64 outputs = written_; outputs; outputs &= outputs - 1) {
       const int i = std::countr_zero(outputs);
