@@ -58,7 +58,8 @@ struct Piece {
 // group lies within a warp.
 template <bool kAligned, int N, bool kDecode = false>
 __device__ __forceinline__ void quantize_groups(const QuantizeParams& p) {
-  const u64 index = u64(blockIdx.x) * (kDecode ? p.kDecodeBlock : kBlock) + threadIdx.x;
+  // Within a row 32 bits are enough. With 64, ptxas works the address out again after the PDL wait.
+  const u64 index = kDecode ? blockIdx.x * p.kDecodeBlock + threadIdx.x : u64(blockIdx.x) * kBlock + threadIdx.x;
   const auto [number, chunk] = kDecode ? Quotient<u64>{blockIdx.y, index} : divide(index, p.chunks);
   const Row<3> row = find_row<kDecode>(p.rows, number);
   Piece<kAligned, N> piece;
