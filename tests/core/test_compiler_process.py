@@ -41,8 +41,9 @@ def busy_worker():
     found = []
 
     def is_compiling():
-        found[:] = [each.process.pid for each in list(nvrtc._workers)]
-        return found and "staging" in os.readlink(f"/proc/{found[0]}/cwd")
+        pids = [each.process.pid for each in list(nvrtc._workers)]
+        found[:] = [pid for pid in pids if "staging" in os.path.realpath(f"/proc/{pid}/cwd")]
+        return found
 
     wait_for(is_compiling)
     return found[0]
@@ -82,7 +83,6 @@ def test_the_compiler_dies_with_its_caller(cache):
     ("number", "words", "transient"), [(signal.SIGSEGV, "NVRTC crashed", False), (signal.SIGKILL, "killed", True)]
 )
 def test_a_compiler_that_dies_is_a_compile_error(cache, number, words, transient):
-    build(QUICK % 1)  # during its first compile NVRTC handles signals itself
     meanwhile(lambda pid: os.kill(pid, number))
     with pytest.raises(jk.CompileError, match=words) as caught:
         build(SLOW)
@@ -97,13 +97,26 @@ def test_the_time_limit_stops_it(cache, monkeypatch):
     assert not is_running(pids[0])
 
 
-def test_one_process_serves_several_kernels_and_then_goes(cache, monkeypatch):
+def test_a_spare_process_serves_the_next_kernel_or_goes(cache, monkeypatch):
     build(QUICK % 1)
-    [worker] = nvrtc._workers
-    monkeypatch.setattr(nvrtc, "KEEP_IDLE_S", 0.5)
+    [first] = nvrtc._workers
+    monkeypatch.setattr(nvrtc, "KEEP_IDLE_S", 1.0)
     build(QUICK % 2)
-    assert nvrtc._workers <= {worker}
-    wait_for(lambda: not os.path.exists(f"/proc/{worker.process.pid}"))  # not even as a zombie
+    assert first not in nvrtc._workers and first.process.returncode is not None
+    pids = [each.process.pid for each in list(nvrtc._workers)]
+    wait_for(lambda: not nvrtc._workers and not any(os.path.exists(f"/proc/{pid}") for pid in pids))  # nor as a zombie
+
+
+def test_a_compile_does_not_depend_on_those_before_it(tmp_path, monkeypatch):
+    """A struct's layout takes a compile with -G, which NVRTC does not forget."""
+    source = """
+        struct P { float* x; int at[8]; };
+        __global__ void k(const __grid_constant__ P p, int i) { p.x[p.at[i]] = 1; }"""
+    builds = []
+    for cache in ("first", "second"):
+        monkeypatch.setenv("JIT_KERNEL_CACHE_DIR", str(tmp_path / cache))
+        builds.append(build(source).ptx)
+    assert builds[0] == builds[1]
 
 
 def test_an_idle_process_that_was_killed_is_replaced(cache):

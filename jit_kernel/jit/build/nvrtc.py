@@ -1,6 +1,7 @@
-"""Runs NVRTC in processes of their own, which are kept for a few seconds to serve the next kernel.
+"""Runs each NVRTC compile in a new process. A spare one waits for a few seconds, to serve the next kernel at once.
 
-NVRTC swaps the signal handlers of the process that it runs in, can crash, and cannot be interrupted.
+NVRTC swaps the signal handlers of the process that it runs in, can crash, and cannot be interrupted. It also keeps
+state: after one compile with -G, all later ones read their parameters through generic loads, which can be far slower.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ class _Worker:
             self.socket.settimeout(_POLL_S)
             _workers.add(self)
 
-    def ask(self, request: tuple[Any, ...], deadline: float) -> dict[str, Any]:
+    def ask(self, request: tuple[Any, ...], deadline: float, meanwhile: Callable[[], None]) -> dict[str, Any]:
         unsent, received = marshal.dumps(request, 4), bytearray()
         while len(received) < 8 + int.from_bytes(received[:8], "little"):
             if is_cancelled():
@@ -82,6 +83,8 @@ class _Worker:
             try:
                 if unsent:
                     unsent = unsent[self.socket.send(unsent, socket.MSG_NOSIGNAL) :]
+                    if not unsent:
+                        meanwhile()
                 elif more := self.socket.recv(1 << 20):
                     received += more
                 else:
@@ -167,20 +170,25 @@ def start(library: Path) -> None:
 
 
 def _ask(library: Path, request: tuple[Any, ...], timeout: float, *, is_retry: bool = False) -> dict[str, Any]:
-    worker, reusable = (_new if is_retry else _take)(library), False
+    def start_spare() -> None:
+        with contextlib.suppress(ToolchainError):
+            start(library)
+
+    worker = (_new if is_retry else _take)(library)
     try:
-        reply = worker.ask(request, time.monotonic() + timeout)
+        reply = worker.ask(request, time.monotonic() + timeout, start_spare)
         if failure := reply.get("failure"):
+            if not is_retry:  # what it lacked when it started may be there by now
+                return _ask(library, request, timeout, is_retry=True)
             lacks_memory = re.search("map segment|map zero-fill|memory|thread", failure)
             raise ToolchainError(f"NVRTC could not be loaded: {failure}", transient=bool(lacks_memory))
-        reusable = not re.search(b"catastrophic|nternal [Cc]ompiler|INTERNAL|OUT_OF_MEMORY", reply.get("log", b""))
         return reply
     except _Died as death:
         if death.args == (_UNREAD,) and not is_retry:  # it was killed while it was idle
             return _ask(library, request, timeout, is_retry=True)
         return {"log": worker.last_words().encode()}
     finally:
-        _keep(worker) if reusable else worker.stop()
+        worker.stop()
 
 
 def compile_unit(library: Path, folder: Path, unit: str, options: Sequence[str], timeout: float) -> Compiled:
