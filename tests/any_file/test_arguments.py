@@ -174,6 +174,22 @@ def test_structs_that_python_cannot_fill_in(kernel_device):
     assert out.item() == 3
 
 
+@pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
+def test_a_std_array_takes_a_tuple(kernel_device, compiler, request):
+    request.getfixturevalue("nvcc" if compiler == "nvcc" else "cccl")
+    source = """#include <array>
+        #include <utility>
+        struct P { char tag; std::array<std::array<short, 2>, 2> rows; std::pair<int, float> pair; };
+        __global__ void k(std::array<float*, 2> to, P p) { *to[1] = *to[0] + p.rows[1][0] + p.pair.second; }"""
+    kernel = jk.Module(source=source, compiler=compiler, extra_cuda_cflags=["--expt-relaxed-constexpr"]).kernel("k")
+    x, out = torch.ones(2, 1, device=kernel_device)
+    for rows in ([(0, 0), (20, 0)], [(0, 0), (30, 0)]):  # the second launch is native
+        kernel[1, 1]((x, out), {"tag": 0, "rows": rows, "pair": {"first": 0, "second": 0.5}})
+        assert out.item() == 1.5 + rows[1][0]
+    with pytest.raises(TypeError, match="to is an array, so it must be a tuple of 2"):
+        kernel[1, 1]([x], {...: 0})
+
+
 def test_both_compilers_give_one_layout(nvcc):
     source = STRUCTS.partition("struct Flat")[0].replace(
         "#include <torch/types.h>", "#include <string>\n#include <cuda_bf16.h>"

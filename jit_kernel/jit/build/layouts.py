@@ -13,6 +13,7 @@ from ..interface import DLPACK_TYPES, Parameter, known_class, number, pointer_to
 
 _TRANSPARENT = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type", "DW_TAG_restrict_type")
 _CLASSES = ("DW_TAG_structure_type", "DW_TAG_class_type", "DW_TAG_union_type")
+_STD_ARRAY_MEMBERS = ("_M_elems", "__elems_")  # in libstdc++ and in libcu++
 _ENCODINGS = {2: "bool", 4: "float{}", 5: "int{}", 6: "int{}", 7: "uint{}", 8: "uint{}"}  # DW_ATE_*
 
 
@@ -86,6 +87,8 @@ def _struct(die: DIE, size: int) -> Parameter:
         fields = list(_fields(die, 0))
     except NotImplementedError:  # Python cannot fill in a table of virtual functions
         return Parameter("opaque", size, name)
+    if len(fields) == 1 and fields[0].name in _STD_ARRAY_MEMBERS and fields[0].size == size:
+        return fields[0]._replace(name="")
     seen: set[str] = set()
     for index, field in reversed(list(enumerate(fields))):
         while fields[index].name in seen:  # a base's, which another hides
