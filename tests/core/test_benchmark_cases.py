@@ -55,3 +55,10 @@ def test_the_report_of_sglang():
     plugin = {"start_s": 80, "decode_us": [198, 402], "logit_error": 0.016}
     text = report.markdown({"machine": {}, "sglang": {"Qwen3": {"stock": stock, "plugin": plugin}}})
     assert "|  | plugin | 198 (-1.0%) | 402 (+0.5%) | 80.0 | 0.016 |" in text
+
+
+@pytest.mark.parametrize(("copies", "warns"), [((100, 101, 125), False), ((100, 130, 300), True)])
+def test_the_report_warns_of_a_throttled_card(copies, warns):
+    common = {"bytes_per_token": 8192, "aligned_twin": None, "host_us": {}, "not_timed": {}}
+    records = {str(time): common | {"gpu_us": {"copy": {str(cases.GRID[-1]): time}}} for time in copies}
+    assert ("throttled" in report.markdown({"machine": {}, "speed": records})) == warns

@@ -3,7 +3,6 @@
 import os
 import statistics
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +31,16 @@ def _first_call(name: str, cache: str) -> float:
     os.environ.update(JIT_KERNEL_CACHE_DIR=cache, TORCH_EXTENSIONS_DIR=cache, TORCH_CUDA_ARCH_LIST=arch)
     os.environ.update(JIT_KERNEL_READONLY_CACHE_DIRS="")
     x, bias = torch.randn(4, 256).cuda(), torch.randn(256).cuda()
-    start = time.perf_counter()
-    if name == OURS:
+
+    def ours() -> torch.Tensor:
         jk.Module(EXTENSION).kernel("bias_gelu_kernel")[4, 256](x, bias, out := torch.empty_like(x), 1024, 256)
-    else:  # told to add no header of its own, which spares it a second compile of torch's
-        out = load_inline("bias_gelu", "", EXTENSION.read_text(), no_implicit_headers=True).bias_gelu(x, bias)
-    torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
+        return out
+
+    def theirs() -> torch.Tensor:
+        """It is told to add no header of its own, which spares it a second compile of torch's."""
+        return load_inline("bias_gelu", "", EXTENSION.read_text(), no_implicit_headers=True).bias_gelu(x, bias)
+
+    seconds, out = timing.first_call(ours if name == OURS else theirs)
     torch.testing.assert_close(out, torch.nn.functional.gelu(x + bias))
     return seconds
 

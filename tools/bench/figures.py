@@ -39,6 +39,12 @@ def copy_limit(speed: dict[str, Any]) -> float:
     return max(bytes_per_second(record, "copy") or 0 for record in speed.values())
 
 
+def is_steady(speed: dict[str, Any]) -> bool:
+    """Whether most copies ran near the best rate, which they do not on a card that is throttled or shared."""
+    rates = [rate for record in speed.values() if (rate := bytes_per_second(record, "copy"))]
+    return not rates or statistics.median(rates) >= 0.9 * max(rates)
+
+
 def figures(speed: dict[str, Any]) -> list[Figures]:
     found = []
     for name, record in speed.items():

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from jit_kernel.ops.machinery.op import OPS
 
-from . import baseline, peers
+from . import baseline, peers, timing
 from .cases import CASES
 from .processes import in_new_process
 
@@ -26,11 +25,7 @@ def _time_first_call(implementation: str, name: str, cache: str) -> float | None
         # Imports and the CUDA context are made before the clock starts.
         if not (call := peers.bind(implementation, CASES[name], CASES[name].make(64))):
             return None
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+        return timing.first_call(call)[0]
 
 
 def _cold_and_warm(implementation: str, name: str) -> dict[str, float]:

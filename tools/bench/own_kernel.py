@@ -4,7 +4,6 @@ import importlib.util
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -86,11 +85,7 @@ def _first_call(name: str, cache: str) -> float:
     os.environ.update(dict.fromkeys(_CACHES, cache), JIT_KERNEL_READONLY_CACHE_DIRS="")
     x, out = (50 * torch.randn(2, _COUNT)).cuda()
     declare = _IMPLEMENTATIONS[name][0](x, out)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    declare()()
-    torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
+    seconds, _ = timing.first_call(lambda: declare()())
     torch.testing.assert_close(out.cpu(), 30 * torch.tanh(x.cpu() / 30), atol=1e-4, rtol=1e-4)
     return seconds
 

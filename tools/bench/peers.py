@@ -91,6 +91,14 @@ def sglang_table(op: str, a: Any) -> Call | None:
     return partial(_sglang("attention.qk_norm_rope").qk_norm_rope, *tensors, t.q.shape[-1], EPS)
 
 
+def sglang_by_row(op: str, a: Any) -> Call | None:
+    """Its second kernel for SiLU with quantising, which has a block for each row and is the faster on few tokens."""
+    if op != "silu_and_mul_quant" or not a.group_size or a.out.shape[-1] > 8192:
+        return None
+    quantize = _sglang("activation.silu_and_mul_clamp").silu_and_mul_contig_post_quant
+    return partial(quantize, a.input, a.out, a.scale_out, a.group_size)
+
+
 def _in_turn(*calls: Call) -> Call:
     def run() -> None:
         for call in calls:
@@ -162,6 +170,7 @@ _ADAPTERS: dict[str, dict[str, Callable[[str, Any], Call | None]]] = {
     "sglang": {
         "SGLang": sglang,
         "SGLang table": sglang_table,
+        "SGLang by row": sglang_by_row,
         "SGLang 2 kernels": sglang_two_kernels,
         "SGLang 3 kernels": sglang_three_kernels,
     },

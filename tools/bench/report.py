@@ -6,7 +6,7 @@ from typing import Any
 
 from . import baseline, in_sglang
 from .cases import GRID
-from .figures import bytes_per_second, copy_limit, figures
+from .figures import bytes_per_second, copy_limit, figures, is_steady
 from .in_a_layer import TOKENS
 from .peers import OURS
 
@@ -44,6 +44,8 @@ def _times(speed: dict[str, Any]) -> Iterator[list[str]]:
 
 
 def _speed(speed: dict[str, Any]) -> Iterator[str]:
+    if not is_steady(speed):
+        yield "**The copy rate varied widely, so the card may have been throttled or shared. Measure again.**\n"
     tokens = [f"{count:,}" for count in GRID]
     note = (
         "The fastest peer's GPU time over ours, by token count: above 1 we are faster. The limit is the run's best "

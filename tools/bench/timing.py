@@ -1,7 +1,9 @@
 """The clocks. Rivals take turns over several rounds, so that drift falls on all alike."""
 
+import gc
 import itertools
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,6 +69,16 @@ def gpu_microseconds(graphs: dict[str, torch.cuda.CUDAGraph]) -> dict[str, float
             if first[name] < 1500:  # else one replay is long enough
                 times[name] += _replay_times(graph, max(1, min(20, int(200 / first[name]))))
     return {name: statistics.median(times[name] or [first[name]]) for name in graphs}
+
+
+def first_call(call: Call) -> tuple[float, Any]:
+    """The seconds until its kernels have ended, and its result."""
+    gc.collect()  # a full collection takes about 0.1 s, and would fall on whichever rival it is due in
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    result = call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start, result
 
 
 def host_microseconds(calls: dict[str, Call], repeats: int = 300) -> dict[str, float]:
