@@ -22,7 +22,8 @@ import jit_kernel as jk
 from jit_kernel.testing.timing import copy_rate
 
 from .model_shapes import LANGUAGE_MODELS
-from .models import CACHES, seconds
+from .models import CACHES
+from .timing import seconds
 
 PROMPT, NEW_TOKENS = 128, 128
 _QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768}

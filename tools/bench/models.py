@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
@@ -18,6 +17,7 @@ import torch
 import jit_kernel as jk
 
 from .model_shapes import DIFFUSION_MODELS, cast, diffusion_model, language_model
+from .timing import seconds
 
 GENERATE, PREFILL = "Qwen3-0.6B, eager generate(), per token", "Qwen3-8B, 8 layers, prefill of 1,024"
 _NEW_TOKENS = 64
@@ -40,16 +40,6 @@ def workload(name: str, device: str, tiny: bool = False) -> tuple[Any, Callable[
     # Attention may make a plan for each length, and a real call has none of its lengths in common with the last.
     prompts = itertools.count(8, _NEW_TOKENS)
     return model, lambda prompt=None: model.generate(ids[:, : prompt or next(prompts)], **options), _NEW_TOKENS
-
-
-def seconds(call: Callable[[], Any], calls: int = 1) -> float:
-    """Of calls back to back, as in a sampling loop."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 class _Rivals:

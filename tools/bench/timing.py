@@ -71,14 +71,21 @@ def gpu_microseconds(graphs: dict[str, torch.cuda.CUDAGraph]) -> dict[str, float
     return {name: statistics.median(times[name] or [first[name]]) for name in graphs}
 
 
+def seconds(call: Call, calls: int = 1) -> float:
+    """Of calls back to back, as in a sampling loop."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
 def first_call(call: Call) -> tuple[float, Any]:
     """The seconds until its kernels have ended, and its result."""
     gc.collect()  # a full collection takes about 0.1 s, and would fall on whichever rival it is due in
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    result = call()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start, result
+    results = []
+    return seconds(lambda: results.append(call())), results[0]
 
 
 def host_microseconds(calls: dict[str, Call], repeats: int = 300) -> dict[str, float]:
