@@ -24,7 +24,9 @@ STOCK, PLUGIN = "stock", "plugin"
 # Swapping one of SGLang's norms for another of its own shows what logit error mere rounding gives.
 OTHER_NORM = "its torch norm"
 FROM_RECORD, PREWARMED = "plugin, from a record", "plugin, prewarmed"
-_STARTED = "Qwen3-30B-A3B, 4 layers"  # also in those two ways
+# Those two start on a quieter machine than the first runs, so stock starts again beside them.
+STOCK_AGAIN = "stock, beside those two"
+_STARTED = "Qwen3-30B-A3B, 4 layers"  # also in those three ways
 
 _FLOAT8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _DEEPSEEK = dict(
@@ -201,6 +203,7 @@ def run() -> Iterator[tuple[str, dict[str, Any]]]:
         finish(
             start(_STARTED, FROM_RECORD, JIT_KERNEL_PREWARM=str(recorded / "record")),
             start(_STARTED, PREWARMED, **no_compiles),
+            start(_STARTED, STOCK_AGAIN),
         )
         yield from records.items()
 
