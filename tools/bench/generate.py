@@ -119,10 +119,10 @@ class Case:
         return (times[1] - start) * 1e3
 
 
-def per_token_ms(generate: Callable[[int], None], tokens: int = NEW_TOKENS, repeats: int = 3) -> float:
-    """A call's time beyond that of one which ends with the prefill."""
-    long, short = (statistics.median(seconds(lambda n=n: generate(n)) for _ in range(repeats)) for n in (tokens, 1))
-    return (long - short) / (tokens - 1) * 1e3
+def per_token_ms(generate: Callable[[int], None], tokens: int = NEW_TOKENS, repeats: int = 7) -> float:
+    """A call's time beyond that of one which ends with the prefill. They take turns, since a host's speed drifts."""
+    extra = [seconds(lambda: generate(tokens)) - seconds(lambda: generate(1)) for _ in range(repeats)]
+    return statistics.median(extra) / (tokens - 1) * 1e3
 
 
 _case: Case  # of this worker
