@@ -52,8 +52,12 @@ def test_commands_run(name, cache, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", PAGES)
 def test_links(name):
     prose = re.sub(r"```.*?```|`.*?`", "", PAGES[name].read_text(), flags=re.DOTALL)
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
-        assert (PAGES[name].parent / target).exists(), target
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        target = PAGES[name].parent / (file or name)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (file, anchor)
 
 
 def test_every_public_name_and_setting_is_documented():
