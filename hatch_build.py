@@ -22,7 +22,7 @@ class PrebuildHook(BuildHookInterface):
         try:
             if sys.platform != "linux":
                 return
-            importlib.import_module("jit_kernel.jit.host_runtime").prebuild(folder)
+            importlib.import_module("jit_kernel.loader.host_runtime").prebuild(folder)
         except importlib.import_module("jit_kernel.errors").JitKernelError as error:
             self.app.display_warning(
                 f"The host runtime is not prebuilt, so kernels will need g++ or a prewarmed cache: {error}"

@@ -3,15 +3,15 @@
 import torch as _torch  # noqa: F401  (before tvm-ffi, whose import depends on it)
 
 from . import reference
+from .cache.store import add_readonly_cache
 from .errors import CacheError, CompileError, JitKernelError, ToolchainError
-from .jit.autotune import autotune
-from .jit.cache.store import add_readonly_cache
-from .jit.kernel import Kernel
-from .jit.launch.shape import Launch
-from .jit.launch.wrappers import TensorMap, strided
-from .jit.loader import load_jit
-from .jit.module import Module
-from .jit.probes import probe, why_not
+from .kernels.autotune.tuner import autotune
+from .kernels.kernel import Kernel
+from .kernels.launch.shape import Launch
+from .kernels.launch.wrappers import TensorMap, strided
+from .kernels.module import Module
+from .kernels.probes import probe, why_not
+from .loader.load_jit import load_jit
 from .models.rope import RopeConfig
 from .once import cache_once
 from .ops.activation import (
@@ -66,12 +66,12 @@ from .ops.rotary import (
     can_use_rotary_embedding,
     rotary_embedding,
 )
+from .patcher import PatchReport, patch, unpatch
 from .patching.explain import explain
-from .patching.patch import PatchReport, patch, unpatch
-from .runtime.custom_op import register_custom_op
-from .runtime.gpu import is_arch_support_pdl
-from .warmup import background as _background
-from .warmup.prewarm import prewarm
+from .prewarming import background as _background
+from .prewarming.prewarm import prewarm
+from .torch_bridge.custom_op import register_custom_op
+from .torch_bridge.gpu import is_arch_support_pdl
 
 __version__ = "0.2.0"
 

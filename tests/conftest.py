@@ -8,14 +8,14 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from jit_kernel import testing
+from jit_kernel.cache.store import PREBUILT
+from jit_kernel.compiler import toolchain
 from jit_kernel.errors import ToolchainError
-from jit_kernel.jit import host_runtime
-from jit_kernel.jit.build import toolchain
-from jit_kernel.jit.cache.store import PREBUILT
-from jit_kernel.jit.template import KERNELS
+from jit_kernel.kernels.template import KERNELS
+from jit_kernel.loader import host_runtime
 from jit_kernel.ops.machinery import builtin_kernel
 from jit_kernel.ops.machinery.op import OPS, PRIVATE_OPS
-from jit_kernel.runtime import gpu, native
+from jit_kernel.torch_bridge import gpu, native
 
 from .watching import Watched
 

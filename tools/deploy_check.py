@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import jit_kernel as jk
-from jit_kernel.runtime import gpu
+from jit_kernel.torch_bridge import gpu
 from tests.suite import first_calls
 from tests.suite.harness import NAMES
 

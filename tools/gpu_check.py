@@ -6,10 +6,10 @@ import sys
 import tempfile
 
 import jit_kernel as jk
-from jit_kernel.jit import host_runtime
-from jit_kernel.jit.cache.store import PREBUILT
-from jit_kernel.jit.jobs import default_jobs
-from jit_kernel.runtime import gpu
+from jit_kernel.cache.store import PREBUILT
+from jit_kernel.loader import host_runtime
+from jit_kernel.loader.jobs import default_jobs
+from jit_kernel.torch_bridge import gpu
 
 
 def main() -> int:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jit_kernel.jit.template import KERNELS
+from jit_kernel.kernels.template import KERNELS
 from jit_kernel.ops.machinery.op import OPS
 
 ROOT = Path(__file__).parents[1]

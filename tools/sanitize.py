@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import jit_kernel as jk
-from jit_kernel.jit.template import KERNELS
+from jit_kernel.kernels.template import KERNELS
 from jit_kernel.ops.machinery.op import OPS
 from tests.ops import test_decode_attention, test_experts, test_matvec, test_model_rope, test_sample
 from tests.suite.harness import Call

@@ -22,12 +22,12 @@ from unittest import mock
 
 import torch
 
+from jit_kernel.cache.key import fingerprint
 from jit_kernel.errors import JitKernelError
-from jit_kernel.jit import record, resolve
-from jit_kernel.jit.build.inputs import fingerprint
-from jit_kernel.jit.build.spec import CXX_FLAGS, INCLUDE_DIR, NVCC_FLAGS, Spec, parse_options
-from jit_kernel.jit.jobs import side_by_side
+from jit_kernel.loader import record, resolve
+from jit_kernel.loader.jobs import side_by_side
 from jit_kernel.sglang import loader
+from jit_kernel.specs.spec import CXX_FLAGS, INCLUDE_DIR, NVCC_FLAGS, Spec, parse_options
 
 CAPABILITIES = [(8, 0), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)]
 _OUR_FAULT = "FAIL UNDER OURS ALONE"

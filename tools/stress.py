@@ -17,8 +17,8 @@ from collections import Counter
 from pathlib import Path
 
 import jit_kernel as jk
-from jit_kernel.jit.cache import upkeep
-from jit_kernel.jit.cache.store import Cache
+from jit_kernel.cache import upkeep
+from jit_kernel.cache.store import Cache
 
 _VARIANTS, _LOADS_PER_WORKER, _HANG_S = 6, 8, 120
 _SOURCE = """

@@ -4,9 +4,9 @@ import argparse
 import re
 from collections.abc import Callable
 
-from ..jit.cache import upkeep
-from ..jit.cache.entry import FORMATS
-from ..jit.cache.store import search_order, writable_cache
+from ..cache import upkeep
+from ..cache.entry import FORMATS
+from ..cache.store import search_order, writable_cache
 from . import options
 
 _BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import settings
-from ..jit import host_runtime
-from ..jit.kernel import Kernel
-from ..jit.resolve import resolve
+from ..kernels.kernel import Kernel
+from ..loader import host_runtime
+from ..loader.resolve import resolve
 from ..ops import fused_qk_norm_rope as fused
-from ..runtime import gpu
+from ..torch_bridge import gpu
 from . import options
 
 _Q, _KV, _DIM, _EPS, _BASE = 32, 8, 128, 1e-6, 1e6

@@ -10,15 +10,15 @@ import torch
 
 from .. import __version__, settings
 from ..arch import driver_version
+from ..cache import upkeep
+from ..cache.store import search_order
+from ..compiler import toolchain
 from ..errors import CacheError, ToolchainError
-from ..jit import host_runtime
-from ..jit.build import toolchain
-from ..jit.cache import upkeep
-from ..jit.cache.store import search_order
-from ..jit.resolve import resolve, why_not_cached
+from ..loader import host_runtime
+from ..loader.resolve import resolve, why_not_cached
 from ..ops import activation
-from ..runtime import gpu
-from ..warmup.selection import architectures
+from ..prewarming.selection import architectures
+from ..torch_bridge import gpu
 from . import options
 
 _ARCH_WITHOUT_GPU = "90"

@@ -7,10 +7,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from ..jit.build.toolchain import find_program
-from ..jit.jobs import side_by_side
-from ..jit.resolve import Resolved, resolve
-from ..warmup.selection import specs_for
+from ..compiler.toolchain import find_program
+from ..loader.jobs import side_by_side
+from ..loader.resolve import Resolved, resolve
+from ..prewarming.selection import specs_for
 from . import options
 
 _COLUMNS = {

@@ -5,15 +5,15 @@ import sys
 from typing import Any
 
 from ..arch import OLDEST_ARCH, arch_number
-from ..jit.axes import spell
-from ..jit.build.spec import Spec
-from ..jit.cache.entry import Damaged, read_manifest
-from ..jit.cache.store import search_order
-from ..jit.resolve import why_not_cached
-from ..jit.template import KERNELS, Template
+from ..cache.entry import Damaged, read_manifest
+from ..cache.store import search_order
+from ..kernels.axes import spell
+from ..kernels.template import KERNELS, Template
+from ..loader.resolve import why_not_cached
 from ..ops.machinery.op import OPS
-from ..runtime import gpu
-from ..warmup.selection import architectures, select, unless_unlisted
+from ..prewarming.selection import architectures, select, unless_unlisted
+from ..specs.spec import Spec
+from ..torch_bridge import gpu
 from . import options
 
 

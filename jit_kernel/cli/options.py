@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..warmup.selection import kernels_named
+from ..prewarming.selection import kernels_named
 
 Commands = Any  # argparse has no public name for what add_subparsers returns
 

@@ -9,10 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from .. import settings
-from ..jit.build.spec import Spec
-from ..warmup.prewarm import Outcome, warm_all
-from ..warmup.replay import recorded_specs
-from ..warmup.selection import architectures, specs_for
+from ..prewarming.prewarm import Outcome, warm_all
+from ..prewarming.replay import recorded_specs
+from ..prewarming.selection import architectures, specs_for
+from ..specs.spec import Spec
 from . import options
 
 _BAR_WIDTH = 24

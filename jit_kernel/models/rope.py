@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..ops.frequencies import frequencies
 from ..ops.machinery import expect
-from ..runtime.gpu import Device
+from ..torch_bridge.gpu import Device
 from . import families, layers
 from . import rope_parameters as read
 from .config import ModelConfig, head_dim

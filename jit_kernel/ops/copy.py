@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..jit.probes import probe
+from ..kernels.probes import probe
 from .machinery import expect, outputs
 from .machinery.builtin_kernel import BuiltinKernel
 from .machinery.op import Arguments, declare

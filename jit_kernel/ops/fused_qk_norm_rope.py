@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..jit.probes import probe
-from ..jit.template import Variant
+from ..kernels.probes import probe
+from ..kernels.template import Variant
 from . import heads, steps
 from .frequencies import frequencies
 from .machinery import expect

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..jit.probes import probe
+from ..kernels.probes import probe
 from . import steps
 from .machinery import outputs
 from .machinery.op import declare

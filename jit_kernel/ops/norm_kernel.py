@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..jit.template import Variant
+from ..kernels.template import Variant
 from . import steps
 from .machinery import expect
 from .machinery.builtin_kernel import BOTH, BuiltinKernel

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..jit.probes import probe
-from ..jit.template import Variant
+from ..kernels.probes import probe
+from ..kernels.template import Variant
 from . import heads, steps
 from .machinery import expect, outputs
 from .machinery.builtin_kernel import BOTH, BuiltinKernel

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..jit.axes import spell
-from ..jit.template import Need
+from ..kernels.axes import spell
+from ..kernels.template import Need
 from ..ops import activation, model_rope, norm_kernel
 from ..ops.decode import matvec
 from ..ops.machinery.expect import FLOATS, HALVES

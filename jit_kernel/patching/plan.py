@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..jit.template import Need
-from ..runtime import gpu, torch_internals
+from ..kernels.template import Need
+from ..torch_bridge import gpu, torch_internals
 from . import explain, subclass
 from .fusions import Fusion, Setting, Site, norm_kernel_for, width_of
 from .libraries import diffusers, transformers

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from ..jit.axes import spell
-from ..runtime.torch_internals import autocast_dtype, has_function_mode, is_any_autocast_enabled, state_to_copy
+from ..kernels.axes import spell
+from ..torch_bridge.torch_internals import autocast_dtype, has_function_mode, is_any_autocast_enabled, state_to_copy
 from . import explain
 from .steps.launch import NEEDS_GRADIENTS
 

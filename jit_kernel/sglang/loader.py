@@ -13,8 +13,8 @@ from typing import Any
 
 from .. import settings
 from ..errors import JitKernelError
-from ..jit import resolve
-from ..jit.build.spec import Spec
+from ..loader import resolve
+from ..specs.spec import Spec
 from .choice import Original, log
 
 # With any of these, the user wants to see SGLang's own build.

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..jit import host_runtime
-from ..runtime import gpu
+from ..loader import host_runtime
+from ..torch_bridge import gpu
 from .emulator.device import Device
 from .emulator.faults import KernelFault
 from .timing import bench

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from ..runtime import gpu
+from ..torch_bridge import gpu
 from . import emulate
 
 

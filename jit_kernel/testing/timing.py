@@ -11,7 +11,7 @@ from numbers import Real
 import torch
 
 from ..once import cache_once
-from ..runtime import gpu, torch_internals
+from ..torch_bridge import gpu, torch_internals
 
 Call = Callable[[], object]
 

@@ -104,7 +104,7 @@ def test_a_repeated_struct_stays_native_and_is_still_checked(kernel_device, monk
             flat[1, 1](good | wrong, (1,))
     with pytest.raises(TypeError, match="lacks h"):
         flat[1, 1]({key: good[key] for key in ("x", "out", "a")}, (1,))
-    monkeypatch.delattr("jit_kernel.jit.launch.compiled.checked_shape")
+    monkeypatch.delattr("jit_kernel.kernels.launch.compiled.checked_shape")
     for params, wanted in ((good, 12.5), ({"x": jk.strided(x[2:].view(3, 2).T), "out": out, ...: 0}, 4)):
         before = out._version
         flat[1, 1](params, (1, 1))

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import jit_kernel as jk
-from jit_kernel.jit.source.tokens import Doubt
+from jit_kernel.cuda_source.tokens import Doubt
 
 from .test_like_nvcc import load
 from .test_scanner import program

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import jit_kernel as jk
+from jit_kernel.compiler import run
 from jit_kernel.errors import ToolchainError
-from jit_kernel.jit.build import flags, run
+from jit_kernel.specs import flags
 
 TRAIT = "template <class> struct N { enum { v = 1 }; };"
 # Each sets VALUE, and NVRTC would get it wrong if it only saw the kernel's part of the file.

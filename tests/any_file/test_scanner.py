@@ -8,11 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jit_kernel.jit.build import sources
-from jit_kernel.jit.build.spec import INCLUDE_DIR, Spec
-from jit_kernel.jit.source import tokens
-from jit_kernel.jit.source.preprocess import Preprocessor
-from jit_kernel.jit.source.tokens import Doubt
+from jit_kernel.cuda_source import sources, tokens
+from jit_kernel.cuda_source.preprocess import Preprocessor
+from jit_kernel.cuda_source.tokens import Doubt
+from jit_kernel.specs.spec import INCLUDE_DIR, Spec
 
 from .test_module import EXTENSION
 

@@ -1,6 +1,6 @@
 import pytest
 
-from jit_kernel.runtime import gpu
+from jit_kernel.torch_bridge import gpu
 
 from .support import Compiler, Project
 

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import jit_kernel as jk
-from jit_kernel.jit.cache.store import writable_cache
+from jit_kernel.cache.store import writable_cache
 
 ANSWER = """
 #include <tvm/ffi/c_api.h>

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.jit import autotune
-from jit_kernel.jit.cache import upkeep
-from jit_kernel.jit.cache.store import writable_cache
-from jit_kernel.jit.tuning import journal
+from jit_kernel.cache import upkeep
+from jit_kernel.cache.store import writable_cache
+from jit_kernel.kernels.autotune import journal
+from jit_kernel.kernels.autotune import tuner as autotune
 
 from .support import in_processes, only_entry
 

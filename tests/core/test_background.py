@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from jit_kernel.jit import record
-from jit_kernel.jit.build.spec import Spec
-from jit_kernel.jit.cache.store import writable_cache
-from jit_kernel.jit.jobs import default_jobs
+from jit_kernel.cache.store import writable_cache
+from jit_kernel.loader import record
+from jit_kernel.loader.jobs import default_jobs
+from jit_kernel.specs.spec import Spec
 
 from .support import is_running, wait_for
 

@@ -7,7 +7,7 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel import testing
-from jit_kernel.runtime import gpu
+from jit_kernel.torch_bridge import gpu
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jit_kernel as jk
-from jit_kernel.jit.cache import upkeep
-from jit_kernel.jit.cache.store import writable_cache
+from jit_kernel.cache import upkeep
+from jit_kernel.cache.store import writable_cache
 
 from .support import Project, in_processes, is_running, only_entry, python, start, wait_for
 

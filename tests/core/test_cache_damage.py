@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jit_kernel as jk
+from jit_kernel.cache import upkeep
+from jit_kernel.cache.entry import digest, read_manifest, write_entry
+from jit_kernel.cache.store import writable_cache
 from jit_kernel.cli import main
-from jit_kernel.jit import dynlib
-from jit_kernel.jit.cache import upkeep
-from jit_kernel.jit.cache.entry import digest, read_manifest, write_entry
-from jit_kernel.jit.cache.store import writable_cache
+from jit_kernel.loader import dynlib
 
 from .support import Project, in_processes, only_entry, python, snapshot, wait_for
 

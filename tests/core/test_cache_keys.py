@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import jit_kernel as jk
-from jit_kernel.jit.build import scan
-from jit_kernel.jit.build.spec import INCLUDE_DIR
+from jit_kernel.cache import headers as scan
+from jit_kernel.specs.spec import INCLUDE_DIR
 
 from .support import ANSWER, python
 

@@ -10,9 +10,9 @@ import time
 import pytest
 
 import jit_kernel as jk
+from jit_kernel.cache.store import PREBUILT, writable_cache
 from jit_kernel.cli import main
-from jit_kernel.jit.cache.store import PREBUILT, writable_cache
-from jit_kernel.runtime import gpu
+from jit_kernel.torch_bridge import gpu
 
 from .support import only_entry
 

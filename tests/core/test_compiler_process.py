@@ -11,7 +11,7 @@ import threading
 import pytest
 
 import jit_kernel as jk
-from jit_kernel.jit.build import nvrtc
+from jit_kernel.compiler import nvrtc
 
 from .support import in_processes, is_running, only_entry, python, wait_for
 

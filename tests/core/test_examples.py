@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.runtime import gpu
+from jit_kernel.torch_bridge import gpu
 
 from ..conftest import ROOT
 

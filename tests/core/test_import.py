@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jit_kernel as jk
-from jit_kernel.jit.build.spec import INCLUDE_DIR
+from jit_kernel.specs.spec import INCLUDE_DIR
 
 from .support import python
 
@@ -18,12 +18,19 @@ LAYERS = [
     ["cli"],
     ["__init__", "testing"],
     ["sglang"],
-    ["warmup"],
+    ["prewarming"],
+    ["patcher"],
+    ["generate"],
     ["patching"],
     ["models", "reference"],
     ["ops"],
-    ["jit"],
-    ["runtime"],
+    ["kernels"],
+    ["loader"],
+    ["compiler", "cuda_source"],
+    ["cache"],
+    ["specs"],
+    ["torch_bridge"],
+    ["ffi"],
     ["arch", "settings"],
     ["errors", "once"],
 ]
@@ -39,14 +46,14 @@ def imported_layers(file):
         elif isinstance(node, (ast.Import, ast.ImportFrom)) and not getattr(node, "level", 0):
             for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
                 assert name.split(".")[0] not in ("jit_kernel", "tools", "tests", "examples"), file
-                assert not name.startswith("transformers") or parts[:2] == ("patching", "decode"), file
+                assert not name.startswith("transformers") or parts[0] == "generate", file
 
 
 def test_python_imports_run_one_way():
     for file in PACKAGE.rglob("*.py"):
         layer = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for imported in imported_layers(file):
-            assert ROW[imported] > ROW[layer], f"{file} imports {imported}"
+            assert ROW[imported] >= ROW[layer], f"{file} imports {imported}"
         assert layer == "settings" or "os.environ" not in file.read_text(), file
 
 

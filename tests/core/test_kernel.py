@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.jit.template import KERNELS
+from jit_kernel.kernels.template import KERNELS
 from jit_kernel.ops.machinery.builtin_kernel import OWNER
-from jit_kernel.runtime import gpu
+from jit_kernel.torch_bridge import gpu
 
 BUILT_IN = {name: kernel for (name, owner), kernel in KERNELS.items() if owner == OWNER}
 

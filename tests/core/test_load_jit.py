@@ -26,7 +26,7 @@ int text_size() { return sizeof(TEXT) - 1; }
 
 
 def test_plain_cpp_with_wrappers_needs_no_cuda(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr("jit_kernel.jit.build.toolchain.find_cuda", lambda *args: pytest.fail("looked for CUDA"))
+    monkeypatch.setattr("jit_kernel.compiler.toolchain.find_cuda", lambda *args: pytest.fail("looked for CUDA"))
     (tmp_path / "sum.h").write_text("""
         #include <span>
         template <int kScale, class T> double total(tvm::ffi::TensorView x) {

@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import jit_kernel as jk
-from jit_kernel.jit.build.spec import INCLUDE_DIR
+from jit_kernel.specs.spec import INCLUDE_DIR
 
 from ..conftest import ROOT
 
@@ -40,7 +40,7 @@ def install(run, folder, **build_environment):
     [packages] = (folder / "env").glob("lib/*/site-packages")
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel)
     (packages / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
-    assert str(packages) in run(python, "-c", "from jit_kernel.jit.build.spec import INCLUDE_DIR; print(INCLUDE_DIR)")
+    assert str(packages) in run(python, "-c", "from jit_kernel.specs.spec import INCLUDE_DIR; print(INCLUDE_DIR)")
     return wheel, python.with_name("jit-kernel")
 
 
@@ -49,7 +49,7 @@ def test_the_wheel_prewarms_and_runs_the_demo_with_an_empty_path(run, tmp_path):
     sources = {
         f"jit_kernel/include/{file.relative_to(INCLUDE_DIR)}" for file in INCLUDE_DIR.rglob("*") if file.is_file()
     }
-    assert sources | {"jit_kernel/py.typed", "jit_kernel/jit/build/plan.py"} <= set(zipfile.ZipFile(wheel).namelist())
+    assert sources | {"jit_kernel/py.typed", "jit_kernel/compiler/plan.py"} <= set(zipfile.ZipFile(wheel).namelist())
     assert "-py3-none-linux_" in wheel.name
     plugin = (
         "from importlib.metadata import entry_points as e; print(e(group='sglang.srt.plugins')['jit_kernel'].load()())"

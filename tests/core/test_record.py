@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import jit_kernel as jk
+from jit_kernel.cache.key import fingerprint
 from jit_kernel.cli import main
-from jit_kernel.jit import record
-from jit_kernel.jit.build.inputs import fingerprint
-from jit_kernel.jit.resolve import load
+from jit_kernel.loader import record
+from jit_kernel.loader.resolve import load
 from jit_kernel.ops import activation
 
 from .support import ANSWER, Project, in_processes

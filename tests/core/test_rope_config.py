@@ -10,7 +10,7 @@ import torch
 import jit_kernel as jk
 from jit_kernel import RopeConfig
 from jit_kernel.models.config import ModelConfig
-from jit_kernel.warmup.selection import select
+from jit_kernel.prewarming.selection import select
 
 SIZES = {"hidden_size": 1024, "num_attention_heads": 8, "max_position_embeddings": 32768}
 QWEN3 = {"model_type": "qwen3", **SIZES, "rope_theta": 1e6, "torch_dtype": "bfloat16"}

@@ -9,9 +9,9 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel import settings
-from jit_kernel.jit.build import nvrtc, toolchain
-from jit_kernel.jit.build.workspace import Workspace
-from jit_kernel.jit.resolve import resolve, why_not_cached
+from jit_kernel.compiler import nvrtc, toolchain
+from jit_kernel.compiler.workspace import Workspace
+from jit_kernel.loader.resolve import resolve, why_not_cached
 from jit_kernel.ops import norm_kernel as norm
 
 FLAG = "--split-compile=4"
@@ -59,7 +59,7 @@ def test_splitting_changes_neither_the_code_nor_the_entry(builds, spec):
 
 @pytest.mark.parametrize("cores", [1, 2])
 def test_prewarm_splits_only_with_a_core_for_each_variant(builds, cache, monkeypatch, cores):
-    monkeypatch.setattr("jit_kernel.warmup.prewarm.default_jobs", lambda: cores)
+    monkeypatch.setattr("jit_kernel.prewarming.prewarm.default_jobs", lambda: cores)
     jk.prewarm("activation", arch=90, where={"function": "silu", "dtype": [torch.bfloat16, torch.float16]})
     assert [build.split for build in builds] == [cores == 2] * 2
 

@@ -15,8 +15,8 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import jit_kernel as jk
-from jit_kernel.jit.build.inputs import fingerprint
-from jit_kernel.jit.cache import upkeep
+from jit_kernel.cache import upkeep
+from jit_kernel.cache.key import fingerprint
 
 from .support import only_entry
 
@@ -65,7 +65,7 @@ def test_arguments_arrive_as_their_parameters_types(echo, monkeypatch):
     assert echo(**unusual) == echo(shape=([1], numpy.int64(1))) == wanted
     assert echo(x=None, anything=echo.good["out"], huge=2**64 - 1, ratio=3)[:7] == [-1, 0, *wanted[2:5], 2**64, 3]
     assert echo(dtype=torch.int16, x=echo.good["x"].short() * 7)[0] == 7
-    monkeypatch.delattr("jit_kernel.jit.launch.compiled.checked_shape")  # a usual call stays native
+    monkeypatch.delattr("jit_kernel.kernels.launch.compiled.checked_shape")  # a usual call stays native
     assert echo() == echo(shape=jk.Launch((1, 1), 1, pdl=False)) == wanted and echo(ratio=math.inf)[6] == math.inf
 
 
@@ -311,7 +311,7 @@ def test_ordinary_cuda_headers(cache, caplog, cccl):
 
 
 def test_a_missing_header_says_what_to_install(cache, monkeypatch):
-    monkeypatch.setattr("jit_kernel.jit.build.device.nvrtc_header_dirs", lambda nvrtc: [])
+    monkeypatch.setattr("jit_kernel.compiler.device.nvrtc_header_dirs", lambda nvrtc: [])
     assert jk.Kernel("k", source="__global__ void k(uint32_t* x, float* y) { *y = INFINITY; }", compiler="nvrtc").load(
         arch=90
     )
@@ -372,6 +372,6 @@ def test_a_package_ships_its_kernels(cache, tmp_path, monkeypatch):
     jk.Kernel("count", source=COUNT).load(arch=90)
     shutil.move(cache, tmp_path / "shipped")
     monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
-    monkeypatch.setattr("jit_kernel.jit.cache.store._added", {})
+    monkeypatch.setattr("jit_kernel.cache.store._added", {})
     jk.add_readonly_cache(tmp_path / "shipped")
     assert jk.Kernel("count", source=COUNT).load(arch=90) and not cache.exists()

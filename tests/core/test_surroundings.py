@@ -16,11 +16,11 @@ import pytest
 
 import jit_kernel as jk
 from jit_kernel import settings
+from jit_kernel.cache.entry import digest
 from jit_kernel.cli import main
-from jit_kernel.jit import dynlib
-from jit_kernel.jit.build import toolchain
-from jit_kernel.jit.build.spec import INCLUDE_DIR
-from jit_kernel.jit.cache.entry import digest
+from jit_kernel.compiler import toolchain
+from jit_kernel.loader import dynlib
+from jit_kernel.specs.spec import INCLUDE_DIR
 
 from .support import Project, in_processes, is_running, only_entry, python, wait_for
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.jit.build import toolchain
-from jit_kernel.jit.build.spec import Spec
-from jit_kernel.jit.cache.entry import read_manifest
-from jit_kernel.jit.jobs import default_jobs
+from jit_kernel.cache.entry import read_manifest
+from jit_kernel.compiler import toolchain
+from jit_kernel.loader.jobs import default_jobs
+from jit_kernel.specs.spec import Spec
 
 from .support import only_entry, script
 

@@ -5,7 +5,7 @@ import torch
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 
-from jit_kernel.patching.decode.decoder import CACHE_NAME  # noqa: E402
+from jit_kernel.generate.decoder import CACHE_NAME  # noqa: E402
 
 from ..patching import tiny  # noqa: E402
 

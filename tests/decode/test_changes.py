@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.jit.record import read as read_record
-from jit_kernel.patching.decode import cache, decoder, guards
-from jit_kernel.patching.decode.tape import NoGraph, Recorder
+from jit_kernel.generate import cache, decoder, guards
+from jit_kernel.generate.tape import NoGraph, Recorder
+from jit_kernel.loader.record import read as read_record
 
 from ..core.support import python
 from ..patching import tiny

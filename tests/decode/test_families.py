@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.patching.decode import cache
+from jit_kernel.generate import cache
 from tools.bench.model_shapes import LANGUAGE_MODELS, cast, language_model
 
 from ..patching import tiny

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.patching.decode.decoder import CACHE_NAME
+from jit_kernel.generate.decoder import CACHE_NAME
 
 from ..patching import tiny
 from .support import GREEDY, STEPS, assert_like_stock, assert_same_cache, forced, models, prompt, reasons, transformers

@@ -10,13 +10,14 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.jit import guesses, jobs
+from jit_kernel.kernels import guesses
+from jit_kernel.loader import jobs
 from jit_kernel.once import is_cancelled
 from jit_kernel.patching import explain, subclass
 from jit_kernel.patching.plan import plans_for
 from jit_kernel.patching.steps import launch
-from jit_kernel.runtime import gpu
-from jit_kernel.warmup.selection import select
+from jit_kernel.prewarming.selection import select
+from jit_kernel.torch_bridge import gpu
 from tools.bench.model_shapes import DIFFUSION_MODELS, cast, diffusion_model
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")

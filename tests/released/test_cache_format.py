@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import jit_kernel as jk
+from jit_kernel.cache import upkeep
+from jit_kernel.cache.store import writable_cache
 from jit_kernel.cli import main
-from jit_kernel.jit import autotune
-from jit_kernel.jit.build.spec import Spec
-from jit_kernel.jit.cache import upkeep
-from jit_kernel.jit.cache.store import writable_cache
-from jit_kernel.jit.resolve import resolve
+from jit_kernel.kernels.autotune import tuner as autotune
+from jit_kernel.loader.resolve import resolve
+from jit_kernel.specs.spec import Spec
 
 from ..core.test_autotune import script_the_gpu
 from . import program

@@ -9,7 +9,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 
 import jit_kernel as jk
-from jit_kernel.jit import record, resolve
+from jit_kernel.loader import record, resolve
 from jit_kernel.sglang import loader
 
 from .stand_ins import STOCK

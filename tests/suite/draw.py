@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from jit_kernel.runtime import gpu
+from jit_kernel.torch_bridge import gpu
 
 BF16, FLOAT8 = torch.bfloat16, torch.float8_e4m3fn
 HALVES = (BF16, torch.float16)

@@ -10,7 +10,7 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel.ops.machinery.op import OPS
-from jit_kernel.runtime import gpu
+from jit_kernel.torch_bridge import gpu
 
 from .. import ops
 from .maker import Maker, bits, identical

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 import jit_kernel as jk
 from jit_kernel.ops.machinery.op import OPS
-from jit_kernel.runtime import gpu
+from jit_kernel.torch_bridge import gpu
 
 from .harness import NAMES, Call, check, description, positional
 
@@ -144,7 +144,7 @@ def test_a_new_token_count_skips_python_but_is_still_checked(name, kernel_device
         if torch.is_tensor(value) and value.shape != call(13)[key].shape:
             with pytest.raises(ValueError, match="must have shape"):
                 getattr(jk, name)(**call(13) | {key: value})
-    monkeypatch.delattr("jit_kernel.runtime.native.refuse_gradients")
+    monkeypatch.delattr("jit_kernel.torch_bridge.native.refuse_gradients")
     for tokens in (2, 37):
         check(name, **call(tokens))
 

@@ -10,11 +10,11 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel import testing
-from jit_kernel.jit import host_runtime
-from jit_kernel.jit.resolve import resolve
-from jit_kernel.jit.template import for_device
+from jit_kernel.kernels.template import for_device
+from jit_kernel.loader import host_runtime
+from jit_kernel.loader.resolve import resolve
 from jit_kernel.ops.machinery.op import OPS
-from jit_kernel.runtime import gpu, native, torch_internals
+from jit_kernel.torch_bridge import gpu, native, torch_internals
 
 from ..watching import Watched
 from .harness import NAMES, Call, assert_ends_match, names_op

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jit_kernel as jk
 from jit_kernel.ops.machinery.op import OPS
-from jit_kernel.runtime import gpu
+from jit_kernel.torch_bridge import gpu
 
 from .harness import NAMES, Call, assert_accurate, assert_ends_match, description, expected, runs_kernels
 from .maker import LAYOUTS, bits, identical

@@ -61,7 +61,7 @@ def refused(call, changes, error=(RuntimeError, TypeError, ValueError), match=No
 
 def test_a_second_call_skips_python(make, monkeypatch):
     wanted, call = make().run(), make()
-    monkeypatch.delattr("jit_kernel.runtime.native.refuse_gradients")
+    monkeypatch.delattr("jit_kernel.torch_bridge.native.refuse_gradients")
     assert call.run().same_as(wanted)
 
 

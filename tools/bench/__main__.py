@@ -20,10 +20,10 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel.arch import driver_version
-from jit_kernel.jit import host_runtime
-from jit_kernel.jit.build import toolchain
-from jit_kernel.jit.cache.store import PREBUILT
-from jit_kernel.runtime import gpu
+from jit_kernel.cache.store import PREBUILT
+from jit_kernel.compiler import toolchain
+from jit_kernel.loader import host_runtime
+from jit_kernel.torch_bridge import gpu
 
 from . import (
     accuracy,

@@ -10,7 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jit_kernel.jit.build import toolchain
+from jit_kernel.compiler import toolchain
 
 _VARIANTS = 3
 _LOAD = """

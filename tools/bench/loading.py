@@ -12,8 +12,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from jit_kernel.jit.cache.store import Cache
-from jit_kernel.jit.jobs import default_jobs
+from jit_kernel.cache.store import Cache
+from jit_kernel.loader.jobs import default_jobs
 
 from . import baseline
 
@@ -26,10 +26,10 @@ middle = time.perf_counter()
 import jit_kernel
 end = time.perf_counter()
 loads = []
-for kernel in jit_kernel.jit.template.KERNELS.values():
+for kernel in jit_kernel.kernels.template.KERNELS.values():
     for variant in kernel.variants()[:8]:
         before = time.perf_counter()
-        jit_kernel.jit.resolve.load(kernel._spec("90", variant))
+        jit_kernel.loader.resolve.load(kernel._spec("90", variant))
         loads.append(time.perf_counter() - before)
 print(statistics.median(loads) * 1e3, (end - middle) / (middle - start))
 """

@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from jit_kernel.jit.jobs import default_jobs
+from jit_kernel.loader.jobs import default_jobs
 
 from . import builds, launches, scanner
 from .files import fetch

@@ -10,9 +10,9 @@ from elftools.elf.elffile import ELFFile
 
 import jit_kernel as jk
 from jit_kernel import settings
-from jit_kernel.jit import resolve
-from jit_kernel.jit.interface import EntryPoint, Interface, Parameter
-from jit_kernel.jit.launch.variables import whole_spec
+from jit_kernel.kernels.launch.variables import whole_spec
+from jit_kernel.loader import resolve
+from jit_kernel.specs.interface import EntryPoint, Interface, Parameter
 from jit_kernel.testing.emulator.decoder import Decoder
 from jit_kernel.testing.emulator.faults import Unsupported
 from jit_kernel.testing.emulator.library import Library

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import jit_kernel as jk
 from jit_kernel import testing
-from jit_kernel.jit.tuning.checking import difference
-from jit_kernel.runtime import gpu
+from jit_kernel.kernels.autotune.checking import difference
+from jit_kernel.torch_bridge import gpu
 
 from .cases import CASES, Case
 from .files import File

@@ -8,8 +8,8 @@ import time
 import tracemalloc
 
 import jit_kernel as jk
-from jit_kernel.jit.build import sources
-from jit_kernel.jit.source.tokens import Doubt
+from jit_kernel.cuda_source import sources
+from jit_kernel.cuda_source.tokens import Doubt
 
 from .files import File
 

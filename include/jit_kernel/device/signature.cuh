@@ -1,5 +1,5 @@
 // Records the types of a user's entry points and variables in the cubin, as strings that
-// jit_kernel/jit/build/signatures.py reads. It comes before the user's macros, includes nothing, and is C++11.
+// jit_kernel/compiler/signatures.py reads. It comes before the user's macros, includes nothing, and is C++11.
 #pragma once
 
 namespace jit_kernel_signature {

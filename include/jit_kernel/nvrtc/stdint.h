@@ -8,7 +8,7 @@ using int32_t = int;
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using uint32_t = unsigned;
-#ifdef JIT_KERNEL_LONG_INT64  // as on the host; see jit_kernel/jit/source/includes.py
+#ifdef JIT_KERNEL_LONG_INT64  // as on the host; see jit_kernel/cuda_source/includes.py
 using int64_t = long;
 using uint64_t = unsigned long;
 #else

@@ -1,4 +1,4 @@
-// Hands a launch on the emulated device back to Python: see jit_kernel/runtime/gpu.py.
+// Hands a launch on the emulated device back to Python: see jit_kernel/torch_bridge/gpu.py.
 #pragma once
 
 #include <jit_kernel/host/entry.h>

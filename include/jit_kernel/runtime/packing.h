@@ -1,5 +1,5 @@
 // Packs Python's arguments by a kernel's C++ signature. Whatever is unusual or wrong is declined;
-// jit_kernel/jit/arguments.py then converts it, or raises a detailed error.
+// jit_kernel/kernels/launch/arguments.py then converts it, or raises a detailed error.
 #pragma once
 
 #include <jit_kernel/runtime/tensor_map.h>
@@ -10,7 +10,7 @@
 
 namespace jk::runtime {
 
-// Or a field of one: see jit_kernel/jit/interface.py.
+// Or a field of one: see jit_kernel/specs/interface.py.
 struct Parameter {
   enum Kind { kNumber, kPointer, kStruct, kVector, kArray, kAccessor, kTensorMap, kOpaque };
 

@@ -1,5 +1,5 @@
 // What torch's dispatcher would do for a call, done in a few loads. The offsets, masks and functions come
-// from jit_kernel/runtime/torch_internals.py, which finds and verifies them in the running torch.
+// from jit_kernel/torch_bridge/torch_internals.py, which finds and verifies them in the running torch.
 #pragma once
 
 #include <dlfcn.h>

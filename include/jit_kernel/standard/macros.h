@@ -1,5 +1,5 @@
 // The macros that device code sees under nvcc, from nvcc itself, GCC and the C library.
-// The files in this folder are read by jit_kernel/jit/source/, and never by a compiler.
+// The files in this folder are read by jit_kernel/cuda_source/, and never by a compiler.
 // clang-format off
 #define __LINE__
 #define __FILE__

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...jit.template import Variant
+from ...kernels.template import Variant
 from ..machinery import expect
 from ..machinery.builtin_kernel import BuiltinKernel
 from ..machinery.op import Arguments, Op

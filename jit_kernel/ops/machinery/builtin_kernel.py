@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...arch import arch_number
-from ...jit import host_runtime, resolve
-from ...jit.axes import STORAGE_TYPES, AxisValue
-from ...jit.build.spec import INCLUDE_DIR, Spec
-from ...jit.template import KERNELS, Template, Variant, load_cubin
+from ...kernels.axes import STORAGE_TYPES, AxisValue
+from ...kernels.template import KERNELS, Template, Variant, load_cubin
+from ...loader import host_runtime, resolve
 from ...once import cache_once
-from ...runtime import gpu
+from ...specs.spec import INCLUDE_DIR, Spec
+from ...torch_bridge import gpu
 
 BOTH = (False, True)
 OWNER = "jit_kernel"

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ...runtime import native, torch_internals
+from ...torch_bridge import native, torch_internals
 from .overlap import overlap, overlaps_itself, same_view
 
 HALVES = (torch.bfloat16, torch.float16)

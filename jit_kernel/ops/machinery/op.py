@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ... import settings
-from ...jit import host_runtime
-from ...jit.template import Variant
-from ...runtime import gpu, native, torch_internals
-from ...runtime.custom_op import NAMESPACE, define_op
+from ...kernels.template import Variant
+from ...loader import host_runtime
+from ...torch_bridge import gpu, native, torch_internals
+from ...torch_bridge.custom_op import NAMESPACE, define_op
 from . import expect
 from .builtin_kernel import BuiltinKernel
 from .token_dims import TOKEN_RANGE, token_dims

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.native import byte_span
+from ...torch_bridge.native import byte_span
 
 # Rules compare sizes with each other and with limits, so one that holds at both ends holds in between.
 # The larger is a prime, which no rule of divisibility lets pass.

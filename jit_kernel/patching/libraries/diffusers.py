@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...jit.template import Need
+from ...kernels.template import Need
 from ..fusions import (
     GATED_ACTIVATION,
     GATED_ADD,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...jit.template import Need
+from ...kernels.template import Need
 from ...ops import rotary
 from ...ops.machinery.expect import HALVES
 from ..fusions import ADD_NORM, GATED_ACTIVATION, GEMV, Fusion, Site, qk_norm_rope_kernel, require_float

@@ -15,8 +15,8 @@ from torch.nn import functional
 
 from ... import reference
 from ...ops.machinery.expect import FLOATS, HALVES
-from ...runtime import torch_internals
-from ...runtime.torch_internals import is_any_autocast_enabled, leaf_parameters, parameters_of
+from ...torch_bridge import torch_internals
+from ...torch_bridge.torch_internals import is_any_autocast_enabled, leaf_parameters, parameters_of
 from ..subclass import stock_class
 from . import trial
 from .purity import Impure, Reads

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.backends import cuda
 
 from ...ops.machinery.expect import HALVES
-from ...runtime import torch_internals
+from ...torch_bridge import torch_internals
 from .. import explain
 from ..rewrite import Unreadable, rewrite
 from ..rules import Rule

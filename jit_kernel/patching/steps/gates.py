@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops.machinery.op import OPS, Op
-from ...runtime import torch_internals
+from ...torch_bridge import torch_internals
 from .. import explain
 from ..recognition import recognize
 from .launch import Unfused, require_dtype, require_ordinary, require_unwatched, run

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from ...errors import JitKernelError
-from ...jit.axes import spell
-from ...jit.probes import RETRY_AFTER_S
+from ...kernels.axes import spell
+from ...kernels.probes import RETRY_AFTER_S
 from ...ops.machinery.op import Op
-from ...runtime import gpu, native, torch_internals
+from ...torch_bridge import gpu, native, torch_internals
 from .. import explain
 
 log = logging.getLogger("jit_kernel")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...ops.machinery.op import OPS
-from ...runtime import torch_internals
+from ...torch_bridge import torch_internals
 from .. import explain
 from ..recognition import recognize
 from ..recognition.recognize import Norm

@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from ...ops.decode import matvec
 from ...ops.machinery.expect import HALVES
-from ...runtime import gpu, torch_internals
-from ...runtime.torch_internals import linear_operands
+from ...torch_bridge import gpu, torch_internals
+from ...torch_bridge.torch_internals import linear_operands
 from .. import explain
 from . import gates
 from .launch import Unfused, recording, run

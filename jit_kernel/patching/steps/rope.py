@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...jit.axes import spell
+from ...kernels.axes import spell
 from ...ops import model_rope
 from ...ops.heads import HEAD_DIMS
 from ...ops.machinery.expect import HALVES

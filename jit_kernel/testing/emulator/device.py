@@ -1,10 +1,10 @@
-"""The emulated device, as jit_kernel/runtime/gpu.py expects one."""
+"""The emulated device, as jit_kernel/torch_bridge/gpu.py expects one."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from ...runtime.gpu import EMULATED, Passed, Shape
+from ...torch_bridge.gpu import EMULATED, Passed, Shape
 from .launch import Launch, blocks_per_sm
 from .library import Library
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...runtime import native
-from ...runtime.gpu import Passed, Shape
+from ...torch_bridge import native
+from ...torch_bridge.gpu import Passed, Shape
 from .code import Code
 from .faults import NotEmulated
 from .frames import Frame

@@ -1,0 +1,276 @@
+"""Takes the decode steps of one `generate()` call: by a recorded step where that is surely right, or else eagerly."""
+
+import logging
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from ..errors import JitKernelError
+from ..kernels.guesses import build_guesses
+from ..ops.decode import attention
+from ..ops.machinery.op import Op
+from ..patching import explain
+from ..torch_bridge import gpu, torch_internals
+from . import guards
+from .cache import GrowingCache, require_filled
+from .fuse import fuse
+from .graph import Capturer, Graph
+from .record import Inputs, record
+from .tape import Call, NoGraph, replay
+
+log = logging.getLogger("jit_kernel")
+
+CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+MOST_STEPS = 16  # that a model keeps, each for one batch size
+_PER_TOKEN = ("input_ids", "position_ids", "attention_mask", CACHE_NAME)
+
+
+def stay_eager(why: object) -> None:
+    explain.fell_back(f"no graph, since {why}")
+    log.info("generate() takes its steps eagerly, since %s", why)
+
+
+class Step:
+    """On a GPU it drops its calls once they are captured, so that it keeps no weight alive."""
+
+    def __init__(self, calls: Sequence[Call], logits: Tensor, inputs: Inputs, code: guards.Code) -> None:
+        self.inputs, self.code, self.logits = inputs, code, logits
+        self.ops = Counter(call.op.name for call in calls if isinstance(call.op, Op))
+        self._calls, self._recorded_logits = calls, logits
+        self._graph: Graph | None = None
+
+    @property
+    def awaits_capture(self) -> bool:
+        return self.logits.is_cuda and not self._graph
+
+    def _replay(self, cache: GrowingCache) -> Tensor:
+        layers = iter(self.inputs.windows)
+
+        def launch(op: Op, arguments: Mapping[str, Any]) -> None:
+            bound = {"cache": cache.memory[next(layers)]} if op is attention.OP else {}
+            op.routes[False](*{**arguments, **bound}.values())
+
+        with torch.inference_mode(False), torch.no_grad():
+            return replay(self._calls, self._recorded_logits, launch)
+
+    def run(self, cache: GrowingCache, kept: "Kept") -> None:
+        if self._graph:
+            self._graph.launch()
+        elif not self.logits.is_cuda:  # under emulation
+            self.logits = self._replay(cache)
+        else:
+            device = self.logits.get_device()
+            if not (kept.capturer and kept.capturer.device == device):
+                kept.capturer = Capturer(device)
+            uses_cublas = any(not isinstance(call.op, Op) and "mm" in call.op.name() for call in self._calls)
+            self._graph, self.logits = kept.capturer.capture(lambda: self._replay(cache), uses_cublas)
+            self._calls, self._recorded_logits = (), self.logits
+            self._graph.launch()  # which stores the same keys and values again
+
+
+class Refusal(NamedTuple):
+    why: str
+    code: guards.Code
+
+
+class Kept:
+    """What a model keeps between calls. It holds no part of the model."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.fingerprint: list[Any] = []
+        self.steps: dict[Any, Step | Refusal] = {}
+        self.capturer: Capturer | None = None
+
+
+KEPT: weakref.WeakKeyDictionary[nn.Module, Kept] = weakref.WeakKeyDictionary()
+
+
+def _left_padding(mask: Any, batch: int, length: int) -> list[int]:
+    if mask is None:
+        return [0] * batch
+    if type(mask) is not Tensor or mask.shape != (batch, length):
+        raise NoGraph("its attention mask does not have a column for each token")
+    is_seen = mask != 0
+    *pads, holes = torch.cat([length - is_seen.sum(1), (is_seen[:, :-1] > is_seen[:, 1:]).sum()[None]]).tolist()
+    if holes or length in pads:
+        raise NoGraph("the padding is not all on the left")
+    return pads
+
+
+def _key_of(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+    """All of a call that its recorded step takes as fixed."""
+    tokens, positions, cache = arguments.get("input_ids"), arguments.get("position_ids"), arguments[CACHE_NAME]
+    require_filled(cache)
+    if not (
+        type(tokens) is type(positions) is Tensor
+        and positions.shape in (tokens.shape, (1, 1))
+        and tokens.shape[1:] == (1,)
+    ):
+        raise NoGraph("a step does not take one token and one position for each row")
+    options = {name: value for name, value in arguments.items() if name not in _PER_TOKEN}
+    for name, value in options.items():
+        if not isinstance(value, (type(None), bool, int, float, str)) or (value and name.startswith("output_")):
+            raise NoGraph(f"a step takes {name}")
+    layers = tuple(
+        (layer.is_sliding, layer.keys.dtype, layer.keys.device, layer.keys.shape[:2], layer.keys.shape[3])
+        for layer in cache.layers
+    )
+    if any(layer[3][0] != len(tokens) for layer in layers):
+        raise NoGraph("its cache is of another batch")
+    return arguments.get("attention_mask") is None, frozenset(options.items()), layers, gpu.index_of(tokens)
+
+
+class Decoder:
+    """Call it like the model. While it `is_replaying`, `advance` takes the next step from `state` alone."""
+
+    def __init__(self, model: Any, kept: Kept, most_steps: int, expects_changes: bool) -> None:
+        """`expects_changes` is for a loop that runs the user's code between steps."""
+        self._model, self._kept, self._most_steps, self._expects_changes = model, kept, most_steps, expects_changes
+        self._step: Step | None = None
+        self._cache: GrowingCache | None = None
+        self._key: Any = None
+        self._is_given_up = False
+        self._pads: list[int] = []
+        self._outline: dict[str, Any] = {}
+        self._entries: guards.Entries | None = None
+        self._weights: list[Any] = []  # alive for the whole call, whatever another thread does to the model
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._cache is not None
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether `undo` leaves no trace of a step."""
+        return self._cache is not None and self._step is not None and not self._step.inputs.ropes
+
+    @property
+    def state(self) -> Tensor:
+        assert self._step
+        return self._step.inputs.state
+
+    def __call__(self, **arguments: Any) -> Any:
+        if not self._is_given_up and (logits := self._attempt(self._first_or_next, arguments)) is not None:
+            assert self._cache
+            self._cache.update_views()
+            outputs: dict[str, Any] = {"logits": logits, CACHE_NAME: self._cache.stock}
+            return CausalLMOutputWithPast(**outputs)
+        return self._model(**arguments)
+
+    def advance(self) -> Tensor | None:
+        """The logits, or None if the steps are eager from here on."""
+        return self._attempt(self._run)
+
+    def undo(self) -> None:
+        assert self._cache
+        self._cache.length -= 1
+
+    def close(self, has_advanced: bool = False) -> None:
+        if self._step and self._step.awaits_capture and self._kept.steps.get(self._key) is self._step:
+            del self._kept.steps[self._key]  # since it holds weights
+        if cache := self._cache:
+            self._cache = None
+            if has_advanced:
+                cache.update_views()
+            cache.release()
+            if self.state.is_cuda:  # the next call may use the graph from another stream
+                torch.cuda.current_stream(self.state.device).synchronize()
+
+    def _attempt(self, run: Any, *args: Any) -> Tensor | None:
+        try:
+            return run(*args)
+        except torch.OutOfMemoryError:
+            stay_eager("the GPU ran out of memory for it")
+            self._kept.steps, self._kept.capturer = {}, None
+        except (NoGraph, JitKernelError) as error:
+            stay_eager(error)
+        self._is_given_up = True
+        self.close(has_advanced=not args)
+        self._step = None
+        return None
+
+    def _first_or_next(self, arguments: Mapping[str, Any]) -> Tensor:
+        if (stock := arguments.get(CACHE_NAME)) is None or not isinstance(tokens := arguments.get("input_ids"), Tensor):
+            raise NoGraph("a step takes no cache, or no tokens")
+        pads = _left_padding(arguments.get("attention_mask"), len(tokens), stock.get_seq_length() + 1)
+        cache = self._cache or self._begin(arguments)
+        assert self._step
+        if not cache.is_view_of(stock) or _outline(arguments) != self._outline:
+            raise NoGraph("the cache or the inputs changed between two steps")
+        if self._entries and not (self._entries.are_unchanged() and self._step.code.is_unchanged()):
+            raise NoGraph("the model changed between two steps")
+        if pads != self._pads:
+            self._step.inputs.pads.copy_(torch.tensor(pads, device="cpu"))
+            self._pads = pads
+        self.state[0], self.state[2], self.state[3] = tokens[:, 0], arguments["position_ids"][:, 0], cache.length
+        return self._run()
+
+    def _begin(self, arguments: Mapping[str, Any]) -> GrowingCache:
+        key, kept = _key_of(arguments), self._kept
+        model = guards.Fingerprint(self._model)
+        self._weights = [each.untyped_storage() for each in model.tensors]
+        if model.values != kept.fingerprint:
+            kept.fingerprint, kept.steps, kept.capturer = model.values, {}, None
+        step = kept.steps.pop(key, None)
+        if step is None or not step.code.is_unchanged():
+            step = self._record(arguments, model)
+        kept.steps = dict([*kept.steps.items(), (key, step)][-MOST_STEPS:])
+        if isinstance(step, Refusal):
+            raise NoGraph(step.why)
+        self._step, self._key, self._outline = step, key, _outline(arguments)
+        if self._expects_changes:
+            self._entries = guards.Entries(
+                [
+                    each
+                    for module in model.modules
+                    if not guards.is_eager_rope(module)
+                    for each in torch_internals.tables_of(module)
+                ]
+            )
+        self._cache = GrowingCache(arguments[CACHE_NAME], step.inputs.windows, step.inputs.places, self._most_steps)
+        return self._cache
+
+    def _record(self, arguments: Mapping[str, Any], model: guards.Fingerprint) -> Step | Refusal:
+        code = guards.Code(model.modules)
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                calls, logits, inputs = record(self._model, CACHE_NAME, arguments, model.tensors, code)
+                calls = fuse(calls, logits)
+        except NoGraph as why:
+            return Refusal(str(why), code)
+        ours = [(call.op, list(call.arguments.values())) for call in calls if isinstance(call.op, Op)]
+        build_guesses(((op.kernel, op.variant_of(args)) for op, args in ours), gpu.device_index(logits.device))
+        return Step(calls, logits, inputs, code)
+
+    def _run(self) -> Tensor:
+        step, cache = self._step, self._cache
+        assert step and cache
+        cache.make_room()
+        for rope in step.inputs.ropes:
+            angles = self._model.get_submodule(rope.path)(rope.like, self.state[2, :, None], *rope.args, **rope.kwargs)
+            for output, each in zip(rope.outputs, angles, strict=True):
+                output.copy_(each)
+        try:
+            step.run(cache, self._kept)
+        except (NoGraph, RuntimeError, ValueError) as error:
+            if isinstance(error, (torch.OutOfMemoryError, JitKernelError)) or not step.awaits_capture:
+                raise
+            self._kept.steps[self._key] = refusal = Refusal(f"its capture failed ({error})", step.code)
+            raise NoGraph(refusal.why) from None
+        cache.length += 1
+        if explain.watching:
+            explain.replayed(step.ops)
+        return step.logits
+
+
+def _outline(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """What must stay the same from step to step."""
+    shapes = {name: value.shape for name, value in arguments.items() if isinstance(value, Tensor)}
+    return {**arguments, **shapes, "attention_mask": arguments.get("attention_mask") is None}

@@ -1,0 +1,292 @@
+"""Rules that fuse a recorded step's calls. Each looks back from one call at those that made its operands."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ..ops import activation, model_rope, norm  # noqa: F401  (which declare their ops)
+from ..ops.decode import attention, experts, matvec
+from ..ops.machinery.op import OPS, Op
+from .tape import Call, aten, memory_of, needed
+
+_NORMS: dict[Any, bool] = {OPS["rmsnorm"]: False, OPS["gemma_rmsnorm"]: True}  # whether it adds one to its weight
+_ADD_NORMS: dict[Any, Op] = {
+    OPS["fused_add_rmsnorm"]: OPS["rmsnorm"],
+    OPS["gemma_fused_add_rmsnorm"]: OPS["gemma_rmsnorm"],
+}
+_GATES = [OPS[name] for name in matvec.GATED_OPS]
+
+
+class _Step:
+    def __init__(self, calls: Sequence[Call], output: Tensor) -> None:
+        self.writers: dict[UntypedStorage, list[Call]] = defaultdict(list)
+        self.readers: dict[UntypedStorage, list[Call | None]] = defaultdict(list, {memory_of(output): [None]})
+        for call in calls:
+            for memory in call.writes:
+                self.writers[memory].append(call)
+            for memory in call.reads:
+                self.readers[memory].append(call)
+
+    def is_constant(self, tensor: Tensor | None) -> bool:
+        return tensor is None or not self.writers[memory_of(tensor)]
+
+    def maker(self, tensor: Any, *ops: Any, is_shared: bool = False) -> Call | None:
+        """The one call that writes it, if that is one of `ops`, and its operands hold their values to the end.
+
+        Unless it `is_shared`, only one call reads it.
+        """
+        if not isinstance(tensor, Tensor) or len(writers := self.writers[memory_of(tensor)]) != 1:
+            return None
+        [call] = writers
+        is_settled = all(len(self.writers[memory]) <= 1 for memory in call.reads)
+        return (
+            call if call.op in ops and is_settled and (is_shared or len(self.readers[memory_of(tensor)]) == 1) else None
+        )
+
+
+def _is_all_of(part: Tensor, whole: Tensor) -> bool:
+    """Whether both are dense over the same values."""
+    places = [(memory_of(each), each.storage_offset(), each.numel(), each.dtype) for each in (part, whole)]
+    return places[0] == places[1] and part.is_contiguous() and whole.is_contiguous()
+
+
+def _if_valid(*calls: Call) -> Sequence[Call] | None:
+    for call in calls:
+        assert isinstance(call.op, Op)
+        try:
+            call.op.checked(list(call.arguments.values()))
+        except (TypeError, ValueError):
+            return None
+    return calls
+
+
+def _is_aligned(*tensors: Tensor) -> bool:
+    return all(each.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in each.stride()[:-1]) for each in tensors)
+
+
+def _is_plain_product(call: Call) -> bool:
+    return call.op is matvec.OP and all(call[name] is None for name in ("weight2", "residual", "experts"))
+
+
+def _product(step: _Step, call: Call) -> Sequence[Call] | None:
+    if call.op is aten.mm.default:
+        x, bias = call["self"], None
+    elif call.op is aten.addmm.default and call.arguments.keys() == {"self", "mat1", "mat2"}:
+        x, bias = call["mat1"], call["self"]
+    else:
+        return None
+    weight = call["mat2"].t()
+    if not (step.is_constant(weight) and _is_aligned(x, weight)):
+        return None
+    return _if_valid(Call.of(matvec.OP, input=x, out=call.results[0], weight=weight, bias=bias))
+
+
+def _outer_product(step: _Step, call: Call) -> Sequence[Call] | None:
+    """As RoPE's angles are worked out. Without it a step needs no cuBLAS, and so no workspace."""
+    if call.op is not aten.bmm.default or call["self"].shape[2] != 1:
+        return None
+    return [Call(aten.mul.out, {"self": call["self"], "other": call["mat2"], "out": call.results[0]})]
+
+
+def _with_residual(step: _Step, x: Any, residual: Any, total: Tensor) -> Call | None:
+    maker = step.maker(x, matvec.OP, experts.COMBINE)
+    if not (maker and (maker.op is experts.COMBINE or _is_plain_product(maker)) and maker["residual"] is None):
+        return None
+    are_alike = isinstance(residual, Tensor) and all(
+        each.shape == x.shape and each.is_contiguous() for each in (residual, total)
+    )
+    if not (are_alike and _is_all_of(x, maker["out"])):
+        return None
+    return maker.but(out=total.view_as(maker["out"]), residual=residual.view_as(maker["out"]))
+
+
+def _residual(step: _Step, call: Call) -> Sequence[Call] | None:
+    if call.op is aten.add.Tensor and call["alpha"] is None:
+        for x, residual in ((call["other"], call["self"]), (call["self"], call["other"])):
+            if fused := _with_residual(step, x, residual, call.results[0]):
+                return _if_valid(fused)
+    is_add_norm = call.op in _ADD_NORMS and all(call[name] is None for name in ("gate", "scale", "shift"))
+    total = call["residual_out"]
+    if is_add_norm and (fused := _with_residual(step, call["input"], call["residual"], total)):
+        alone = Call.of(_ADD_NORMS[call.op], input=total, weight=call["weight"], eps=call["eps"], out=call["out"])
+        return _if_valid(fused, alone)
+    return None
+
+
+def _gate(step: _Step, call: Call) -> Sequence[Call] | None:
+    if call.op not in _GATES or call["up"] is None or not call["out"].is_contiguous():
+        return None
+    gate, up = call["input"], call["up"]
+    first, second = step.maker(gate, matvec.OP), step.maker(up, matvec.OP)
+    if not (first and second and _is_plain_product(first) and _is_plain_product(second)):
+        return None
+    if first is second:  # the halves of one product
+        layers = [_columns(first, each) for each in (gate, up)]
+    elif _is_all_of(first["input"], second["input"]):
+        layers = [_columns(first, gate), _columns(second, up)]
+    else:
+        return None
+    if not (layers[0] and layers[1]):
+        return None
+    (weight, bias), (weight2, bias2) = layers[0], layers[1]
+    out = call["out"].view(len(first["input"]), -1)
+    return _if_valid(
+        first.but(out=out, weight=weight, bias=bias, weight2=weight2, bias2=bias2, gate=_GATES.index(call.op))
+    )
+
+
+def _columns(product: Call, part: Tensor) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and the bias that give `part`, if that is a range of the product's columns."""
+    out, width = product["out"], part.shape[-1]
+    start, rows = part.storage_offset() - out.storage_offset(), part.squeeze()
+    wanted = out[:, start : start + width].squeeze()
+    if start < 0 or (rows.shape, rows.stride(), rows.dtype) != (wanted.shape, wanted.stride(), wanted.dtype):
+        return None
+    return product["weight"][start : start + width], None if product["bias"] is None else product["bias"][
+        start : start + width
+    ]
+
+
+def _norm_before(step: _Step, call: Call) -> Sequence[Call] | None:
+    maker = step.maker(call["input"], *_NORMS, is_shared=True) if call.op is matvec.OP else None
+    if not maker or maker["weight"] is None or maker["scale"] is not None or maker["shift"] is not None:
+        return None
+    x, normed = maker["input"], call["input"]
+    if not all(reader and reader.op is matvec.OP for reader in step.readers[memory_of(normed)]):
+        return None
+    if normed.dtype == torch.float16 and len(normed) > 1:  # the input times the gain could overflow
+        return None
+    is_whole = x.is_contiguous() and _is_all_of(normed, maker["out"]) and normed.shape[-1] == x.shape[-1]
+    if not (is_whole and step.is_constant(maker["weight"]) and _is_aligned(x, maker["weight"])):
+        return None
+    return _if_valid(
+        call.but(input=x.view_as(normed), gain=maker["weight"], eps=maker["eps"], adds_one=_NORMS[maker.op])
+    )
+
+
+def _rope_before(step: _Step, call: Call) -> Sequence[Call] | None:
+    rope = step.maker(call["q"], model_rope.OP) if call.op is attention.OP else None
+    if not rope or step.maker(call["k"], model_rope.OP) is not rope or not rope["is_neox"] or rope["across_heads"]:
+        return None
+    head_dim = call["q"].shape[2]
+    for name in ("q", "k"):
+        out = rope[f"{name}_out"]
+        if out.shape[1] != 1 or call[name].shape != out[:, 0].shape or not _is_all_of(call[name], out):
+            return None
+    if rope["cos"].shape[2] != (head_dim if rope["by_value"] else head_dim // 2):
+        return None
+    if not (step.is_constant(rope["q_weight"]) and step.is_constant(rope["k_weight"])):
+        return None
+    options = {name: rope[name] for name in ("norm", "eps", "q_weight", "k_weight", "weight_offset")}
+    fused = call.but(**{name: rope[name][:, 0] for name in ("q", "k", "cos", "sin")}, **options)
+    return [fused] if _if_valid(fused.but(cache=torch.empty(1, device=call["q"].device))) else None
+
+
+def _router(step: _Step, call: Call) -> Sequence[Call] | None:
+    """A softmax and a top-k, whose values may be divided by their sum in place, and rounded."""
+    if call.op is not aten.topk.default or call["dim"] not in (None, -1, 1) or call["largest"] is False:
+        return None
+    softmax = step.maker(call["self"], aten._softmax.default)
+    if not (
+        softmax
+        and softmax["dim"] in (-1, 1)
+        and call["self"].dim() == 2
+        and _is_all_of(call["self"], softmax.results[0])
+    ):
+        return None
+    logits, (shares, chosen) = softmax["self"], call.results
+    widening = step.maker(logits, aten._to_copy.default)
+    if widening and _is_all_of(logits, widening.results[0]) and logits.shape == widening["self"].shape:
+        logits = widening["self"]
+    return _if_valid(Call.of(experts.ROUTE, logits=logits, shares=shares, chosen=chosen, renormalises=False))
+
+
+def _rounded_shares(step: _Step, call: Call) -> Sequence[Call] | None:
+    """The sum of experts takes their shares as they were before they were rounded."""
+    rounding = step.maker(call["shares"], aten._to_copy.default) if call.op is experts.COMBINE else None
+    if not (rounding and _is_all_of(call["shares"], rounding.results[0])):
+        return None
+    return _if_valid(call.but(shares=rounding["self"]))
+
+
+def _renormalise(step: _Step, calls: Sequence[Call]) -> Iterator[Call]:
+    """`shares /= shares.sum(-1, keepdim=True)` right after a router."""
+    skipped: list[Call] = []
+    for index, call in enumerate(calls):
+        if call.op is experts.ROUTE and [each.op for each in calls[index + 1 : index + 3]] == [
+            aten.sum.dim_IntList,
+            aten.div_.Tensor,
+        ]:
+            total, division = calls[index + 1 : index + 3]
+            are_shares = all(
+                _is_all_of(each["self"], call["shares"]) and each["self"].shape == call["shares"].shape
+                for each in (total, division)
+            )
+            is_by_row = total["dim"] in ([-1], [1]) and division["other"].shape == (len(call["shares"]), 1)
+            if are_shares and is_by_row and step.readers[memory_of(total.results[0])] == [division]:
+                call, skipped = call.but(renormalises=True), [total, division]
+        if call not in skipped:
+            yield call
+
+
+def _join_siblings(step: _Step, calls: Sequence[Call]) -> Iterator[Call]:
+    """Up to three products of one input, such as Q, K and V, run in the place of the first."""
+    groups: dict[Call, list[Call]] = {}
+    open_group: dict[Any, list[Call]] = {}
+    for call in calls:
+        x, key = call["input"], None
+        if (
+            _is_plain_product(call)
+            and all(len(step.writers[each]) <= 1 for each in call.reads | call.writes)
+            and step.is_constant(call["bias"])
+        ):
+            key = (
+                x.data_ptr(),
+                x.shape,
+                x.stride(),
+                None if call["gain"] is None else call["gain"].data_ptr(),
+                call["eps"],
+                call["adds_one"],
+            )
+        if 0 < len(open_group.get(key, ())) < 3:
+            open_group[key].append(call)
+        else:
+            groups[call] = [call]
+            open_group |= {key: groups[call]} if key else {}
+    for first, *others in groups.values():
+        layers = {
+            f"{name}{number}": other[name]
+            for number, other in enumerate(others, 2)
+            for name in ("out", "weight", "bias")
+        }
+        yield first.but(**layers) if layers else first
+
+
+def _each(rule: Callable[[_Step, Call], Sequence[Call] | None]) -> Callable[[_Step, Sequence[Call]], Iterator[Call]]:
+    return lambda step, calls: (new for call in calls for new in rule(step, call) or [call])
+
+
+def _read_weights_early(step: _Step, call: Call) -> Sequence[Call] | None:
+    is_safe = call.op is matvec.OP and all(
+        step.is_constant(call[name]) for name in ("weight", "weight2", "weight3", "gain")
+    )
+    return [call.but(in_step=True)] if is_safe else None
+
+
+_PASSES = [
+    *map(_each, (_product, _outer_product, _router)),
+    _renormalise,
+    *map(_each, (_rounded_shares, _residual, _gate, _norm_before, _rope_before)),
+    _join_siblings,
+    _each(_read_weights_early),
+]
+
+
+def fuse(calls: Sequence[Call], output: Tensor) -> list[Call]:
+    """A rule replaces only the last call of what it fuses. The others go once nothing reads their results."""
+    for each in _PASSES:
+        calls = needed(list(each(_Step(calls, output), calls)), output)
+    return list(calls)

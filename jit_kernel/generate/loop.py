@@ -1,0 +1,158 @@
+"""Our generation loop, for the logits processors and stopping criteria that the sampler knows.
+
+The host reads a step's tokens while the GPU already takes the next, so the GPU never waits.
+"""
+
+import contextlib
+import math
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import generation
+
+from ..ops.decode import sample
+from .decoder import CACHE_NAME, Decoder
+
+_SEEDS_AT_ONCE = 64
+# In the only order in which the sampler applies them.
+_PROCESSORS = (
+    generation.RepetitionPenaltyLogitsProcessor, generation.MinLengthLogitsProcessor,
+    generation.MinNewTokensLengthLogitsProcessor, generation.TemperatureLogitsWarper, generation.TopKLogitsWarper,
+    generation.TopPLogitsWarper, generation.MinPLogitsWarper,
+)  # fmt: skip
+
+
+@dataclass
+class Rules:
+    """What a call's processors and criteria ask for."""
+
+    draws: bool
+    max_length: int = sys.maxsize
+    min_length: int = 0
+    banned: list[int] = field(default_factory=list)  # below `min_length`
+    stops: list[int] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)  # of the sampler
+    max_positions: float = math.inf
+
+
+def rules_of(processors: Any, criteria: Any, config: Any) -> Rules | None:
+    """None unless we know each of them by its exact class."""
+    rules, kinds = Rules(bool(config.do_sample)), list(map(type, processors))
+    if kinds != [kind for kind in _PROCESSORS if kind in kinds]:
+        return None
+    for each in processors:
+        state = vars(each)
+        is_usual = state.get("filter_value", -math.inf) == -math.inf and state.get("min_tokens_to_keep", 1) == 1
+        if not is_usual or state.get("prompt_ignore_length") is not None:
+            return None
+        rules.options |= {
+            name: state[name] for name in ("penalty", "temperature", "top_k", "top_p", "min_p") if name in state
+        }
+        if "eos_token_id" in state:
+            if rules.banned not in ([], banned := each.eos_token_id.flatten().tolist()):
+                return None
+            length = each.min_length if "min_length" in state else each.prompt_length_to_skip + each.min_new_tokens
+            rules.banned, rules.min_length = banned, max(rules.min_length, length)
+    for each in criteria:
+        if type(each) is generation.MaxLengthCriteria:
+            rules.max_length = min(rules.max_length, each.max_length)
+            rules.max_positions = min(rules.max_positions, each.max_position_embeddings or math.inf)
+        elif type(each) is generation.EosTokenCriteria and config._pad_token_tensor is not None:
+            rules.stops += each.eos_token_id.flatten().tolist()
+            rules.options["pad"] = int(config._pad_token_tensor)
+        else:
+            return None
+    is_finite = all(math.isfinite(value) for value in rules.options.values())
+    return (
+        rules
+        if is_finite and (rules.draws or not {"temperature", "top_k", "top_p", "min_p"} & rules.options.keys())
+        else None
+    )
+
+
+class _Sampler:
+    def __init__(self, rules: Rules, prompt: Tensor, logits: Tensor) -> None:
+        batch, vocabulary = logits.shape
+        self._rules = rules
+        self._seeds: list[Tensor] = []
+        # The spare column takes the prompt's tokens that lie outside the vocabulary.
+        marks = logits.new_zeros(batch, sample.marks_width(vocabulary) + 8, dtype=torch.uint8)
+        if "penalty" in rules.options:
+            marks.scatter_(1, prompt.clamp(max=vocabulary), sample.SEEN)
+        for mark, tokens in ((sample.BANNED, rules.banned), (sample.STOPS, rules.stops)):
+            for token in {each for each in tokens if 0 <= each < vocabulary}:
+                marks[:, token] += mark
+        candidates = logits.new_empty(logits.shape, dtype=torch.int64) if rules.draws else None
+        self._arguments = {"marks": marks[:, :-8], "candidates": candidates, **rules.options}
+        self._chosen = torch.empty(2, batch, dtype=torch.int64, device="cpu", pin_memory=logits.is_cuda)
+        self._is_copied = torch.cuda.Event() if logits.is_cuda else None
+
+    def start(self, logits: Tensor, state: Tensor, length: int) -> None:
+        if self._rules.draws and not self._seeds:  # from torch's generator, so that `manual_seed` repeats them
+            self._seeds = list(state.new_empty(_SEEDS_AT_ONCE, len(logits)).random_(-(2**63), None))
+        seeds, bans = self._seeds.pop() if self._seeds else None, length < self._rules.min_length
+        sample.OP.routes[False](
+            *sample.OP.arguments_from(logits=logits, state=state, seeds=seeds, bans=bans, **self._arguments)
+        )
+        self._chosen.copy_(state[:2], non_blocking=True)
+        if self._is_copied:
+            self._is_copied.record()
+
+    def finish(self) -> tuple[list[int], list[int]]:
+        """The tokens and the statuses."""
+        if self._is_copied:
+            self._is_copied.synchronize()
+        tokens, statuses = self._chosen.tolist()
+        if sample.NO_DISTRIBUTION in statuses:
+            raise RuntimeError("the logits to sample from contain nan or inf, or leave no token")
+        return tokens, statuses
+
+
+def run(
+    model: Any, decoder: Decoder, rules: Rules, prompt: Tensor, outputs: Any, kwargs: dict[str, Any], streamer: Any
+) -> tuple[Any, Any]:
+    """From the `outputs` of the prefill, the sequences and the cache."""
+    logits = outputs.logits[:, -1].contiguous()
+    sampler, steps_behind = _Sampler(rules, prompt, logits), 0
+    texts: list[list[int]] = []
+    state = prompt.new_full((4, len(prompt)), sample.UNFINISHED)
+    is_pad_known = 0 <= rules.options.get("pad", 0) < logits.shape[1]
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: decoder.close(has_advanced=True))
+        while True:
+            sampler.start(logits, state, length := prompt.shape[1] + len(texts))
+            is_last = length + 1 >= rules.max_length
+            # A step that may not be wanted must not index outside a table of tokens or positions.
+            is_ahead = decoder.may_run_ahead and not is_last and is_pad_known and length < rules.max_positions
+            following = decoder.advance() if is_ahead else None
+            try:
+                tokens, statuses = sampler.finish()
+                texts.append(tokens)
+                if streamer is not None:
+                    streamer.put(torch.tensor(tokens, device="cpu"))
+                is_last = is_last or sample.UNFINISHED not in statuses
+            except BaseException:
+                is_last = True
+                raise
+            finally:
+                if is_last and following is not None:
+                    decoder.undo()
+            if is_last:
+                break
+            steps_behind += 1
+            if following is None and decoder.is_replaying:
+                following = decoder.advance()
+            if following is None:
+                kwargs = model._update_model_kwargs_for_generation(outputs, kwargs, num_new_tokens=steps_behind)
+                arguments = model.prepare_inputs_for_generation(state[0, :, None], next_sequence_length=1, **kwargs)
+                outputs, steps_behind = decoder(**arguments, return_dict=True), 0
+                following = outputs.logits
+                if decoder.is_replaying:
+                    decoder.state[1], state = state[1], decoder.state
+            logits = following[:, -1].contiguous()
+    if streamer is not None:
+        streamer.end()
+    return torch.cat([prompt, prompt.new_tensor(texts).T], 1), kwargs[CACHE_NAME]

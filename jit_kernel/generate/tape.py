@@ -1,0 +1,191 @@
+"""A decode step as a list of calls: torch's ops and ours, on the tensors that they had when they were recorded.
+
+A tensor stands for a view of a piece of memory. So ops that only make views or allocate are left out, and a replay
+gives each piece new memory for just as long as it is needed.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ..ops.machinery.op import Op
+from ..torch_bridge import torch_internals
+from ..torch_bridge.torch_internals import OpOverload, tensors_of
+
+aten = torch.ops.aten
+memory_of = Tensor.untyped_storage
+
+_ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
+_PERSISTENT = (
+    "cache",
+    "partials",
+    "arrivals",
+)  # which attention writes, but which outlive a step and belong to it alone
+_UNREPEATABLE = {
+    torch.Tag.data_dependent_output: "reads a tensor on the host",
+    torch.Tag.dynamic_output_shape: "has a result whose size depends on data",
+    torch.Tag.nondeterministic_seeded: "draws random numbers",
+    torch.Tag.inplace_view: "reshapes a tensor in place",
+}
+
+
+class NoGraph(Exception):
+    """Why `generate()` takes its steps eagerly."""
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: map_tensors(function, each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return [map_tensors(function, each) for each in value]
+    return function(value) if isinstance(value, Tensor) else value
+
+
+@dataclass(eq=False)
+class Call:
+    op: Op | OpOverload
+    arguments: dict[str, Any]
+    results: Sequence[Tensor] = ()  # those that one of torch's ops allocates
+
+    @classmethod
+    def of(cls, op: Op, **given: Any) -> "Call":
+        return cls(op, dict(zip(op.parameters, op.arguments_from(**given), strict=True)))
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments.get(name)
+
+    def but(self, **changes: Any) -> "Call":
+        return Call(self.op, self.arguments | changes, self.results)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.op, Op):
+            is_written = dict(zip(self.arguments, self.op.is_written(list(self.arguments.values())), strict=True))
+            is_written |= dict.fromkeys(_PERSISTENT, False)
+            read = [value for name, value in self.arguments.items() if not is_written[name]]
+            written = [value for name, value in self.arguments.items() if is_written[name]]
+        else:
+            read, written = list(self.arguments.values()), torch_internals.written_arguments(self.op, self.arguments)
+        self.reads = {memory_of(each) for each in tensors_of(read)}
+        self.writes = {memory_of(each) for each in tensors_of([*written, *self.results])}
+
+
+class Recorder:
+    """Takes the ops of a forward. `given` are the tensors from outside the step, which it may read but not write."""
+
+    def __init__(self, device: torch.device, given: Iterable[Tensor]) -> None:
+        self.calls: list[Call] = []
+        self.refusal: str | None = None  # kept, since the model's code may catch an exception
+        self.literals: list[Tensor] = []  # made by `torch.tensor`
+        self._device = device
+        self._given = {memory_of(each) for each in given}
+        self._varying = set(self._given)
+        self._made: set[UntypedStorage] = set()
+
+    def refuse(self, why: str) -> NoReturn:
+        self.refusal = self.refusal or why
+        raise NoGraph(why)
+
+    def varies(self, tensor: Tensor) -> bool:
+        """Whether it depends on a given tensor."""
+        return memory_of(tensor) in self._varying
+
+    def give(self, *tensors: Tensor) -> None:
+        self._given.update(map(memory_of, tensors))
+        self._varying.update(map(memory_of, tensors))
+
+    def add(self, call: Call) -> None:
+        if not call.writes <= self._made:
+            self.refuse("a step writes a tensor that outlives it")
+        if call.reads & self._varying:
+            self._varying |= call.writes
+        self.calls.append(call)
+
+    def add_ours(self, op: Op, args: Sequence[Any]) -> None:
+        """It is not run, since a rule may well fuse it away."""
+        with torch_internals.unwatched():
+            op.checked(args)
+            self.add(call := Call(op, dict(zip(op.parameters, args, strict=True))))
+            for memory in call.writes:
+                torch.empty(0, dtype=torch.uint8, device=self._device).set_(memory).zero_()
+
+    def run_torchs(self, op: OpOverload, arguments: dict[str, Any]) -> Any:
+        inputs = tensors_of(arguments.values())
+        if not all(map(torch_internals.has_own_memory, inputs)):
+            self.refuse("a step uses a tensor subclass")
+        is_gather = op is aten.index.Tensor and all(each.dtype == torch.int64 for each in inputs[1:])
+        for why in (why for tag, why in _UNREPEATABLE.items() if tag in op.tags and not is_gather):
+            self.refuse(f"{op.name()} {why}")
+        if op.namespace not in ("aten", "prims"):
+            self.refuse(f"{op.name()} is another library's op")
+        if not Call(op, arguments).writes <= self._made:
+            self.refuse("a step writes a tensor that outlives it")
+        result = op(**arguments)
+        old = set(map(memory_of, inputs))
+        new = [each for each in tensors_of([result]) if memory_of(each) not in old]
+        if op is aten.lift_fresh.default:
+            self.literals += inputs
+        self._made.update(map(memory_of, new))
+        call = Call(op, arguments, new)
+        if call.writes and op.overloadpacket not in _ALLOCATORS:
+            if self._device.type != "cpu" and any(each.is_cpu for each in new) and call.reads & self._varying:
+                self.refuse(f"{op.name()} reads a tensor on the host")
+            self.add(call)
+        return result
+
+    def calls_for(self, output: Tensor) -> list[Call]:
+        """Those that it needs, which must not depend on anything that a replay would not see change."""
+        calls, literals = needed(self.calls, output), set(map(memory_of, self.literals))
+        for call in calls:
+            if not call.reads <= self._made | self._given | literals:
+                raise NoGraph("a step reads a mask or another tensor that is not the model's own")
+            for each in tensors_of([call.arguments, call.results]):
+                if each.device != self._device and (each.dim() or memory_of(each) not in literals):
+                    raise NoGraph(f"a step uses a tensor on {each.device}")
+        return calls
+
+
+def needed(calls: Sequence[Call], output: Tensor) -> list[Call]:
+    wanted, kept = {memory_of(output)}, []
+    for call in reversed(calls):
+        if call.writes & wanted:
+            wanted |= call.reads
+            kept.append(call)
+    return kept[::-1]
+
+
+def _last_uses(calls: Sequence[Call]) -> Iterator[list[UntypedStorage]]:
+    last = {memory: index for index, call in enumerate(calls) for memory in call.reads | call.writes}
+    for index, call in enumerate(calls):
+        yield [memory for memory in call.reads | call.writes if last[memory] == index]
+
+
+def replay(calls: Sequence[Call], output: Tensor, launch: Callable[[Op, Mapping[str, Any]], None]) -> Tensor:
+    """Run them all, and give the new `output`. `launch` runs one of our ops."""
+    temporary = {memory for call in calls for memory in call.writes}
+    live: dict[UntypedStorage, UntypedStorage] = {}
+
+    def current(tensor: Tensor) -> Tensor:
+        if (memory := memory_of(tensor)) not in temporary:
+            return tensor
+        if memory not in live:
+            live[memory] = UntypedStorage(memory.nbytes(), device=memory.device)
+        return tensor.new_empty(0).set_(live[memory], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    for call, finished in zip(calls, _last_uses(calls), strict=True):
+        arguments = map_tensors(current, call.arguments)
+        if isinstance(call.op, Op):
+            launch(call.op, arguments)
+        else:
+            old = set(map(memory_of, tensors_of(arguments.values())))
+            new = [each for each in tensors_of([call.op(**arguments)]) if memory_of(each) not in old]
+            for recorded, made in zip(call.results, new, strict=True):
+                if (made.shape, made.stride()) != (recorded.shape, recorded.stride()):
+                    raise NoGraph(f"{call.op.name()} gave another layout when it was replayed")
+                live[memory_of(recorded)] = memory_of(made)
+        for memory in finished:
+            if memory is not memory_of(output):
+                live.pop(memory, None)
+    return current(output)

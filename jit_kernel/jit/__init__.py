@@ -1,1 +1,0 @@
-"""Compiling, caching and loading: `load_jit`, `Kernel`, probes and the autotuner."""

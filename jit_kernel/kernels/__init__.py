@@ -1,0 +1,1 @@
+"""Kernels that Python launches: `Kernel`, `Module`, their axes and probes, and the autotuner."""

@@ -1,0 +1,51 @@
+"""The tuning result of one function, key and GPU model, which is a cache entry like any other."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Mapping, Sequence
+
+from ...cache.entry import Damaged, Manifest, digest, entry_name, format_of, read_manifest, read_payload
+from ...cache.lock import build_lock
+from ...cache.store import search_order, writable_cache
+
+log = logging.getLogger("jit_kernel")
+
+FORMAT = 1  # of a tuning result's JSON
+
+
+class Results:
+    def __init__(self, title: str, identity: str, configs: Sequence[str]) -> None:
+        self.title, self._configs = title, configs
+        self._key = digest(json.dumps([identity, configs]).encode())
+        self._name = entry_name(title, self._key)
+
+    def winners(self) -> list[int]:
+        """One from each cache that has a result, since the first may have stopped working."""
+        found = []
+        for store in (cache.store(format_of("tuning")) for cache in search_order()):
+            store.refuse_if_public(self._name)
+            try:
+                if (folder := store.entry(self._name)).exists():
+                    result = json.loads(read_payload(folder, read_manifest(folder)))
+                    if result["format"] != FORMAT:
+                        raise ValueError(f"it has format {result['format']!r}")
+                    found.append(self._configs.index(result["winner"]))
+            except (Damaged, OSError, ValueError, TypeError, KeyError) as error:
+                log.warning("ignoring the tuning result %s: %s", folder, error)
+        return found
+
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        store = writable_cache().store(format_of("tuning"))
+        with contextlib.suppress(OSError):  # the lock is then skipped, and saving says what is wrong
+            store.create()
+        return build_lock(store.lock_file(self._name), self.title)
+
+    def save(self, winner: int, times: Mapping[int, float]) -> None:
+        microseconds = {self._configs[index]: round(time, 2) for index, time in times.items()}
+        payload = json.dumps({"format": FORMAT, "winner": self._configs[winner], "microseconds": microseconds}).encode()
+        manifest = Manifest(self._key, self.title, None, digest(payload), "", 0, {}, "tuning")
+        try:
+            writable_cache().store(format_of("tuning")).publish(self._name, manifest, payload, replace=True)
+        except OSError as error:
+            log.warning("the tuning result of %s could not be stored: %s", self.title, error)

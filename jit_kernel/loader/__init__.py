@@ -1,0 +1,1 @@
+"""Takes a spec through the cache and the compilers, and loads the result."""

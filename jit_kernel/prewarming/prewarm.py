@@ -1,0 +1,87 @@
+"""`prewarm`: builds kernel variants ahead of their first use."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from .. import settings
+from ..cache.store import writable_cache
+from ..errors import JitKernelError
+from ..loader import host_runtime
+from ..loader.jobs import default_jobs, side_by_side
+from ..loader.resolve import resolve, why_not_cached
+from ..ops.machinery import expect
+from ..specs.spec import Spec
+from .selection import Filters, Named, specs_for
+
+
+@dataclass(frozen=True)
+class Outcome:
+    variant: str
+    status: Literal["built", "cached", "missing", "failed"]
+    seconds: float
+    error: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status in ("built", "cached")
+
+
+def _warm(spec: Spec, check: bool) -> Outcome:
+    start = time.monotonic()
+    try:
+        if check:
+            fault = why_not_cached(spec)
+            return Outcome(
+                spec.title, "cached" if fault is None else "missing", time.monotonic() - start, fault or None
+            )
+        is_runtime = spec.builtin and not spec.is_cubin
+        found = resolve(spec, load=False, match_toolchain=not is_runtime)
+        if is_runtime:
+            with contextlib.suppress(OSError):  # a read-only cache that has all it needs is no failure
+                host_runtime.copy_into(writable_cache(), found)
+        return Outcome(spec.title, "built" if found.built else "cached", time.monotonic() - start)
+    except (JitKernelError, OSError, ValueError) as error:
+        return Outcome(spec.title, "failed", time.monotonic() - start, str(error))
+
+
+def warm_all(specs: list[Spec], jobs: int | None, check: bool) -> Iterator[Outcome]:
+    """Outcomes as they finish."""
+    settings.validate()
+    if jobs is not None:
+        expect.integer("jobs", jobs, 1, 4096)
+    is_large = len(specs) > default_jobs()
+    # Cubins need the host runtime. It is no variant, so it shows only if it fails.
+    runtime = [host_runtime.spec()] if any(spec.is_cubin for spec in specs) else []
+    builds = runtime + [replace(spec, no_split_compile=is_large) for spec in specs]
+    for spec, outcome in side_by_side(lambda spec: (spec, _warm(spec, check)), builds, jobs):
+        if spec not in runtime or not outcome.ok:
+            yield outcome
+
+
+def prewarm(
+    *kernels: Named,
+    arch: int | str | Iterable[int | str] | None = None,
+    where: Filters | None = None,
+    model: object = None,
+    jobs: int | None = None,
+    check: bool = False,
+) -> dict[str, str]:
+    """Build variants into the cache, and return "built" or "cached" for each by name.
+
+    Tries them all, then raises one `JitKernelError` that lists every failure.
+
+    Args:
+        kernels: Kernels, modules, or names of kernels or ops; by default every declared kernel.
+        arch: One or several architectures; by default those of the visible GPUs.
+        where: Axis values to keep, such as `{"head_dim": [64, 128], "dtype": torch.bfloat16}`.
+        model: A transformers config, a dict or a path. Keeps of the built-in kernels only what that model needs.
+        jobs: Builds at a time; by default what the CPU and memory limits allow.
+        check: Build nothing, and count what is missing as failed.
+    """
+    outcomes = list(warm_all(specs_for(kernels, arch, where, model), jobs, check))
+    if failed := [f"{outcome.variant}: {outcome.error or outcome.status}" for outcome in outcomes if not outcome.ok]:
+        raise JitKernelError("\n".join([f"{len(failed)} of {len(outcomes)} kernel variants are not ready:", *failed]))
+    return {outcome.variant: outcome.status for outcome in outcomes}
