@@ -9,6 +9,7 @@ from torch import nn
 from . import settings
 from .kernels.guesses import build_guesses
 from .kernels.template import Need
+from .once import no_fork
 from .patching import explain
 from .torch_bridge import gpu
 
@@ -42,12 +43,14 @@ def _roots(model: Any) -> dict[str, nn.Module]:
 
 def _set_graphs(root: nn.Module, are_wanted: bool) -> list[Need]:
     """Gives the kernels that they need."""
-    from .patching import subclass
-    from .patching.plan import generators
+    with no_fork:
+        from .patching import subclass
+        from .patching.plan import generators
 
     kernels = []
     for model in generators(root):
-        from .generate import generate
+        with no_fork:
+            from .generate import generate
 
         stock = subclass.stock_class(model)
         subclass.set_class(model, generate.class_for(stock) if are_wanted else stock)
@@ -62,10 +65,17 @@ def patch(model: Any, *, graphs: bool = True) -> PatchReport:
     Whatever is done to the model before or after, each call gives the stock result within rounding: by our ops in eager
     inference, and otherwise by the stock code. Parameters, submodules and hooks are not touched.
 
-    With `graphs`, `generate()` on a GPU replays each decode step as one CUDA graph wherever that is sure to be right.
+    Args:
+        model: Move it to its GPU and dtype first, so that its kernels are compiled now and side by side.
+        graphs: Have `generate()` on a GPU replay each decode step as one CUDA graph wherever that is sure to be right.
+
+    Example:
+        >>> print(jk.patch(model))
+        >>> model.generate(**inputs, max_new_tokens=64)
     """
-    from .patching import subclass
-    from .patching.plan import plans_for, source_of
+    with no_fork:
+        from .patching import subclass
+        from .patching.plan import plans_for, source_of
 
     report, shown = PatchReport(), set()
     explain.forget_warnings()
@@ -91,9 +101,17 @@ def patch(model: Any, *, graphs: bool = True) -> PatchReport:
 
 
 def unpatch(model: Any) -> None:
-    """Undo `patch`. A model that is not patched stays as it is."""
-    from .patching import subclass
-    from .patching.plan import owners
+    """Undo `patch`.
+
+    Args:
+        model: What `patch` was given. A model that is not patched stays as it is.
+
+    Example:
+        >>> jk.unpatch(model)
+    """
+    with no_fork:
+        from .patching import subclass
+        from .patching.plan import owners
 
     for prefix, root in _roots(model).items():
         _set_graphs(root, False)

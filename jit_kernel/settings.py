@@ -13,6 +13,7 @@ from pathlib import Path
 from .errors import CacheError
 
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 
 def _get(name: str, default: str = "") -> str:
@@ -123,9 +124,33 @@ def cuda_home() -> Path | None:
     return _folder(value) if value else None
 
 
+def _nvcc_variable(name: str) -> tuple[list[str], list[str]]:
+    """Splits its flags into those that decide the code, and those that only say which host compiler to use."""
+    try:
+        words = iter(shlex.split(_get(name)))
+    except ValueError:
+        raise _invalid(name, "flags with balanced quotes") from None
+    for_code, for_toolchain = [], []
+    for word in words:
+        if word in ("-ccbin", "--compiler-bindir"):
+            for_toolchain += [word, next(words, "")]
+        elif word.lstrip("-").startswith(("ccbin=", "compiler-bindir=", "allow-unsupported-compiler")):
+            for_toolchain.append(word)
+        else:
+            for_code.append(word)
+    return for_code, for_toolchain
+
+
+def nvcc_flags() -> tuple[list[str], list[str]]:
+    """The flags that nvcc's variables put before and after those of a build."""
+    before, after = (_nvcc_variable(name)[0] for name in _NVCC_VARIABLES)
+    return before, after
+
+
 def compiler_environment() -> dict[str, str]:
-    """The environment for compilers, with English diagnostics, which we read."""
-    return {**os.environ, "LC_ALL": "C"}
+    """The environment for compilers: English diagnostics, which we read, and no flag that the cache key lacks."""
+    kept = {name: " ".join(_nvcc_variable(name)[1]) for name in _NVCC_VARIABLES if _get(name)}
+    return {**os.environ, **kept, "LC_ALL": "C"}
 
 
 @contextlib.contextmanager

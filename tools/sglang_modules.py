@@ -27,7 +27,8 @@ from jit_kernel.errors import JitKernelError
 from jit_kernel.loader import record, resolve
 from jit_kernel.loader.jobs import side_by_side
 from jit_kernel.sglang import loader
-from jit_kernel.specs.spec import CXX_FLAGS, INCLUDE_DIR, NVCC_FLAGS, Spec, parse_options
+from jit_kernel.specs import flags as our_flags
+from jit_kernel.specs.spec import CXX_FLAGS, INCLUDE_DIR, NVCC_FLAGS, LibrarySpec
 
 CAPABILITIES = [(8, 0), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)]
 _OUR_FAULT = "FAIL UNDER OURS ALONE"
@@ -79,23 +80,25 @@ def _described(request: Any, capability: tuple[int, int], **changes: Any) -> Any
 
 def _effective(words: list[str]) -> tuple[list[Any], set[str]]:
     """The macros and folders in order, and the other flags."""
-    options = parse_options(tuple(words))
+    options = our_flags.parse(tuple(words))
     flags = [re.sub(r"^-Xcompiler=?", "", value) for option, value in options if not option]
     flags = [part for flag in flags for part in (flag.split(",") if flag.startswith("-f") else [flag]) if part]
     last = {flag[:2] if flag.startswith("-O") else flag: flag for flag in flags}
     return [each for each in options if each[0]], set(last.values())
 
 
-def _differences(build: Any, spec: Spec) -> Iterator[str]:
+def _differences(build: Any, spec: LibrarySpec) -> Iterator[str]:
     """Ours may add only hidden visibility, a macro and folders after SGLang's. It has tvm-ffi's as system folders."""
     from sglang.kernels.jit.utils.compile import ninja, toolchain
 
     theirs = dict(re.findall(r"^(\w+flags) = (.*)", ninja.generate(build), re.MULTILINE))
     target = f"-gencode=arch=compute_{spec.arch},code=sm_{spec.arch}"
     for name, fixed, is_cuda in (("cxxflags", CXX_FLAGS, False), ("cudaflags", (*NVCC_FLAGS, target), True)):
-        if is_cuda and not spec.has_cuda_code:
+        if is_cuda and not spec.cuda:
             continue
-        ours = _effective([*fixed, *(option + value for option, value in spec.options(cuda=is_cuda))])
+        ours = _effective(
+            [*fixed, *(option + value for option, value in (spec.cuda_options if is_cuda else spec.cxx_options))]
+        )
         wanted = _effective(shlex.split(theirs[name]))
         added = {
             *map(str, spec.include_paths[len(build.include_paths) :]),
@@ -120,7 +123,7 @@ def _differences(build: Any, spec: Spec) -> Iterator[str]:
         yield f"its record is not portable: {line}"
 
 
-def _build(spec: Spec, build: Any) -> str:
+def _build(spec: LibrarySpec, build: Any) -> str:
     """Our guess at a module's arguments may well be one that does not compile, or it may be for AMD."""
     from sglang.kernels.jit.utils.compile import ninja
 

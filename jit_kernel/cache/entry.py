@@ -7,7 +7,7 @@ import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 FORMATS = (1, 2, 3)
 MANIFEST = "manifest.json"
@@ -29,13 +29,31 @@ def format_of(kind: str) -> int:
     return _FORMAT_OF_KIND[kind]
 
 
+class Origin(NamedTuple):
+    """The tools that made an entry. A manifest stores them as one sentence."""
+
+    compilers: str = ""
+    fallback: str = ""  # the compilers that took over, if the first could not take the source
+    scanner: int = 1  # the version of ours, which the sentence names from 2 on
+
+    def __str__(self) -> str:
+        text = "; then ".join(filter(None, (self.compilers, self.fallback)))
+        return f"{text}; scanner {self.scanner}" if self.scanner > 1 else text
+
+    @classmethod
+    def parse(cls, text: str) -> "Origin":
+        tools, _, scanner = text.partition("; scanner ")
+        compilers, _, fallback = tools.partition("; then ")
+        return cls(compilers, fallback, int(scanner or 1))
+
+
 @dataclass(frozen=True)
 class Manifest:
     key: str
     title: str
     arch: str | None
     sha256: str
-    toolchain: str
+    toolchain: Origin
     cuda_major: int  # 0 for an entry with no CUDA in it
     hidden_inputs: dict[str, str]  # headers that the key does not cover: relative path -> digest
     kind: str = "library"
@@ -69,7 +87,8 @@ def read_manifest(folder: Path) -> Manifest:
         fields = json.loads((folder / MANIFEST).read_bytes())
         if fields.pop("checksum") != _checksum(fields):
             raise ValueError("wrong checksum")
-        stated, manifest = fields.pop("format"), Manifest(**fields)
+        stated = fields.pop("format")
+        manifest = Manifest(**fields | {"toolchain": Origin.parse(fields["toolchain"])})
         if manifest.kind not in _SUFFIXES or stated != format_of(manifest.kind):
             raise ValueError("wrong format")
     except PermissionError:
@@ -111,7 +130,7 @@ def write_file(path: Path, data: bytes) -> None:
 def write_entry(folder: Path, manifest: Manifest, payload: bytes) -> None:
     format = format_of(manifest.kind)
     fields = {name: value for name, value in asdict(manifest).items() if _FORMAT_OF_FIELD.get(name, 1) <= format}
-    fields = {"format": format, **fields}
+    fields = {"format": format, **fields, "toolchain": str(manifest.toolchain)}
     folder.mkdir(FOLDER_MODE)
     write_file(folder / manifest.payload, payload)
     write_file(folder / MANIFEST, json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode())

@@ -20,7 +20,6 @@ SETTLED_NS = 2 * 10**9  # covers file systems with coarse clocks
 
 _COMMENT = re.compile(rb'"(?:\\.|[^"\\\n])*"|/\*.*?\*/', re.DOTALL)
 _INCLUDE = re.compile(rb'(?:#[ \t]*(?:include(?:_next)?|embed)|__has_include[ \t]*\()[ \t]*(["<])([^">\n]+)[">]')
-_COMPUTED = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+\w", re.MULTILINE)
 _PLAIN_INCLUDE = re.compile(rb'[ \t]*#[ \t]*include(?:_next)?[ \t]*(["<])([^">\n]+)[">]')
 _STABLE_ABI = ("tvm/ffi/c_api.h", "tvm/ffi/extra/c_env_api.h")
 
@@ -32,14 +31,6 @@ _TIME_BITS = 72
 class Stamp(NamedTuple):
     sha256: str
     changed_ns: int  # the inode's change time, which no program can set, so it shows an edit whose mtime was kept
-
-
-class Frozen(NamedTuple):
-    """Stands for a file as an earlier release had it."""
-
-    name: str
-    path: str
-    sha256: str
 
 
 def read(path: str) -> tuple[bytes, Stamp]:
@@ -83,29 +74,28 @@ def _plain_includes(text: bytes) -> list[tuple[bytes, bytes]] | None:
     return None if b"embed" in text and re.search(rb"[#/][ \t]*embed", text) else includes
 
 
-def _includes(text: bytes) -> tuple[list[tuple[bytes, bytes]], bool]:
-    """The (opening quote, name) of each header named, and whether a macro names one."""
+def _includes(text: bytes) -> list[tuple[bytes, bytes]]:
+    """Returns the (opening quote, name) of each header that the text names."""
     if b"\\" in text:
         text = text.replace(b"\\\r\n", b"").replace(b"\\\n", b"")
     if (includes := _plain_includes(text)) is not None:
-        return includes, False
+        return includes
     includes = _INCLUDE.findall(text)
     if b"/*" in text:  # a comment may stand inside a directive
         text = _COMMENT.sub(lambda match: match[0] if match[0].startswith(b'"') else b" ", text)
         includes += _INCLUDE.findall(text)
-    return includes, bool(_COMPUTED.search(text))
+    return includes
 
 
-class Scan:
+class IncludeScan:
     """Walks the includes of files and texts that share one search path."""
 
     def __init__(
-        self, files: tuple[str | Frozen, ...], texts: tuple[str, ...], folders: tuple[str, ...], skips_libraries: bool
+        self, files: tuple[str, ...], texts: tuple[str, ...], folders: tuple[str, ...], skips_libraries: bool
     ) -> None:
         self.stamps: dict[str, Stamp] = {}
         self.libraries: dict[str, None] = {}  # the paths of the headers that were skipped
         self._skips_libraries = skips_libraries
-        self.computed = False
         self.uses_ffi_cpp = False
         self._started_ns = time.time_ns()
         self._folders = folders
@@ -116,11 +106,7 @@ class Scan:
         self._folder_ids: dict[str, str] = {}
         self._watched: dict[str, int] = {}  # each file, and each folder in which a header was sought
         for path in files:
-            if isinstance(path, Frozen):
-                self.stamps[path.path] = Stamp(path.sha256, 0)
-                self._trail.append(json.dumps([path.name, path.sha256]))
-            else:
-                self._visit(path, json.dumps(os.path.basename(path)))
+            self._visit(path, json.dumps(os.path.basename(path)))
         for text in texts:
             self._trail.append(f'["", "{hashlib.sha256(text.encode()).hexdigest()}"]')
             self._follow(text.encode(), "")
@@ -155,9 +141,7 @@ class Scan:
             self._follow(text, folder or "/")
 
     def _follow(self, text: bytes, folder: str) -> None:
-        includes, computed = _includes(text)
-        self.computed |= computed
-        for quote, raw in dict.fromkeys(includes):
+        for quote, raw in dict.fromkeys(_includes(text)):
             own_folder = folder if quote == b'"' else ""
             sought = os.fsencode(own_folder) + b"\0" + raw if own_folder else raw
             if sought not in self._matches:
@@ -183,15 +167,15 @@ class Scan:
                 yield path
 
 
-_scans: dict[tuple[object, ...], Scan] = {}
+_scans: dict[tuple[object, ...], IncludeScan] = {}
 
 
 def scan(
-    files: Iterable[str | Path | Frozen], texts: Iterable[str], folders: Iterable[str], *, skips_libraries: bool = False
-) -> Scan:
+    files: Iterable[str | Path], texts: Iterable[str], folders: Iterable[str], *, skips_libraries: bool = False
+) -> IncludeScan:
     """A scan of the sources as they are now. The variants of a kernel share one while no file changes."""
-    paths = tuple(file if isinstance(file, Frozen) else os.fspath(file) for file in files)
-    what = (paths, tuple(texts), tuple(folders), skips_libraries)
-    if not (found := _scans.get(what)) or not found.is_current():
-        found = _scans[what] = Scan(*what)
+    what = (tuple(map(str, files)), tuple(texts), tuple(folders), skips_libraries)
+    found = _scans.get(what)
+    if not (found and found.is_current()):
+        found = _scans[what] = IncludeScan(*what)
     return found

@@ -12,6 +12,7 @@ from .. import settings
 from ..kernels.kernel import Kernel
 from ..loader import host_runtime
 from ..loader.resolve import resolve
+from ..once import no_fork
 from ..ops import fused_qk_norm_rope as fused
 from ..torch_bridge import gpu
 from . import options
@@ -94,7 +95,8 @@ def _run_string_kernel(device: str) -> None:
 
 
 def _catch_a_fault() -> None:
-    from .. import testing
+    with no_fork:
+        from .. import testing
 
     wrong, x, y = Kernel("axpy", source=_SOURCE.replace("i < n", "i <= n")), torch.zeros(1000), torch.zeros(1000)
     try:
@@ -105,7 +107,8 @@ def _catch_a_fault() -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from .. import testing  # the other commands need no emulator
+    with no_fork:
+        from .. import testing  # the other commands need no emulator
 
     device = "cuda" if gpu.available() else "cpu"
     host_runtime.load()

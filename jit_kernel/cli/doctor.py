@@ -15,7 +15,7 @@ from ..cache.store import search_order
 from ..compiler import toolchain
 from ..errors import CacheError, ToolchainError
 from ..loader import host_runtime
-from ..loader.resolve import resolve, why_not_cached
+from ..loader.resolve import find_without_building, resolve
 from ..ops import activation
 from ..prewarming.selection import architectures
 from ..torch_bridge import gpu
@@ -80,7 +80,7 @@ def _cache_writable() -> str:
 
 
 def _runtime() -> str:
-    if why_not_cached(host_runtime.spec()) is not None:
+    if not find_without_building(host_runtime.spec())[0]:
         toolchain.find_cxx()  # says what to install
         return "not prebuilt or cached, so the first call will build it"
     host_runtime.load()

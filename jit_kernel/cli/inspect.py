@@ -4,13 +4,14 @@ import argparse
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from ..compiler.toolchain import find_program
 from ..loader.jobs import side_by_side
-from ..loader.resolve import Resolved, resolve
+from ..loader.lookup import Resolved
+from ..loader.resolve import resolve
 from ..prewarming.selection import specs_for
+from ..specs.spec import LibrarySpec
 from . import options
 
 _COLUMNS = {
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("inspect needs the name of a kernel or an op; `jit-kernel list` shows them")
     specs = specs_for(args.kernels, args.arch, options.filters(args), args.model)
     # Of a kernel with its own launcher, only the device code matters here.
-    cubins = [replace(spec, cpp_files=(), cflags=(), needs_ptx=bool(args.output)) for spec in specs]
+    cubins = [spec.device_code_alone() if isinstance(spec, LibrarySpec) else spec for spec in specs]
     report = {}
     built = dict(side_by_side(lambda spec: (spec, resolve(spec, load=False)), cubins))
     for found in map(built.__getitem__, cubins):

@@ -9,7 +9,7 @@ from ..cache.entry import Damaged, read_manifest
 from ..cache.store import search_order
 from ..kernels.axes import spell
 from ..kernels.template import KERNELS, Template
-from ..loader.resolve import why_not_cached
+from ..loader.resolve import find_without_building
 from ..ops.machinery.op import OPS
 from ..prewarming.selection import architectures, select, unless_unlisted
 from ..specs.spec import Spec
@@ -42,7 +42,7 @@ def _labels() -> dict[Template, str]:
 
 
 def _why_not_cached(specs: list[Spec]) -> str | None:
-    return next((reason for reason in map(why_not_cached, specs) if reason is not None), None)
+    return next((fault for found, fault in map(find_without_building, specs) if not found), None)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -2,10 +2,15 @@
 
 import re
 
+from .outcome import Status
+
 _ERROR = re.compile(r"\b(error|fatal)\b[ #\w-]*:|undefined reference|cannot find|multiple definition", re.I)
 _WARNING = re.compile(r"\bwarning\b[ #\w-]*:", re.I)
-# The second is about a function whose callers were host code.
-_HARMLESS = re.compile(r'annotation is ignored on|function "[^\n]*" was declared but never referenced')
+# The scanner causes these by leaving out bodies and host code.
+_HARMLESS = re.compile(
+    r'annotation is ignored on|function "[^\n]*" was declared but never referenced|is not a template'
+    r"|was referenced but not defined"
+)
 _UNKNOWN_NAME = re.compile(r'.*" (is undefined|has no member ")')
 _MOST_WARNINGS = 8
 _MISSING_HEADER = r"(?:open source file \"|fatal error: )"
@@ -48,7 +53,7 @@ def _diagnostics(output: str, kind: re.Pattern[str]) -> list[str]:
 
 
 def first_error(output: str) -> str:
-    """With a remedy, where one is known."""
+    """Returns the first error, with a remedy where one is known."""
     errors = _diagnostics(output, _ERROR)
     # A parameter of an unknown type makes a function look like a variable, which draws other errors first.
     place = errors[0].partition(" error")[0] if errors else ""
@@ -63,19 +68,20 @@ def was_killed(output: str) -> bool:
     return any(_KILLED.search(line) for line in output.splitlines() if not line.startswith(" "))
 
 
-def is_crash(output: str) -> bool:
-    return was_killed(output) or output.startswith("error: NVRTC crashed")
+def status_of_failure(exit_status: int, output: str) -> Status:
+    is_killed = exit_status < 0 or exit_status == 137 or was_killed(without_commands(output))
+    return Status.KILLED if is_killed else Status.REJECTED
 
 
 def warnings(output: str, foreign: tuple[str, ...]) -> list[str]:
-    """The first few, without those that start with a `foreign` place."""
+    """Returns the first few warnings, without those that start with a `foreign` place."""
     found = dict.fromkeys(_diagnostics(output, _WARNING))
     shown = [each for each in found if not (each.startswith(foreign) or _HARMLESS.search(each))]
     return shown[:_MOST_WARNINGS] + ([f"and {len(shown) - _MOST_WARNINGS} more"] if shown[_MOST_WARNINGS:] else [])
 
 
 def resources(output: str) -> Resources:
-    """From the report of `ptxas -v`."""
+    """Reads the report of `ptxas -v`."""
     _, *parts = re.split(r"Compiling entry function '([^']+)'", output)
     return {
         name: {field: int(found[1]) if (found := re.search(sign, text)) else 0 for field, sign in _RESOURCES.items()}

@@ -1,6 +1,5 @@
 """Reads the layouts of struct parameters from the debug information that device/signature.cuh asks for."""
 
-import ctypes
 import io
 import re
 from collections.abc import Iterator
@@ -9,7 +8,9 @@ from elftools.dwarf.die import DIE
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 from elftools.elf.elffile import ELFFile
 
-from ..specs.interface import DLPACK_TYPES, Parameter, known_class, number, pointer_to
+from ..specs.dtypes import DTYPES
+from ..specs.interface import Parameter, known_class, number, pointer_to
+from ..torch_bridge.torch_internals import demangle
 
 _TRANSPARENT = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type", "DW_TAG_restrict_type")
 _CLASSES = ("DW_TAG_structure_type", "DW_TAG_class_type", "DW_TAG_union_type")
@@ -25,25 +26,14 @@ def _name(die: DIE) -> str:
     return die.attributes["DW_AT_name"].value.decode(errors="replace") if "DW_AT_name" in die.attributes else ""
 
 
-def _demangled(name: str) -> str:
-    library = ctypes.CDLL("libstdc++.so.6")
-    demangle = library["__cxa_demangle"]
-    demangle.restype = ctypes.c_void_p
-    text = ctypes.c_void_p(demangle(name.encode(), None, None, None))
-    try:
-        return ctypes.string_at(text).decode() if text else name
-    finally:
-        library.free(text)
-
-
 def _type_name(die: DIE) -> str:
-    """Without its namespaces. CUDA 12 mangles the name of a class that has any, or that is a template."""
+    """Leaves out its namespaces. CUDA 12 mangles the name of a class that has any, or that is a template."""
     name = _name(die)
-    return re.sub(r"^(\w+::)+", "", _demangled(name)) if name.startswith("_Z") else name
+    return re.sub(r"^(\w+::)+", "", demangle(name)) if name.startswith("_Z") else name
 
 
 def _type_of(die: DIE) -> tuple[DIE, bool]:
-    """Past its typedefs, and whether it is const."""
+    """Returns the type behind any typedefs, and whether it is const."""
     is_const = False
     while "DW_AT_type" in die.attributes:
         die = die.get_DIE_from_attribute("DW_AT_type")
@@ -54,7 +44,7 @@ def _type_of(die: DIE) -> tuple[DIE, bool]:
 
 
 def _offset(member: DIE) -> int | None:
-    """None for a static member or a virtual base."""
+    """Returns None for a static member or a virtual base."""
     attribute = member.attributes.get("DW_AT_data_member_location")
     if not attribute or isinstance(attribute.value, int):
         return attribute.value if attribute else None
@@ -63,11 +53,12 @@ def _offset(member: DIE) -> int | None:
 
 
 def _fields(owner: DIE, start: int) -> Iterator[Parameter]:
-    """With those of its bases and its unnamed members."""
+    """Includes the fields of its bases and of its unnamed members."""
     for member in owner.iter_children():
         if member.tag not in ("DW_TAG_member", "DW_TAG_inheritance"):
             continue
         inner, offset, name = _type_of(member)[0], _offset(member), _name(member)
+        name = name.removeprefix("jit_kernel_")  # the scanner renames `pow` and the like
         name = "" if name.startswith("__b_") else name  # nvcc writes a base as a member
         if name.startswith(("_vptr", "__vptr", "__v_")) or (offset is None and member.tag == "DW_TAG_inheritance"):
             raise NotImplementedError
@@ -99,14 +90,14 @@ def _struct(die: DIE, size: int) -> Parameter:
 
 
 def _plain(die: DIE) -> Parameter:
-    """Without looking into a struct."""
+    """Describes a type without looking into a struct."""
     size, dtype = _value(die, "DW_AT_byte_size"), ""
     if die.tag == "DW_TAG_base_type":
         dtype = _ENCODINGS.get(_value(die, "DW_AT_encoding"), "").format(8 * size)
     elif die.tag == "DW_TAG_enumeration_type":  # whose underlying type is not recorded
         is_unsigned = any(_value(each, "DW_AT_const_value") >= 1 << 8 * size - 1 for each in die.iter_children())
         dtype = f"{'uint' if is_unsigned else 'int'}{8 * size}"
-    if dtype in DLPACK_TYPES:
+    if dtype in DTYPES:
         return number(dtype)
     name = _type_name(die)
     return known_class(name, size) or Parameter("opaque", size, name)
@@ -133,7 +124,7 @@ def _described(die: DIE) -> Parameter:
 
 
 def read(cubin: bytes) -> dict[tuple[int, int], Parameter]:
-    """By the index of the entry, and of the parameter."""
+    """Returns the layouts by the index of the entry and of the parameter."""
     found = {}
     for unit in ELFFile(io.BytesIO(cubin)).get_dwarf_info(relocate_dwarf_sections=False).iter_CUs():
         for die in unit.iter_DIEs():

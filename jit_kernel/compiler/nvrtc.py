@@ -19,28 +19,27 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import settings
 from ..errors import ToolchainError
 from ..once import is_cancelled, no_fork
+from .diagnostics import was_killed
+from .outcome import Compiled, Status
 
 KEEP_IDLE_S = 5.0
 
 _MAIN = Path(__file__).absolute().with_name("nvrtc_main.py")
-_UNREAD = "it never read the request"
 _POLL_S = 0.1
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 
-class Compiled(NamedTuple):
-    log: str
-    cubin: bytes | None = None  # None if it failed
-    ptx: bytes = b""
-
-
 class _Died(Exception):
     """The worker has gone without an answer."""
+
+
+class _DiedIdle(_Died):
+    """The worker never read the request."""
 
 
 def _interpreter() -> str:
@@ -90,7 +89,7 @@ class _Worker:
                 else:
                     raise _Died
             except ConnectionError:
-                raise _Died(_UNREAD) from None
+                raise _DiedIdle from None
             except TimeoutError as error:
                 if error.args != ("timed out",):  # raised by a signal handler of the caller's
                     raise
@@ -103,14 +102,15 @@ class _Worker:
         self.process.kill()
         self.process.wait()
 
-    def last_words(self) -> str:
-        """In the words by which run.py tells a passing failure from a lasting one."""
+    def ending(self) -> Compiled:
+        """Tells why the process went without an answer."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
         status = self.process.returncode or 0
         if -status in _CRASHES and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
-            return f"error: NVRTC crashed with {signal.Signals(-status).name}; simplify the source, or build with nvcc"
-        return f"Killed: NVRTC ended with status {status}"
+            advice = "simplify the source, or build with nvcc"
+            return Compiled(Status.CRASHED, f"error: NVRTC crashed with {signal.Signals(-status).name}; {advice}")
+        return Compiled(Status.KILLED, f"NVRTC ended with status {status}")
 
 
 # Both are guarded by `no_fork`.
@@ -169,37 +169,43 @@ def start(library: Path) -> None:
     _keep(_take(library))
 
 
-def _ask(library: Path, request: tuple[Any, ...], timeout: float, *, is_retry: bool = False) -> dict[str, Any]:
+def _ask(library: Path, request: tuple[Any, ...], timeout: float) -> dict[str, Any] | Compiled:
+    """Returns the reply, or how the process ended. A spare may have been killed, or have lacked what is there now."""
+
     def start_spare() -> None:
         with contextlib.suppress(ToolchainError):
             start(library)
 
-    worker = (_new if is_retry else _take)(library)
-    try:
-        reply = worker.ask(request, time.monotonic() + timeout, start_spare)
-        if failure := reply.get("failure"):
-            if not is_retry:  # what it lacked when it started may be there by now
-                return _ask(library, request, timeout, is_retry=True)
-            lacks_memory = re.search("map segment|map zero-fill|memory|thread", failure)
-            raise ToolchainError(f"NVRTC could not be loaded: {failure}", transient=bool(lacks_memory))
-        return reply
-    except _Died as death:
-        if death.args == (_UNREAD,) and not is_retry:  # it was killed while it was idle
-            return _ask(library, request, timeout, is_retry=True)
-        return {"log": worker.last_words().encode()}
-    finally:
-        worker.stop()
+    for is_spare in (True, False):
+        worker = _take(library) if is_spare else _new(library)
+        try:
+            reply = worker.ask(request, time.monotonic() + timeout, start_spare)
+        except _Died as death:
+            if is_spare and isinstance(death, _DiedIdle):
+                continue
+            return worker.ending()
+        finally:
+            worker.stop()
+        if "failure" not in reply:
+            return reply
+    lacks_memory = re.search("map segment|map zero-fill|memory|thread", reply["failure"])
+    raise ToolchainError(f"NVRTC could not be loaded: {reply['failure']}", transient=bool(lacks_memory))
 
 
 def compile_unit(library: Path, folder: Path, unit: str, options: Sequence[str], timeout: float) -> Compiled:
     """Compile the file `unit` with `folder` as the working directory. Raises `subprocess.TimeoutExpired`."""
     request = ("compile", os.fsencode(folder), os.fsencode(unit), list(map(os.fsencode, options)))
     reply = _ask(library, request, timeout)
-    return Compiled(reply["log"].decode(errors="replace"), reply.get("cubin"), reply.get("ptx", b""))
+    if isinstance(reply, Compiled):
+        return reply
+    log = re.sub(r"(?m)^\./", "", reply["log"].decode(errors="replace"))
+    if "cubin" in reply:
+        return Compiled(Status.BUILT, log, reply["cubin"], reply["ptx"])
+    return Compiled(Status.KILLED if was_killed(log) else Status.REJECTED, log)
 
 
 def architectures(library: Path) -> list[int]:
-    try:
-        return _ask(library, ("architectures",), 60)["numbers"]
-    except (KeyError, subprocess.TimeoutExpired):
-        raise ToolchainError(f"{library} did not say which architectures it has", transient=True) from None
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        if isinstance(reply := _ask(library, ("architectures",), 60), dict):
+            return reply["numbers"]
+    raise ToolchainError(f"{library} did not say which architectures it has", transient=True)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..cuda_source.entries import Tail, names_of
-from ..specs.interface import DTYPE_NAMES, EntryPoint, Interface, Parameter, Variable, known_class, number, pointer_to
+from ..specs.dtypes import dtype_named_by
+from ..specs.interface import EntryPoint, Interface, Parameter, Variable, known_class, number, pointer_to
+from .ptx_variables import PtxSymbols, source_name
 
 _VALUE, _CONST_POINTER, _POINTER = range(3)
 _RECORD = re.compile(rb"jit_kernel_signature::Record<(-?\d+(?:, \d+){6}), ([^\0]*)>\]\0")
 _STORES_BY_TMA = re.compile(r"cp\.(reduce\.async\.bulk\.tensor|async\.bulk\.tensor\.\dd\.global)|tensormap\.")
-_OF_THE_COMPILER = r"jit_kernel_|\$str|__unnamed_|__cudart_|__const_\$|__PRETTY_FUNCTION__|__FUNCTION__|__func__"
 
 Layouts = dict[tuple[int, int], Parameter]
 
@@ -29,7 +30,7 @@ class _Record(NamedTuple):
     spelling: str
 
     def value(self) -> Parameter:
-        if dtype := DTYPE_NAMES.get((self.code, self.bits)):
+        if dtype := dtype_named_by(self.code, self.bits):
             return number(dtype)
         return known_class(self.spelling, self.size) or Parameter("opaque", self.size, self.spelling)
 
@@ -38,7 +39,7 @@ class _Record(NamedTuple):
 
 
 def _records(cubin: bytes) -> dict[int, list[_Record]]:
-    """Each entry's, in order."""
+    """Returns the records of each entry, in order."""
     found: dict[int, dict[int, _Record]] = defaultdict(dict)
     for numbers, spelling in _RECORD.findall(cubin):
         entry, index, kind, code, bits, size, alignment = map(int, numbers.split(b","))
@@ -49,12 +50,6 @@ def _records(cubin: bytes) -> dict[int, list[_Record]]:
 def _pointed_to(ptx: str, pointer: str) -> str:
     found = re.search(rf"\b{pointer} = (?:generic\()?([\w$]+)", ptx)
     return found[1] if found else ""
-
-
-def _definition(ptx: str, symbol: str) -> str:
-    """An entry point's, or "" if there is none of that name."""
-    found = re.search(rf"\.entry {re.escape(symbol)}\(([^()]*)\)[^;{{]*(\.pragma[^;]*;\s*)*\{{", ptx)
-    return ptx[found.start() : ptx.find("\n}", found.end())] if found else ""
 
 
 def _read_only_maps(parameter: Parameter) -> Parameter:
@@ -71,32 +66,33 @@ def _variable(symbol: str, element: _Record, extents: Sequence[_Record]) -> Vari
     return Variable(symbol, "uint8", (*shape, value.size))
 
 
-def _state_in(ptx: str) -> dict[str, bool]:
-    """Without the source, constants cannot be told from variables."""
-    names = re.findall(r"(?m)^(?:\.\w+ )?\.(?:global|const) (?:\.\S+ (?:\d+ )?)+([\w$]+)", ptx)
-    return {name: True for name in names if not re.search(_OF_THE_COMPILER, name)}
-
-
 def read(cubin: bytes, ptx: str, tail: Tail, find_layouts: Callable[[], Layouts]) -> Interface:
     """`find_layouts` takes another compile, so it is called only if some parameter is a struct."""
-    records, entries = _records(cubin), {}
+    records, symbols, entries = _records(cubin), PtxSymbols(ptx), {}
     parameters = [[record.parameter() for record in records[index]] for index in range(len(tail.entries))]
     layouts = find_layouts() if any(each.kind == "opaque" for some in parameters for each in some) else {}
-    for index, (label, described) in enumerate(tail.entries.items()):
+    for index, (name, described) in enumerate(tail.entries.items()):
         symbol, known = _pointed_to(ptx, f"jit_kernel_entry_{index}"), parameters[index]
-        definition = _definition(ptx, symbol)
-        if not definition or definition.partition(")")[0].count(".param ") != len(known):
-            raise NotAKernel(label)
-        for at, each in enumerate(known):
-            if each.kind == "opaque" and (layout := layouts.get((index, at))) and layout.size == each.size:
-                known[at] = layout
-        known = known if _STORES_BY_TMA.search(ptx) else list(map(_read_only_maps, known))
-        syncs_grid = "%envreg1" in definition and "trap;" in definition  # as cooperative groups check their workspace
+        definition = symbols.functions.get(symbol, "") if f".entry {symbol}(" in ptx else ""
+        if "{" not in definition or definition.partition(")")[0].count(".param ") != len(known):
+            raise NotAKernel(name.label)
         names = names_of(len(known), described.parameter_names)  # which types do not carry
-        named = tuple(each._replace(name=name) for each, name in zip(known, names, strict=True))
-        entries[label] = EntryPoint(symbol, named, described.is_plain, syncs_grid)
+        for at, each in enumerate(known):
+            layout = layouts.get((index, at))
+            each = layout if layout and each.kind == "opaque" and layout.size == each.size else each
+            each = each if _STORES_BY_TMA.search(ptx) else _read_only_maps(each)
+            default = f"jit_kernel_default_{index}_{at}"
+            value = symbols.initial_bytes(default) if default in symbols.variables else None
+            known[at] = each._replace(name=names[at], default=None if value is None else value.hex())
+        syncs_grid = "%envreg1" in definition and "trap;" in definition  # as cooperative groups check their workspace
+        entries[name.label] = EntryPoint(symbol, tuple(known), described.is_plain, syncs_grid)
     variables = {
-        name: _variable(_pointed_to(ptx, f"jit_kernel_address_{index}"), records[-1][index], records[-2 - index])
+        name: _variable(symbols.variables_in(f"jit_kernel_address_{index}")[0], records[-1][index], records[-2 - index])
         for index, name in enumerate(tail.variables)
     }
-    return Interface(entries, variables, _state_in(ptx) if tail.state is None else tail.state)
+    state: dict[str, bool] = {}
+    for symbol, may_write in symbols.used_by({entry.symbol for entry in entries.values()}).items():
+        name_in_source = source_name(symbol)
+        if name_in_source not in tail.constants:
+            state[name_in_source] = state.get(name_in_source, False) or may_write
+    return Interface(entries, variables, state)

@@ -17,7 +17,7 @@ from .. import arch as archs
 from .. import settings
 from ..errors import ToolchainError
 from ..once import cache_once, no_fork
-from ..specs.spec import Spec
+from ..specs.spec import LibrarySpec, Spec
 from . import nvrtc, process
 
 SYSTEM_TOOLKIT = Path("/usr/local/cuda")
@@ -83,6 +83,12 @@ class Toolchain:
     cxx: Cxx | None
     nvcc: Cuda | None  # for `cuda_files`
     device: Cuda | None  # for `device_files`
+    split_compile: bool = True  # whether a kernel that asks for it may be compiled on several threads
+
+    def start(self) -> None:
+        """Has NVRTC's process load while the caller prepares the build."""
+        if self.device and self.device.kind == "NVRTC":
+            nvrtc.start(self.device.path)
 
     @property
     def cuda_compilers(self) -> list[Cuda]:
@@ -173,7 +179,8 @@ def find_program(name: str) -> str | None:
 
 
 def _nvrtcs() -> list[Cuda]:
-    import torch  # not at the top: the wheel's build has none, and compiles no device code
+    with no_fork:
+        import torch  # not at the top: the wheel's build has none, and compiles no device code
 
     wheels = [found for root in _wheel_folders() for found in _nvrtc_in(root)]
     wheels.sort(key=lambda found: not (torch.version.cuda or "").startswith(f"{found.version[0]}."))
@@ -262,16 +269,25 @@ def device_compiler_kinds(choice: str | None = None) -> tuple[str, ...]:
     return {"auto": ("NVRTC", "nvcc"), "nvrtc": ("NVRTC",), "nvcc": ("nvcc",)}[choice or settings.compiler()]
 
 
+def cuda_version_for(spec: Spec) -> tuple[int, int]:
+    """Returns the version that would build its device code, or a usual one where there is no compiler."""
+    try:
+        return find_cuda(str(spec.arch), *device_compiler_kinds(spec.compiler)).version
+    except ToolchainError:
+        return 13, 0
+
+
 def find_toolchain(spec: Spec) -> Toolchain:
-    """The tools that `spec` needs, and no others."""
-    cxx = None if spec.is_cubin else find_cxx()
-    nvcc = find_cuda(spec.arch, "nvcc") if spec.arch and spec.has_cuda_code else None
+    """Finds the tools that `spec` needs, and no others."""
+    is_library = isinstance(spec, LibrarySpec)
+    cxx = find_cxx() if is_library else None
+    nvcc = find_cuda(spec.arch, "nvcc") if spec.arch and isinstance(spec, LibrarySpec) and spec.cuda else None
     device = None
-    if spec.arch and spec.has_device_code:
+    if spec.arch and spec.device:
         device = nvcc or find_cuda(spec.arch, *device_compiler_kinds(spec.compiler))
     if device and device.kind == "nvcc":  # which preprocesses with it
         cxx = cxx or find_cxx()
-    return Toolchain(None if spec.is_cubin else find_ninja(), cxx, nvcc, device)
+    return Toolchain(find_ninja() if is_library else None, cxx, nvcc, device)
 
 
 def buildable_arch(spec: Spec) -> str | None:

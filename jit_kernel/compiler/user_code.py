@@ -1,115 +1,136 @@
-"""Builds a user's device code with one compiler: cut down by the scanner for NVRTC, or else as it is."""
+"""Builds a user's device code in one of the ways that there are."""
 
 import functools
 import os
 from collections.abc import Callable
 
-from ..cache.key import has_computed_include
 from ..cuda_source import entries, includes, sources
 from ..cuda_source.entries import ENTRY_FILE
-from ..cuda_source.preprocess import Lessons
+from ..cuda_source.preprocess import LearnedMacros
 from ..cuda_source.program import Program
-from ..cuda_source.tokens import Doubt
+from ..cuda_source.tokens import ErrorDirective, NeedsNvcc, UnknownHostMacro
+from ..once import no_fork
 from ..specs import folders
-from ..specs.spec import PRELUDE, SIGNATURE
+from ..specs.spec import PRELUDE, SIGNATURE, KernelSpec, ModuleSpec
 from . import diagnostics, signatures
-from .device import DeviceBuild, DeviceCompiler
-from .nvrtc import Compiled
+from .device import DeviceBuild, DeviceCompiler, Way
+from .host_macros import host_macros
+from .outcome import Compiled, Status
 
 _SHOW_LAYOUTS = "#undef __CUDACC_DEBUG__\n#define JIT_KERNEL_LAYOUTS\n"
 _MOST_COMPILES = 8  # all but the last only show which macros a library defines
 
-Way = Callable[[bool], Compiled]  # compiles the device code, or with True only the layouts of its parameters
-
 
 class UserCode:
-    def __init__(self, compiler: DeviceCompiler) -> None:
+    def __init__(self, compiler: DeviceCompiler, way: Way) -> None:
         self._compiler, self._spec = compiler, compiler.space.spec
+        self._compile = self._reduced if way is Way.REDUCED else self._as_it_is
+        self._way = way
         self._program: Program | None = None
-        self._tail = entries.unread_tail(self._spec.labels) if self._spec.has_interface else None
-        self._reason: str | None = None  # why the scanner gave up
-        self._is_final = False
-        self._lessons: Lessons = {}
+        has_interface = isinstance(self._spec, (KernelSpec, ModuleSpec))
+        self._tail = entries.unread_tail(self._spec.entries) if has_interface else None
+        self._objection: NeedsNvcc | None = None  # why the scanner gave up
+        self._is_entry_at_fault = False
+        self._learned_macros: LearnedMacros = {}
+        self._ask_host: Callable[[str], dict[str, str] | None] | None = None
 
     def build(self) -> DeviceBuild:
-        self._read({})
-        if self._is_final:
-            return DeviceBuild("", reason=self._reason, is_final=True)
-        if not self._compiler.is_nvrtc:
-            return self._built(self._as_it_is)
-        build = self._built(self._cut_down)
-        is_settled = build.cubin is not None or build.is_final or diagnostics.is_crash(build.log)
-        # What NVRTC takes whole builds so, but for a Module. It does not say what it read behind `#include MACRO`.
-        if is_settled or self._spec.is_module or has_computed_include(self._spec):
-            return build
-        whole = self._built(self._as_it_is)
-        return whole if whole.cubin is not None or diagnostics.is_crash(whole.log) else build
-
-    def _read(self, lessons: Lessons) -> None:
-        spec, self._lessons = self._spec, lessons
-        try:
-            names = self._compiler.space.source_files(spec.device_sources, "cu")
-            self._program = sources.read(spec, self._compiler.version, lessons, names)
-            if spec.has_interface:
-                self._tail = self._program.tail(spec.labels, whole=spec.entry is None)
-        except Doubt as doubt:
-            self._is_final = spec.is_module and self._program is not None  # the entry is at fault
-            self._reason = str(doubt)
-
-    def _built(self, way: Way) -> DeviceBuild:
-        build = DeviceBuild(*way(False), reason=self._reason)
-        if program := self._program:
+        self._read()
+        if self._is_entry_at_fault:
+            return DeviceBuild(Compiled(Status.REJECTED), reason=str(self._objection), is_final=True)
+        build = DeviceBuild(self._compile(shows_layouts=False))
+        program, objection = self._program, self._objection
+        if program:
             version = [folders.torch_version_header() or ""] if program.uses_torch else []
             build.headers = set(filter(os.path.isabs, [*program.preprocessor.read, *version]))
-        if build.cubin is None:
-            error = diagnostics.first_error(build.log)
-            if program and self._spec.entry and not build.reason and error.startswith((ENTRY_FILE, str(SIGNATURE))):
-                build.reason, build.is_final = program.objection(self._spec.entry, error)
-        elif self._tail:
-            try:
-                ptx = build.ptx.decode(errors="replace")
-                build.interface = signatures.read(build.cubin, ptx, self._tail, functools.partial(self._layouts, way))
-            except signatures.NotAKernel as error:
-                return DeviceBuild("", reason=f"error: {error} is no kernel. {entries.BAD_ENTRY}", is_final=True)
+        if build.compiled.status is Status.BUILT:
+            return self._with_interface(build)
+        build.reason = str(objection) if objection else None
+        # Plain NVRTC does not say which header it read behind `#include MACRO`.
+        is_plain_safe = not program or not program.preprocessor.has_computed_include
+        build.may_be_plain = is_plain_safe and (objection is None or isinstance(objection, ErrorDirective))
+        error = diagnostics.first_error(build.compiled.log)
+        is_in_our_code = error.startswith((ENTRY_FILE, str(SIGNATURE)))
+        if program and isinstance(self._spec, KernelSpec) and not objection and is_in_our_code:
+            build.reason, build.is_final = program.objection(self._spec.entry, error)
         return build
 
-    def _layouts(self, way: Way) -> signatures.Layouts:
-        """If that build fails, a struct can still be given as bytes."""
-        from . import layouts  # pyelftools takes a while to import
+    def _read(self) -> None:
+        spec, compiler = self._spec, self._compiler
+        self._program = None
+        try:
+            self._program = sources.read(
+                spec,
+                compiler.version,
+                names=compiler.space.source_files(spec.device.texts, "cu"),
+                cuda_folders=compiler.header_folders,
+                learned_macros=self._learned_macros,
+                ask_host=self._ask_host,
+            )
+            if self._tail:
+                self._tail = self._program.tail(spec.entries, whole=isinstance(spec, ModuleSpec))
+        except NeedsNvcc as objection:
+            self._objection = objection
+            self._is_entry_at_fault = self._program is not None and self._program.is_certain
 
-        cubin = way(True).cubin
+    def _with_interface(self, build: DeviceBuild) -> DeviceBuild:
+        if self._tail:
+            ptx = build.compiled.ptx.decode(errors="replace")
+            try:
+                build.interface = signatures.read(build.compiled.cubin, ptx, self._tail, self._layouts)
+            except signatures.NotAKernel as error:
+                reason = f"error: {error} is no kernel. {entries.BAD_ENTRY}"
+                return DeviceBuild(Compiled(Status.REJECTED), reason=reason, is_final=True)
+        return build
+
+    def _layouts(self) -> signatures.Layouts:
+        """If that build fails, a struct can still be given as bytes."""
+        with no_fork:
+            from . import layouts  # pyelftools takes a while to import
+
+        cubin = self._compile(shows_layouts=True).cubin
         return layouts.read(cubin) if cubin else {}
 
     def _start(self, shows_layouts: bool) -> tuple[str, list[str]]:
-        """A unit's first lines, and its flags."""
+        """Returns a unit's first lines, and its flags."""
         signature = self._compiler.include(SIGNATURE) if self._tail else ""
         return (_SHOW_LAYOUTS + signature, ["-G"]) if shows_layouts else (signature, [])
 
-    def _cut_down(self, shows_layouts: bool) -> Compiled:
+    def _reduced(self, *, shows_layouts: bool) -> Compiled:
+        """Reads the source again whenever a compiler has told it more of the macros that its conditions test."""
+        compiler = self._compiler
         for _ in range(_MOST_COMPILES):
-            if self._reason or not self._program:
-                return Compiled("")
-            try:
-                code = self._program.device_code(self._tail, kernel_bodies=not shows_layouts)
-            except Doubt as doubt:
-                self._reason = str(doubt)
+            if self._program and not self._objection:
+                try:
+                    code = self._program.device_code(self._tail, kernel_bodies=not shows_layouts)
+                except NeedsNvcc as objection:
+                    self._objection = objection
+            if isinstance(self._objection, UnknownHostMacro) and not self._ask_host:
+                self._ask_host = functools.cache(functools.partial(host_macros, compiler.space, compiler.deadline))
+                self._objection = None
+                self._read()
                 continue
+            if self._objection or not self._program:
+                return Compiled(Status.REJECTED)
             text, flags = self._start(shows_layouts)
             flags += ["-default-device", "--device-int128"]
-            flags += ["--minimal"] if code.is_minimal and self._compiler.version >= (12, 4) else []
-            result = self._compiler.with_nvrtc(text + code.text, flags, self._program.preprocessor.library_folders)
-            if not (lessons := includes.with_first_lesson(self._lessons, result.log)):
-                return result
-            self._read(lessons)
-        names = ", ".join(name for macros in self._lessons.values() for name in macros)
-        self._reason = self._reason or f"error: too many conditions depend on libraries' macros: {names}"
-        return Compiled("")
+            flags += ["--minimal"] if code.is_minimal and compiler.version >= (12, 4) else []
+            compiled = compiler.with_nvrtc(text + code.text, flags, self._program.preprocessor.library_folders)
+            learned = includes.with_first_learned(self._learned_macros, compiled.log)
+            if not learned:
+                return compiled
+            self._learned_macros = learned
+            self._read()
+        names = ", ".join(name for macros in self._learned_macros.values() for name in macros)
+        self._objection = NeedsNvcc(self._spec.markers[0], f"too many conditions depend on libraries' macros: {names}")
+        return Compiled(Status.REJECTED)
 
-    def _as_it_is(self, shows_layouts: bool) -> Compiled:
-        compiler, (text, flags) = self._compiler, self._start(shows_layouts)
+    def _as_it_is(self, *, shows_layouts: bool) -> Compiled:
+        compiler = self._compiler
+        text, flags = self._start(shows_layouts)
         early, late = sources.macros(self._spec)
         text += early + (compiler.include(PRELUDE) if self._tail else "") + late + compiler.sources()
         text += f'\n#line 1 "{ENTRY_FILE}"\n{self._tail.code}' if self._tail else ""
-        if compiler.is_nvrtc:
+        if self._way is Way.PLAIN:
             return compiler.with_nvrtc(text, flags)
         return compiler.with_nvcc(text, flags, with_torch=not self._program or self._program.uses_torch)

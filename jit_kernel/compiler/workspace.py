@@ -6,11 +6,12 @@ So an awkward folder appears only as a symlink with a plain name, and macros onl
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..ffi import tvm_ffi
-from ..specs.spec import SEARCH_OPTIONS, Option, Spec
+from ..specs.flags import MACRO_OPTIONS, SEARCH_OPTIONS, Options, macro_lines, values_of
+from ..specs.spec import Spec
 from .toolchain import Cuda, Toolchain
 
 SHELL_SPECIAL = re.compile(r"""[$`"'\\;&|<>()*?\s]""")
@@ -19,24 +20,6 @@ PLAIN = re.compile(r"[\w./+-]+", re.ASCII)
 _ALIAS = re.compile(r"(?<![\w/])(?:\./)?(in\d+)(?=/)")
 
 KeepSource = Callable[[str, bytes], Path]
-
-
-def macro_lines(options: Iterable[Option]) -> str:
-    """The -D and -U among them, as source text."""
-    lines = []
-    for option, value in options:
-        if option in ("-D", "-U"):
-            name, equals, body = value.partition("=")
-            lines.append(f"#undef {name.partition('(')[0]}\n")
-            if option == "-D":
-                lines.append(f"#define {name} {body if equals else 1}\n\n")
-    return "".join(lines)
-
-
-def source_names(spec: Spec, sources: Sequence[str], suffix: str) -> list[str]:
-    """A source in a string becomes a file named after the module, which diagnostics then name."""
-    stem = re.sub(r"\W+", "_", spec.markers[0], flags=re.ASCII)[:60]
-    return [f"{stem}.source{index or ''}.{suffix}" for index in range(len(sources))]
 
 
 class Workspace:
@@ -57,7 +40,7 @@ class Workspace:
         return name
 
     def spell(self, folder: str | Path, plain: re.Pattern[str] = PLAIN) -> str:
-        """The folder as it is if `plain` matches it, and else its alias."""
+        """Returns the folder as it is if `plain` matches it, and else its alias."""
         folder = os.fspath(folder)
         if plain.fullmatch(folder):
             return folder
@@ -73,7 +56,7 @@ class Workspace:
     def source_files(self, sources: Sequence[str], suffix: str) -> list[str]:
         """Writes them, and returns their names in the folder, or the paths at which they are kept."""
         files = []
-        for name, text in zip(source_names(self.spec, sources, suffix), sources, strict=True):
+        for name, text in zip(self.spec.names_of_texts(sources, suffix), sources, strict=True):
             if self._keep_source:
                 files.append(str(self._keep_source(name, text.encode())))
                 self.kept_sources.add(os.path.realpath(files[-1]))
@@ -85,24 +68,23 @@ class Workspace:
     def includes(
         self, files: Sequence[Path], sources: Sequence[str], suffix: str, plain: re.Pattern[str] = PLAIN
     ) -> list[str]:
-        """An #include line for each."""
+        """Returns an #include line for each file and source."""
         paths = [*files, *map(Path, self.source_files(sources, suffix))]
         return [self.include(path, plain) if path.is_absolute() else f'#include "{path}"\n' for path in paths]
 
-    def preamble(self, *, cuda: bool) -> str:
-        """The macros and forced includes among the flags, as source text."""
-        options = self.spec.options(cuda=cuda)
-        return macro_lines(options) + "".join(self.include(Path(path)) for flag, path in options if flag == "-include")
+    def preamble(self, options: Options) -> str:
+        """Returns the macros and forced includes among the flags, as source text."""
+        return macro_lines(options) + "".join(self.include(Path(path)) for path in values_of(options, "-include"))
 
-    def folder_flags(self, *, cuda: bool, system: Sequence[str] = ()) -> list[str]:
-        """The search path of g++ or nvcc: the user's folders, then tvm-ffi's, the toolkit's and `system`."""
+    def folder_flags(self, options: Options, *, for_nvcc: bool, system: Sequence[str] = ()) -> list[str]:
+        """Returns the search path of g++ or nvcc: the user's folders, then tvm-ffi's, the toolkit's and `system`."""
         words = ["-I."]
-        for option, value in self.spec.options(cuda=cuda):
+        for option, value in options:
             if option in SEARCH_OPTIONS and system and os.path.realpath(value) in system:
                 continue
-            if option == "-I" or (cuda and option in SEARCH_OPTIONS):
+            if option == "-I" or (for_nvcc and option in SEARCH_OPTIONS):
                 words.append(f"-I{self.spell(value)}")
-            elif option not in ("", "-D", "-U", "-include"):
+            elif option not in ("", *MACRO_OPTIONS, "-include"):
                 words += [option, self.spell(value)]
         toolkit = self.tools.nvcc.include_dirs if self.tools.nvcc else ()
         folders = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path(), *toolkit, *system)
@@ -110,27 +92,22 @@ class Workspace:
             word for folder in dict.fromkeys(map(str, folders)) for word in ("-isystem", self.spell(folder))
         ]
 
-    def other_flags(self, compiler: Cuda | None = None) -> list[str]:
-        """The flags that are neither macros nor paths, for a CUDA compiler or else for the C++ one."""
-        flags = [value for option, value in self.spec.options(cuda=bool(compiler)) if not option]
-        if not compiler:
-            return flags
-        # These only save time, so they are left out where they would fail or cost some.
+    def cuda_options_for(self, compiler: Cuda) -> Options:
+        """Leaves out the flags that only save time, where they would fail or cost some."""
         helps = {
             "--minimal": compiler.kind == "NVRTC" and compiler.version >= (12, 4),
-            "--split-compile=4": compiler.version >= (12, 8) and not self.spec.no_split_compile,
+            "--split-compile=4": compiler.version >= (12, 8) and self.tools.split_compile,
         }
-        return [flag for flag in flags if helps.get(flag, True)]
+        return tuple(option for option in self.spec.cuda_options if helps.get(option.value, True))
 
-    def compile_words(self, unit: str, output: str, nvcc: Cuda | None = None) -> list[str]:
+    def compile_words(self, unit: str, options: Options, *, for_nvcc: bool) -> list[str]:
         """The unit comes last: a flag that lacks its value then swallows it and fails, rather than one of ours."""
-        cuda = bool(nvcc)
-        macros = self.write(f"{unit}.macros.h", self.preamble(cuda=cuda))
-        ours = ["-include", macros, "-MMD", "-MF", f"{unit}.d", "-o", output]
-        return [*self.folder_flags(cuda=cuda), *ours, *self.other_flags(nvcc), unit]
+        macros = self.write(f"{unit}.macros.h", self.preamble(options))
+        ours = ["-include", macros, "-MMD", "-MF", f"{unit}.d", "-o", f"{unit}.o"]
+        return [*self.folder_flags(options, for_nvcc=for_nvcc), *ours, *values_of(options, ""), unit]
 
     def nvcc_command(self, nvcc: Cuda, fixed: Sequence[str], flags: Sequence[str]) -> list[str]:
-        """Its start, up to the user's `flags`, which are checked here."""
+        """Returns the command's start, up to the user's `flags`, which are checked here."""
         if unsafe := [flag for flag in flags if SHELL_SPECIAL.search(flag)]:
             raise ValueError(
                 f"nvcc would hand the flag {unsafe[0]!r} to a shell; give one word per flag, and paths as -I, "

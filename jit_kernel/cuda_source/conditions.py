@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .tokens import MAX_NESTING, Doubt, Place, is_name
+from .tokens import MAX_NESTING, NeedsNvcc, Place, is_name
 
 _WORDS = {"and": "&&", "or": "||", "not": "!", "not_eq": "!=", "bitand": "&", "bitor": "|", "xor": "^", "compl": "~"}
 _LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< > <= >=", "<< >>", "+ -", "* / %")
@@ -43,8 +43,8 @@ class _Condition:
         self._words = [_WORDS.get(word, word) for word in reversed(words)]
         self._place, self._lookup, self._depth = place, lookup, 0
 
-    def _fail(self, reason: str = "this condition cannot be read") -> Doubt:
-        return Doubt(self._place, reason)
+    def _fail(self, reason: str = "this condition cannot be read") -> NeedsNvcc:
+        return NeedsNvcc(self._place, reason)
 
     def _takes(self, word: str) -> bool:
         return self._words[-1:] == [word] and bool(self._words.pop())

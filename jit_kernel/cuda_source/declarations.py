@@ -1,18 +1,20 @@
 """Splits preprocessed C++ into declarations. It finds their names and their parts, and never looks into a body."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from .tokens import MAX_NESTING, Directive, Doubt, Token, is_name
+from .tokens import MAX_NESTING, Directive, NeedsNvcc, Token, is_name
 
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
+_STARTS_VALUE = re.compile(r"""[-+~!{"'\d]|\.\d|(true|false|nullptr|sizeof)$""")  # as no parameter does
 _CLASS_KEYS = ("struct", "class", "union", "enum")
 # Brackets after one of these are no parameter list.
 _TAKES_BRACKETS = frozenset(
     """__attribute__ __declspec alignas __align__ __builtin_align__ decltype typeof __typeof__ noexcept throw requires
-    explicit _Pragma asm __asm__ __launch_bounds__ __cluster_dims__ __maxnreg__ __block_size__ sizeof""".split()  # noqa: SIM905
+    explicit asm __asm__ __launch_bounds__ __cluster_dims__ __maxnreg__ __block_size__ sizeof""".split()  # noqa: SIM905
 )
 TYPE_WORDS = frozenset("void bool char short int long float double signed unsigned auto wchar_t __int128".split())  # noqa: SIM905
 KEYWORDS = (
@@ -35,7 +37,7 @@ class Kind(Enum):
     FUNCTION = auto()
     CLASS = auto()  # or an enum
     ALIAS = auto()  # a typedef, a using-declaration, a concept or another name for a namespace
-    USING_NAMESPACE = auto()
+    USING_DIRECTIVE = auto()  # `using namespace` or `using enum`
     VARIABLE = auto()
     ASSERTION = auto()
     INSTANTIATION = auto()
@@ -66,8 +68,17 @@ class Declaration:
         return self.kind is Kind.FUNCTION and is_marked
 
     @property
+    def tokens(self) -> range:
+        return range(self.start, self.end)
+
+    @property
+    def head(self) -> range:
+        """A function's tokens up to its body or its semicolon."""
+        return range(self.start, self.end - 1 if self.body is None else self.body)
+
+    @property
     def namespace(self) -> str:
-        """Such as "a::b::". Unnamed ones are left out."""
+        """Its namespaces, such as "a::b::". Unnamed ones are left out."""
         return "".join(f"{words[-1]}::" for opening in self.scope if (words := opening.split())[-1] != "namespace")
 
 
@@ -86,18 +97,18 @@ class Unit:
                 open_ones.append(index)
             elif text in (")", "]", "}"):
                 if not open_ones:
-                    raise Doubt(self.tokens[index].place, f'this "{text}" closes nothing')
+                    raise NeedsNvcc(self.tokens[index].place, f'this "{text}" closes nothing')
                 opening = open_ones.pop()
                 if (expected := _CLOSING[self.texts[opening]]) != text:
-                    raise Doubt(self.tokens[index].place, f'expected a "{expected}"')
+                    raise NeedsNvcc(self.tokens[index].place, f'expected a "{expected}"')
                 partners[opening] = index
         if open_ones:
             text = self.texts[open_ones[-1]]
-            raise Doubt(self.tokens[open_ones[-1]].place, f'this "{text}" has no "{_CLOSING[text]}"')
+            raise NeedsNvcc(self.tokens[open_ones[-1]].place, f'this "{text}" has no "{_CLOSING[text]}"')
         return partners
 
     def after(self, index: int) -> int:
-        """The token after this one, or after its brackets."""
+        """Returns the index of the token after this one, or after its brackets."""
         return self._partners.get(index, index) + 1
 
     def after_angles(self, index: int) -> int:
@@ -112,10 +123,12 @@ class Unit:
             if depth <= 0:
                 return index
         self._no_angles_until = index
-        raise Doubt(self.tokens[start].place, 'this "<" has no ">" that we can find; put a comparison in parentheses')
+        raise NeedsNvcc(
+            self.tokens[start].place, 'this "<" has no ">" that we can find; put a comparison in parentheses'
+        )
 
     def split(self, part: range) -> Iterator[range]:
-        """At the commas of a list of parameters or template arguments."""
+        """Splits at the commas of a list of parameters or template arguments."""
         start = index = part.start
         while index < part.stop:
             if self.texts[index] == ",":
@@ -126,8 +139,18 @@ class Unit:
         if part:
             yield range(start, part.stop)
 
+    def is_constant(self, variable: Declaration) -> bool:
+        """Whether the variable itself is surely const, as opposed to what it points to or a template argument."""
+        index, is_const = variable.start, False
+        while index < variable.name_at:
+            text = self.texts[index]
+            is_const = text == "const" or (is_const and text not in ("*", "&"))
+            index = self.after_angles(index) if text == "<" else self.after(index)
+        has_pointers = len(variable.names) > 1 and "*" in self.texts[variable.name_at : variable.end]
+        return "constexpr" in variable.words or (is_const and index == variable.name_at and not has_pointers)
+
     def walk(self, declarations: list[Declaration] | None = None) -> Iterator[Declaration]:
-        """Those at namespace scope, in order."""
+        """Gives the declarations at namespace scope, in order."""
         for declaration in self.declarations if declarations is None else declarations:
             yield declaration
             if declaration.kind is Kind.NAMESPACE:
@@ -135,7 +158,7 @@ class Unit:
 
     def _scope(self, index: int, end: int, scope: tuple[str, ...], depth: int) -> list[Declaration]:
         if depth > MAX_NESTING:
-            raise Doubt(self.tokens[index - 1].place, f"namespaces and classes are nested over {MAX_NESTING} deep")
+            raise NeedsNvcc(self.tokens[index - 1].place, f"namespaces and classes are nested over {MAX_NESTING} deep")
         found, texts = [], self.texts
         while index < end:
             if texts[index] == ";":
@@ -154,7 +177,7 @@ class Unit:
 
     def _after_initialiser(self, index: int, end: int) -> int:
         """A "<" with no ">" is a comparison. Looking for that again in one statement would take quadratic time."""
-        with contextlib.suppress(Doubt):
+        with contextlib.suppress(NeedsNvcc):
             while self._no_angles_until <= index < end and self.texts[index] not in (",", ";"):
                 is_template = self.texts[index] == "<" and is_name(self.texts[index - 1])
                 index = self.after_angles(index) if is_template else self.after(index)
@@ -163,8 +186,8 @@ class Unit:
     def _declaration(self, start: int, end: int, scope: tuple[str, ...], depth: int) -> Declaration:
         texts = self.texts
         first, second = texts[start : start + 2]
-        if isinstance(self.tokens[start], Directive) or (first, second) == ("_Pragma", "("):
-            return Declaration(Kind.DIRECTIVE, start, scope, self.after(start + (first == "_Pragma")))
+        if isinstance(self.tokens[start], Directive):
+            return Declaration(Kind.DIRECTIVE, start, scope, start + 1)
         is_linkage = first == "extern" and texts[start + 2] == "{"
         if is_linkage or first == "namespace" or (first, second) == ("inline", "namespace"):
             brace = self._until(start, end, "{", "=", ";")
@@ -177,8 +200,8 @@ class Unit:
                 namespace.members = self._scope(brace + 1, namespace.end - 1, inner, depth + 1)
                 return namespace
         kind = {"static_assert": Kind.ASSERTION, "namespace": Kind.ALIAS}.get(first)
-        if (first, second) == ("using", "namespace"):
-            kind = Kind.USING_NAMESPACE
+        if first == "using" and second in ("namespace", "enum"):
+            kind = Kind.USING_DIRECTIVE
         elif (first == "template" and second != "<") or (first, second) == ("extern", "template"):
             kind = Kind.INSTANTIATION
         if kind:
@@ -198,6 +221,16 @@ class Unit:
         found.owner = qualifier if self.texts[index - 1 - (self.texts[index - 1] == "~")] == "::" else ""
         if self.texts[index - 1] == "~":
             found.name = f"~{found.name}"
+
+    def _read_inner_declarator(self, found: Declaration, part: range) -> None:
+        """Reads what stands in the parentheses of `int (*table)[4]`, or of the function `int (*row(int))[4]`."""
+        texts = self.texts
+        for index in (index for index in part if is_name(texts[index]) and texts[index] not in KEYWORDS):
+            self._name(found, index, "")
+            found.names.add(found.name)
+            if texts[index + 1] == "(" and texts[index + 2] not in ("*", "&") and "typedef" not in found.words:
+                found.kind, found.parameters = Kind.FUNCTION, range(index + 2, self.after(index + 1) - 1)
+                return
 
     def _read(self, found: Declaration, end: int, depth: int) -> int:
         """Fills in a function, a class, an alias or some variables, and returns where that ends."""
@@ -225,12 +258,10 @@ class Unit:
                     following, is_settled = self.after(following), True
             elif text == "(" and before not in _TAKES_BRACKETS and not is_settled:
                 if texts[index + 1] in ("*", "&") or texts[index + 2 : index + 4] == ["::", "*"] or not found.name:
-                    inner = [each for each in range(index, following) if is_name(texts[each])]
-                    for each in (each for each in inner if texts[each] not in KEYWORDS):
-                        self._name(found, each, "")
-                        found.names.add(found.name)
+                    self._read_inner_declarator(found, range(index + 1, following - 1))
+                    is_settled = found.kind is Kind.FUNCTION
                     following = self.after(following) if texts[following] == "(" else following
-                elif "typedef" not in found.words:
+                elif "typedef" not in found.words and not _STARTS_VALUE.match(texts[index + 1]):
                     found.kind, found.parameters = Kind.FUNCTION, range(index + 1, following - 1)
             elif is_function and text in ("->", "requires", "=", ","):
                 is_settled = True

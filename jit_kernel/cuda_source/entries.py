@@ -1,40 +1,19 @@
-"""The code that follows a user's source and records its entry points, for device/signature.cuh.
+"""The code that follows a user's source and records its entry points, for device/signature.cuh."""
 
-An entry's label is a C++ expression. If its template arguments are to be deduced, " @ " and the call's types follow.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from ..specs.dtypes import DTYPES
+from ..specs.spec import EntryName
 from .declarations import KEYWORDS, TYPE_WORDS, Declaration, Unit
-from .tokens import Doubt, Token, is_name, spelled
+from .tokens import NeedsNvcc, Token, is_name, spelled
 
 ENTRY_FILE = "the entry point"  # as diagnostics name that code
 BAD_ENTRY = "The entry point must be one __global__ function."
-DEDUCED = " @ "
 
 _SCALARS = {"int": "long", "float": "double", "bool": "bool"}
-_INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
-_ELEMENTS = {
-    **{f"int{bits}": f"signed {name}" for bits, name in _INTEGERS.items()},
-    **{f"uint{bits}": f"unsigned {name}" for bits, name in _INTEGERS.items()},
-    **{"bool": "bool", "float32": "float", "float64": "double"},
-}
-_OF_CUDA = {
-    "float16": "__half", "bfloat16": "__nv_bfloat16", "float8_e4m3fn": "__nv_fp8_e4m3", "float8_e5m2": "__nv_fp8_e5m2",
-    "complex64": "float2", "complex128": "double2",
-}  # fmt: skip
-_OF_TORCH = {
-    "float16": "c10::Half", "bfloat16": "c10::BFloat16", "float8_e4m3fn": "c10::Float8_e4m3fn",
-    "float8_e5m2": "c10::Float8_e5m2", "complex64": "c10::complex<float>", "complex128": "c10::complex<double>",
-}  # fmt: skip
-_USES = {"float16*": "FP16", "bfloat16*": "BF16", "float8_e4m3fn*": "FP8", "float8_e5m2*": "FP8"}
-
-
-def macros_for(labels: Sequence[str]) -> list[str]:
-    """Those that make device/half_types.cuh declare the types of these entries' arguments."""
-    types = (kind for label in labels for kind in label.partition(DEDUCED)[2].split(","))
-    return sorted({f"JIT_KERNEL_USES_{_USES[kind]}" for kind in types if kind in _USES})
+# The other C++ type of a dtype, which is tried if no function takes the first.
+_ALTERNATIVES = {"int8_t": "char", "int64_t": "long long", "uint64_t": "unsigned long long"}
 
 
 def entry_code(index: int, pointer: str) -> str:
@@ -45,14 +24,16 @@ def entry_code(index: int, pointer: str) -> str:
 
 
 def variable_code(index: int, name: str) -> str:
+    """The kernel shows the variable's symbol. A constant could not, since a __managed__ one has no fixed address."""
     return (
-        f"__device__ jit_kernel_variable<{index}, decltype({name})> jit_kernel_variable_{index}{{}};\n"
-        f"__device__ const volatile void* jit_kernel_address_{index} = &{name};\n"
+        f"__device__ jit_kernel_variable<{index}, decltype(({name}))> jit_kernel_variable_{index}{{}};\n"
+        f'extern "C" __global__ void jit_kernel_address_{index}(const volatile void** jit_kernel_out) '
+        f"{{ *jit_kernel_out = __builtin_addressof({name}); }}\n"
     )
 
 
 class Described(NamedTuple):
-    parameter_names: Sequence[Sequence[str]] = ()  # see `Entry.parameter_names`
+    parameter_names: Sequence[Sequence[str]] = ()  # see `Candidates.parameter_names`
     is_plain: bool = False
 
 
@@ -60,26 +41,26 @@ class Tail(NamedTuple):
     """What follows the sources, for any compiler."""
 
     code: str
-    entries: dict[str, Described]  # by label
+    entries: dict[EntryName, Described]
     variables: list[str]
-    state: dict[str, bool] | None  # as in specs/interface.py, if it is known
+    constants: frozenset[str] = frozenset()  # the variables that nothing can change
 
 
 def names_of(count: int, candidates: Sequence[Sequence[str]]) -> list[str]:
-    """The names of that many parameters, from those of the kernels that an entry may mean."""
+    """Returns the names of that many parameters, from those of the kernels that an entry may mean."""
     fitting = {tuple(names) for names in candidates if len(names) == count or "..." in names}
     names = [*(fitting.pop() if len(fitting) == 1 else ()), "..."]
     names = names[: names.index("...")] + [""] * count
     return [names[index] or f"argument {index + 1}" for index in range(count)]
 
 
-def unread_tail(labels: Sequence[str]) -> Tail:
-    """For a source that the scanner cannot read."""
-    code = "".join(entry_code(index, f"&{label.partition(DEDUCED)[0]}") for index, label in enumerate(labels))
-    return Tail(code, dict.fromkeys(labels, Described()), [], None)
+def unread_tail(names: Sequence[EntryName]) -> Tail:
+    """Makes the tail of a source that the scanner cannot read."""
+    code = "".join(entry_code(index, f"&{name.expression}") for index, name in enumerate(names))
+    return Tail(code, dict.fromkeys(names, Described()), [])
 
 
-class Entry:
+class Candidates:
     """An entry's expression, with the kernels of the source that it may name."""
 
     def __init__(self, unit: Unit, kernels: Sequence[Declaration], tokens: list[Token]) -> None:
@@ -97,7 +78,7 @@ class Entry:
             self._given = len(list(Unit([*tokens, Token(";", "", tokens[0].place)]).split(inside)))
 
     def _template_parameters(self, kernel: Declaration) -> Iterator[tuple[str, range, bool]]:
-        """Each one's name if it has one, its tokens, and whether it may be left out."""
+        """Gives each one's name if it has one, its tokens, and whether it may be left out."""
         texts = self._unit.texts
         for part in self._unit.split(kernel.template or range(0)):
             head = self._without_default(part)
@@ -114,13 +95,22 @@ class Entry:
 
     @property
     def lacks_arguments(self) -> bool:
-        counts = [sum(not optional for *_, optional in self._template_parameters(each)) for each in self.kernels]
-        return bool(counts) and self._given < min(counts)
+        """Whether the expression leaves out a template argument that has no default."""
+        remaining = [list(self._template_parameters(each))[self._given :] for each in self.kernels]
+        return bool(remaining) and all(any(not is_optional for *_, is_optional in each) for each in remaining)
 
     @property
     def is_open(self) -> bool:
         """Whether it may take a call's arguments to tell which function is meant."""
         return len(self.kernels) > 1 or self.lacks_arguments
+
+    def has_defaults_after(self, count: int) -> bool:
+        """Whether a call with that many arguments leaves the others to their defaults."""
+        return any(self._defaults(each, count) for each in self.kernels)
+
+    def _defaults(self, kernel: Declaration, count: int) -> list[range]:
+        left_out = list(self._unit.split(kernel.parameters))[count:]
+        return left_out if all(self._without_default(part) != part for part in left_out) else []
 
     def _parameters(self, kernel: Declaration) -> list[range]:
         parts = (self._without_default(part) for part in self._unit.split(kernel.parameters))
@@ -138,56 +128,85 @@ class Entry:
         return names[-1] if len(names) > 1 and names[-1] not in TYPE_WORDS else ""
 
     def parameter_names(self) -> list[list[str]]:
-        """Of each kernel that it may name. An unnamed parameter has "", and a pack has "..."."""
+        """Returns those of each kernel that it may name. An unnamed parameter has "", and a pack has "..."."""
         return [list(map(self._parameter_name, self._parameters(each))) for each in self.kernels]
 
-    def doubt(self) -> Doubt:
+    def ambiguity(self) -> NeedsNvcc:
         first = self.kernels[0]
         what = "is overloaded" if len(self.kernels) > 1 else "is a template"
         advice = f'name one instance, as in "{first.name}<float>", or launch it from a jk.Module, which deduces types'
-        return Doubt(self._unit.tokens[first.name_at].place, f"{first.name} {what}: {advice}. {BAD_ENTRY}")
+        return NeedsNvcc(self._unit.tokens[first.name_at].place, f"{first.name} {what}: {advice}. {BAD_ENTRY}")
 
-    def mismatch(self, types: str) -> Doubt:
+    def mismatch(self, types: Sequence[str]) -> NeedsNvcc:
         first = self.kernels[0]
         wanted = " or ".join(f"({self._text(each.parameters)})" for each in self.kernels)
-        reason = f"{first.name} takes {wanted}, and no one instance follows from ({types.replace(',', ', ')})"
-        return Doubt(self._unit.tokens[first.name_at].place, f"{reason}; check the dtypes, or name the instance")
+        reason = f"{first.name} takes {wanted}, and no one instance follows from ({', '.join(types)})"
+        return NeedsNvcc(self._unit.tokens[first.name_at].place, f"{reason}; check the dtypes, or name the instance")
 
-    def deduction(self, index: int, types: Sequence[str], uses_torchs_types: bool) -> tuple[str, str]:
-        """Code in which the compiler chooses the function as a call would, and the expression of its address."""
-        elements = _ELEMENTS | (_OF_TORCH if uses_torchs_types else _OF_CUDA)
-        twin = f"jit_kernel_deduce_{index}"
-        has_templates = any(each.template is not None for each in self.kernels)
-        arguments = []
-        for kind in types:
-            if kind.endswith("*"):
-                if kind[:-1] not in elements:
-                    raise Doubt(self._unit.tokens[self.kernels[0].name_at].place, f"no type stands for {kind[:-1]}")
-                arguments.append(f"static_cast<{elements[kind[:-1]]}*>(nullptr)")
-            else:  # braces deduce nothing, so a Python float does not make a T a double
-                arguments.append(f"{kind}()" if kind in _SCALARS and not has_templates else "{}")
+    def address(self) -> str:
+        """Returns the expression of the kernel's address, for when there is no choice to make."""
+        expression = spelled(self._tokens)
+        if len(self.kernels) != 1:
+            return f"&{expression}"
+        if self.kernels[0].template is None:  # CUDA may have a function of that name, such as `norm`
+            return f"jit_kernel_returning_void(&{expression})"
+        return f"&{expression}{'<>' * (self._tokens[-1].text == self.name)}"
+
+    def choice(
+        self, index: int, types: Sequence[str] | None, class_for: Callable[[str, str], str | None]
+    ) -> tuple[str, str]:
+        """Returns code in which the compiler chooses the function as a call would, and the expression of its address.
+
+        Each kernel gets a twin, since device code cannot call a kernel. With no `types`, the twins take nothing.
+        """
+        twin, result = f"jit_kernel_twin_{index}", f"jit_kernel_chosen_{index}"
         before, after = self._tokens[: self._name_at], self._tokens[self._name_at + 1 :]
-        call = f"{spelled(before)}{twin}{spelled(after)}({', '.join(arguments)})"
-        twins = "".join(self._twin(each, twin, types) for each in self.kernels)
-        result = f"jit_kernel_deduced_{index}"
-        return f"{twins}typedef decltype({call}) {result};\n", f"{result}::jit_kernel_get()"
+        callee = f"{spelled(before)}{twin}{spelled(after)}"
+        code = "".join(self._twin(each, twin, types) for each in self.kernels)
+        elements = [self._element(kind[:-1], class_for) if kind.endswith("*") else None for kind in types or ()]
+        has_templates = any(each.template is not None for each in self.kernels)
+        for rank, alternatives in (("int", {}), ("long", _ALTERNATIVES)):
+            # Braces deduce nothing, so a Python float does not make a T a double.
+            arguments = [f"{kind}()" if kind in _SCALARS and not has_templates else "{}" for kind in types or ()]
+            for at, element in enumerate(elements):
+                if element:
+                    arguments[at] = f"jit_kernel_null<JitKernelLate, {alternatives.get(element, element)}>()"
+            if rank == "int" or _ALTERNATIVES.keys() & set(elements):
+                call = f"{callee}({', '.join(arguments)})"
+                code += f"template <class JitKernelLate> __device__ decltype({call}) {twin}_call({rank});\n"
+        code += f"typedef decltype({twin}_call<void>(0)) {result};\n"
+        counts = {len(self._defaults(each, len(types))) for each in self.kernels} if types is not None else {0}
+        for at in range(len(elements), len(elements) + min(counts - {0}, default=0)):
+            code += f"__device__ auto jit_kernel_default_{index}_{at} = {result}::jit_kernel_default_{at}();\n"
+        return code, f"{result}::jit_kernel_get()"
+
+    def _element(self, dtype: str, class_for: Callable[[str, str], str | None]) -> str:
+        place = self._unit.tokens[self.kernels[0].name_at].place
+        if dtype not in DTYPES:
+            raise NeedsNvcc(place, f"no type stands for {dtype}")
+        if not self.is_open:  # the launch checks the dtype
+            return "void"
+        if not (element := class_for(dtype, self.name)):
+            classes = " or ".join(f'"{self.name}<{each}>"' for each in DTYPES[dtype].classes[:2])
+            raise NeedsNvcc(place, f"the source has several types for {dtype}, so name the instance, as in {classes}")
+        return element
 
     def _text(self, part: range) -> str:
         tokens = self._unit.tokens[part.start : part.stop]
         return spelled(token for token in tokens if token.text != "__grid_constant__")
 
     def _deducing(self, part: range, template_names: set[str]) -> str:
-        """What stands for a kernel's parameter in its twin."""
+        """Returns what stands for a kernel's parameter in its twin."""
         texts = self._unit.texts
-        if len(self.kernels) == 1 and template_names.isdisjoint(texts[part.start : part.stop]):
+        if not self.is_open or (len(self.kernels) == 1 and template_names.isdisjoint(texts[part.start : part.stop])):
             return "jit_kernel_any"  # the launch checks a fixed one, in better words
         for index in part:
             if "TensorAccessor" in texts[index] and texts[index + 1] == "<":
                 return self._text(next(self._unit.split(range(index + 2, part.stop)))) + "*"
         return self._text(part)
 
-    def _twin(self, kernel: Declaration, name: str, types: Sequence[str]) -> str:
-        """A function with the kernel's template parameters, whose result's type holds the kernel's address."""
+    def _twin(self, kernel: Declaration, name: str, types: Sequence[str] | None) -> str:
+        """Writes a function with the kernel's template parameters, whose result's type holds the kernel's address."""
         texts, parts = self._unit.texts, self._parameters(kernel)
         template = list(self._template_parameters(kernel))
         declared, passed = [], []
@@ -196,11 +215,22 @@ class Entry:
             if each:
                 passed.append(f"{each}..." if "..." in texts[part.start : part.stop] else each)
             if not is_optional and len(part) == 2 and texts[part.start] in ("class", "typename"):
-                given = (kind for at, kind in zip(parts, types, strict=False) if each in texts[at.start : at.stop])
+                given = (
+                    kind for at, kind in zip(parts, types or (), strict=False) if each in texts[at.start : at.stop]
+                )
                 if scalar := next(filter(None, map(_SCALARS.get, given)), None):  # for when no tensor decides
                     declared[-1] += f" = {scalar}"
         head, instance = (f"template <{', '.join(declared)}>", f"<{', '.join(passed)}>") if template else ("inline", "")
         pointer = f"jit_kernel_pointer<void (*)({', '.join(map(self._text, parts))}), &{kernel.name}{instance}>"
-        deducing = ", ".join(self._deducing(part, {each for each, *_ in template}) for part in parts)
-        function = f"{head} __device__ auto {name}({deducing}) {{ return {pointer}(); }}"
+        defaults = self._defaults(kernel, len(types)) if types is not None else []
+        taken = parts[: len(parts) - len(defaults)] if types is not None else []
+        members = ""
+        for at, part in enumerate(defaults, len(taken)):
+            value = self._parameter_name(parts[at]) or f"({self._text(parts[at])}){{}}"  # an unnamed one is not read
+            members += (
+                f"static __device__ constexpr auto jit_kernel_default_{at}({self._text(part)}) {{ return {value}; }}"
+            )
+        deducing = ", ".join(self._deducing(part, {each for each, *_ in template}) for part in taken)
+        body = f"struct jit_kernel_result : {pointer} {{ {members} }}; return jit_kernel_result();"
+        function = f"{head} __device__ auto {name}({deducing}) {{ {body} }}"
         return "".join(f"{opening} {{ " for opening in kernel.scope) + function + " }" * len(kernel.scope) + "\n"

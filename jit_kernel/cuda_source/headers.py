@@ -19,14 +19,27 @@ TOOLKIT = _Pattern(
     r"(cuda|cuda_(fp|bf|tf)\d+|cuda_(pipeline|awbarrier)\w*|cooperative_groups(/\w+)?|mma|math_constants|cuComplex"
     r"|curand_(kernel|normal|uniform|philox4x32_x)|cudaTypedefs)\.h"
 )
-# Those of CUDA's runtime, which NVRTC has built in, and headers that give device code nothing but macros and types.
-HOST = _Pattern(
-    r"(cuda_\w+|cu(blas|dnn|fft|rand|solver|sparse|tensor|pti|file)\w*|nccl\w*|nv(ml|rtc|Tools\w+)|nvtx3/.+|crt/.+"
-    r"|device_\w+|driver_\w+|vector_\w+|builtin_types|library_types|math_functions|host_\w+|sm_\d+_\w+|texture_\w+"
-    r"|surface_\w+|channel_descriptor|Python|pybind11/.+|numpy/.+|omp|\w*intrin|arm_neon|(sys|bits|linux|arpa)/.+"
-    r"|assert|ctype|dirent|dlfcn|errno|execinfo|fcntl|fenv|float|getopt|inttypes|limits|locale|malloc|math|memory"
-    r"|pthread|sched|semaphore|setjmp|signal|std(arg|bool|def|int|io|lib)|strings?|time|unistd|wchar|wctype)\.h(pp)?"
-    r"|[a-z_]+"
+# Headers that give device code nothing but macros and types, or what NVRTC has built in. They are left out. These
+# are exact names, so that a header of the user's whose folder was forgotten is never taken for one of them.
+CUDA_HOST = _Pattern(
+    r"(cuda_(runtime|runtime_api|device_runtime_api|profiler_api|occupancy|(gl|egl)_interop|(texture|surface)_types)"
+    r"|cudaProfiler|cublas(_v2|_api|Lt|Xt)?|cudnn(_v\d|_backend)?|cufft(Xt|w)?|curand|cusolver(Dn|Sp|_common)"
+    r"|cusparse(_v2|Lt)?|cutensor|cupti|cufile|nccl|nvml|nvrtc|nvToolsExt(Cuda|CudaRt)?|nvtx3/\w+|crt/\w+"
+    r"|device_(launch_parameters|types|(atomic_|double_)?functions)|(driver|vector)_(types|functions)|builtin_types"
+    r"|library_types|math_functions|host_(config|defines)|sm_\d+_(intrinsics|atomic_functions|rt)|channel_descriptor"
+    r"|(texture|surface)_(types|(fetch_|indirect_)?functions)|Python|pybind11/.+|numpy/.+)\.h(pp)?"
+    r"|cuda_(fp|bf)\d+\.hpp"
+)
+SYSTEM = _Pattern(
+    r"(omp|(x86|[a-z]mm)intrin|arm_neon|(sys|bits|linux|arpa|netinet)/.+|assert|ctype|dirent|dlfcn|errno|execinfo|fcntl"
+    r"|fenv|float|getopt|inttypes|limits|locale|malloc|math|memory|pthread|sched|semaphore|setjmp|signal"
+    r"|std(arg|bool|def|int|io|lib)|strings?|time|unistd|wchar|wctype)\.h"
+    r"|c(assert|ctype|errno|fenv|float|inttypes|limits|locale|math|setjmp|signal|std(arg|def|int|io|lib)|string|time|wchar)"
+    r"|algorithm|any|array|atomic|barrier|bit|bitset|charconv|chrono|codecvt|compare|complex|concepts|condition_variable"
+    r"|deque|exception|execution|filesystem|format|forward_list|functional|future|initializer_list|iomanip|ios|iosfwd"
+    r"|(f|i|o|io|s)stream|iterator|limits|list|locale|(unordered_)?(map|set)|memory|(shared_)?mutex|new|numbers|numeric"
+    r"|optional|queue|random|ranges|ratio|regex|source_location|span|stack|stdexcept|streambuf|string|string_view"
+    r"|system_error|thread|tuple|type_traits|typeindex|typeinfo|utility|valarray|variant|vector|version"
 )
 TORCH = _Pattern(r"(torch|ATen|c10|THC|TH|caffe2)/.+")
 # Of torch's headers, those with device code are read and cut down like the user's. The others are left out.
@@ -44,7 +57,7 @@ TORCH_DEVICE = _Pattern(
 NEVER_DEFINED = _Pattern(
     r"__CUDACC_(RTC|RDC|DEBUG|EWP|RELAXED|EXTENDED)\w*|__CUDA_(NO|ARCH_(FEAT|SPECIFIC|FAMILY))_\w+|__CUDA__"
     r"|__USE_FAST_MATH__|__(CHAR_UNSIGNED|BIG_ENDIAN|LITTLE_ENDIAN|ILP32|SSE[34]\w*|AVX\w*)__|__NVCOMPILER\w*"
-    r"|\w*(ROCM|_HIP|SYCL|MUSA)\w*"
+    r"|\w*(ROCM|_HIP|SYCL|MUSA)\w*|_+(WIN\d\d|MSC_VER|APPLE|MACH|ANDROID|CYGWIN|MINGW\d\d|INTELLISENSE|DEBUG|clang|ICC)_*"
 )
 # A header that NVRTC reads may define these, which the compile then checks.
 OF_LIBRARIES = _Pattern(r"CU\w+|NV\w+|THRUST\w+|CCCL\w+|_+(CU|NV|CG_|CCCL|LIBCUDACXX|cccl|nv_)\w*")
@@ -68,7 +81,9 @@ _OF_THE_HOST = _Pattern(
     r"|(SYS|__NR)_[_a-z]\w+|SCN[dioux]\w+|_(CS|PC)_\w+|_\w+_TCC|__\w+_(T_TYPE|defined)|__(LC|GTHREAD|SI?|O|FD?)_\w+"
 )
 # These may define any macro, since host_macros.txt does not cover them.
-UNCHARTED = _Pattern(r"(linux|arpa)/.+|bits/(?!stdc\+\+).+|sys/(?!(mman|resource|stat|syscall|time|types|wait)\.h).+")
+UNCHARTED = _Pattern(
+    r"(linux|arpa|netinet)/.+|bits/(?!stdc\+\+).+|sys/(?!(mman|resource|stat|syscall|time|types|wait)\.h).+"
+)
 _DIRECTIVE = re.compile(rb"#[ \t]*(?:include[ \t]*[<\"]([^>\"\n]+)|define[ \t]+(\w+))")
 
 
@@ -78,20 +93,20 @@ def _listed_macros() -> frozenset[str]:
     return frozenset(text.partition("\n")[2].split())
 
 
-def is_the_hosts(macro: str) -> bool:
+def is_host_macro(macro: str) -> bool:
     return macro in _listed_macros() or _OF_THE_HOST.fullmatch(macro)
 
 
 def half_types_of(name: str) -> str:
-    """The #include lines for those that this header of the host's brings."""
+    """Returns the #include lines for the half types that this header of the host's brings."""
     if re.fullmatch(r"(cublas\w*|cusolver(Dn|Sp)|nccl)\.h", name):
         return "#include <cuda_fp16.h>\n#include <cuda_bf16.h>"
     return "#include <cuda_fp16.h>" if re.fullmatch(r"cusparse(_v2)?\.h", name) else ""
 
 
-def is_cudas(name: str, path: str) -> bool:
+def is_toolkit_header(name: str, path: str) -> bool:
     """Whether a header in the user's folders is the toolkit's own, as opposed to one with the same name."""
-    if not (TOOLKIT.fullmatch(name) or HOST.fullmatch(name)):
+    if not (TOOLKIT.fullmatch(name) or CUDA_HOST.fullmatch(name)):
         return False
     with open(path, "rb") as file:
         start = file.read(600)
@@ -100,7 +115,7 @@ def is_cudas(name: str, path: str) -> bool:
 
 @functools.cache
 def _directives(name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """What one of torch's headers includes, and what it defines. The headers of single ops define nothing."""
+    """Returns what one of torch's headers includes, and what it defines. The headers of single ops define nothing."""
     if name.startswith("ATen/ops/") or not (path := find(name, torch_folders())):
         return (), ()
     with open(path, "rb") as file:
@@ -110,7 +125,7 @@ def _directives(name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 @functools.lru_cache(32)
 def brought_by(names: frozenset[str]) -> frozenset[str]:
-    """The names of every header and macro that these headers of torch's may bring, whatever their conditions."""
+    """Returns the names of every header and macro that these headers of torch's may bring, whatever their conditions."""
     found, waiting = set(names), list(names)
     while waiting:
         includes, macros = _directives(waiting.pop())

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from .preprocess import Include, Lessons
+from .preprocess import Include, LearnedMacros
 from .tokens import Directive, Token, spelled
 
-_LESSON = re.compile(r'jit_kernel_learned (\d+) (\w+) = ([^"]*?) ;')  # in the message, not in its echo of the line
+_LEARNED = re.compile(r'jit_kernel_learned (\d+) (\w+) = ([^"]*?) ;')  # in the message, not in its echo of the line
 
 _FOR_THE_HOST = r"cub/device/.*|cutlass/util/.*"
 # For a header, what a name from it looks like. Any other header is always read.
@@ -22,17 +22,19 @@ _IN_USE = {
     r"(cutlass|cute)/.*": r"cutlass|cute|CUT(LASS|E)_\w+",
 }
 _LIGHT = re.compile(r"(cuda_(fp|bf)\d+|cuda|math_constants|mma)\.h")
-_64_BIT_TYPES = [f"{sign}int{kind}_t" for sign in ("", "u") for kind in ("64", "ptr")]
+_64_BIT_KINDS = ("64", "ptr", "max", "_least64", "_fast16", "_fast32", "_fast64")
+_64_BIT_TYPES = [f"{sign}int{kind}_t" for sign in ("", "u") for kind in _64_BIT_KINDS]
 _USE_OURS = " ".join(f"using ::{name};" for name in _64_BIT_TYPES)
 _PREAMBLE = """
 #define JIT_KERNEL_LONG_INT64
 #define JIT_KERNEL_QUOTE(...) #__VA_ARGS__
 #define JIT_KERNEL_VALUE(...) JIT_KERNEL_QUOTE(__VA_ARGS__)
 """
-# Under NVRTC libcu++ would make int64_t a long long, where the host has a long.
+# The host makes each of those a long. Under NVRTC, libcu++ would make some a long long, and some narrower.
 _WITH_THE_HOSTS_TYPES = "\n".join(
     [
         "#include <stdint.h>",
+        *(f"typedef {'unsigned ' * name.startswith('u')}long {name};" for name in _64_BIT_TYPES),
         "#if __has_include(<cuda/std/cstdint>)",
         *(f"#define {name} jit_kernel_unused_{name}" for name in _64_BIT_TYPES),
         "#include <cuda/std/cstdint>",
@@ -68,7 +70,10 @@ def _lines(include: Include, names: set[str]) -> str:
     lines = [f"#undef {macro.name}\n#define {spelled(macro.definition)}" for macro in include.macros]
     reading = ["#include <cub/version.cuh>", *_parts_of_cub(names)] if include.name == "cub/cub.cuh" else [include.text]
     reading = [f"#line {include.place.line}", *reading]
-    is_clashing = re.match("cuda_(pipeline|awbarrier)", include.name)  # it declares 64-bit types of its own
+    # These declare 64-bit types of their own.
+    is_clashing = re.match("cuda_(pipeline|awbarrier)|cooperative_groups/memcpy_async", include.name)
+    if is_clashing and include.name.startswith("cooperative"):  # the rest of it must see ours
+        lines.append("#include <cooperative_groups.h>")
     renamed = ("uint64_t", "uintptr_t") if is_clashing else ()
     lines += [*(f"#define {name} jit_kernel_its_{name}" for name in renamed), *reading]
     lines += [f"#undef {name}" for name in renamed]
@@ -79,19 +84,19 @@ def _lines(include: Include, names: set[str]) -> str:
     return "\n".join(lines)
 
 
-def with_first_lesson(lessons: Lessons, log: str) -> Lessons | None:
-    """None if every guess was right. What follows the first wrong guess may be code that nvcc would never see."""
-    found = [(int(number), name, value) for number, name, value in _LESSON.findall(log)]
+def with_first_learned(learned_macros: LearnedMacros, log: str) -> LearnedMacros | None:
+    """Returns None if every guess was right. What follows the first wrong guess may be code that nvcc would never see."""
+    found = [(int(number), name, value) for number, name, value in _LEARNED.findall(log)]
     if not found:
         return None
     first = min(found)[0]
     macros = {name: value for number, name, value in found if number == first}
-    earlier = {number: each for number, each in lessons.items() if number < first}
-    return {**earlier, first: {**lessons.get(first, {}), **macros}}
+    earlier = {number: each for number, each in learned_macros.items() if number < first}
+    return {**earlier, first: {**learned_macros.get(first, {}), **macros}}
 
 
 def resolve(tokens: list[Token], names: set[str], more: Iterable[str]) -> tuple[str, list[Token], bool]:
-    """What must come first, the tokens with their includes written out, and whether all headers are light ones.
+    """Returns what must come first, the tokens with their includes written out, and whether all headers are light ones.
 
     `more` are headers that our stand-ins need.
     """

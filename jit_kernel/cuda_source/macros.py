@@ -1,9 +1,10 @@
 """Macro definitions and their expansion, by the rules of C++20 and GCC."""
 
 import functools
+import re
 from collections.abc import Callable
 
-from .tokens import MAX_NESTING, Directive, Doubt, Place, Token, is_name, spelled, tokens_of
+from .tokens import MAX_NESTING, Directive, NeedsNvcc, Place, Token, is_name, spelled, tokens_of
 
 # Expansion may do this much work, and more for each token that is read, so the source's size bounds its cost.
 _FREE_STEPS, STEPS_PER_TOKEN = 1_000_000, 20
@@ -21,12 +22,12 @@ class Macro:
 
     @functools.cached_property
     def parts(self) -> tuple[list[str], bool, list[Token]]:
-        """Its parameters, whether the last takes the remaining arguments, and its body."""
+        """Returns its parameters, whether the last takes the remaining arguments, and its body."""
         if not self.takes_arguments:
             return [], False, self.definition[1:]
         texts = [token.text for token in self.definition]
         if ")" not in texts:
-            raise Doubt(self.definition[0].place, f"the parameters of the macro {self.name} have no end")
+            raise NeedsNvcc(self.definition[0].place, f"the parameters of the macro {self.name} have no end")
         words = texts[2 : texts.index(")")]
         is_variadic = words[-1:] == ["..."]
         names = [word for word in words if is_name(word)]
@@ -53,16 +54,16 @@ def _quoted(text: str) -> str:
 
 
 class Macros:
-    def __init__(self, on_use: Callable[[str], None]) -> None:
-        """`on_use` is told the name of each macro that is expanded."""
+    def __init__(self, on_use: Callable[[str], None], on_pragma: Callable[[list[Token]], list[Token]]) -> None:
+        """`on_use` is told the name of each macro that is expanded. `on_pragma` obeys the operand of a _Pragma."""
         self.defined: dict[str, Macro] = {}
         self.steps_left = _FREE_STEPS
-        self._on_use, self._depth, self._counter = on_use, 0, -1
+        self._on_use, self._on_pragma, self._depth, self._counter = on_use, on_pragma, 0, -1
 
     def spend(self, steps: int, place: Place) -> None:
         self.steps_left -= steps
         if self.steps_left < 0:
-            raise Doubt(place, "macros or includes expand to over a million tokens beyond the source's own size")
+            raise NeedsNvcc(place, "macros or includes expand to over a million tokens beyond the source's own size")
 
     def expand(self, tokens: list[Token], refill: Refill | None = None, into: list[Token] | None = None) -> list[Token]:
         """`refill` gives further tokens, or None at the end. It may change the macros."""
@@ -76,8 +77,14 @@ class Macros:
                     output.append(token)
             elif macro.is_expanding:
                 output.append(_Painted(token.text, token.space, token.place))
-            elif (arguments := self._arguments(macro, token, stack, refill)) is None:
+            elif (macro.name == "_Pragma" and self._depth) or (
+                arguments := self._arguments(macro, token, stack, refill)
+            ) is None:  # it counts only where the argument ends up
                 output.append(token)
+            elif macro.name == "_Pragma":
+                operand = "".join(each.text for each in self._expanded_argument(arguments[0], token.place))
+                text = re.sub(r'\\(["\\])', r"\1", operand.partition('"')[2][:-1])
+                output += self._on_pragma(tokens_of(text, token.place))
             else:
                 self._on_use(macro.name)
                 replacement = self._replacement(macro, token, arguments)
@@ -102,7 +109,7 @@ class Macros:
     def _arguments(
         self, macro: Macro, name: Token, stack: list[Token], refill: Refill | None
     ) -> list[list[Token]] | None:
-        """None if the macro takes some, and its name stands here without them."""
+        """Returns None if the macro takes some, and its name stands here without them."""
         if not macro.takes_arguments:
             return []
         if not ((first := self._peek(stack, refill)) and first.text == "("):
@@ -123,17 +130,19 @@ class Macros:
             is_painted = text in self.defined and self.defined[text].is_expanding
             arguments[-1].append(_Painted(text, token.space, token.place) if is_painted else token)
         else:
-            raise Doubt(name.place, f"the arguments of the macro {macro.name} have no end")
+            raise NeedsNvcc(name.place, f"the arguments of the macro {macro.name} have no end")
         if is_variadic and len(arguments) == len(parameters) - 1:
             arguments.append([])
         if len(arguments) != len(parameters) and (parameters or arguments != [[]]):
-            raise Doubt(name.place, f"the macro {macro.name} takes {len(parameters)} arguments, got {len(arguments)}")
+            raise NeedsNvcc(
+                name.place, f"the macro {macro.name} takes {len(parameters)} arguments, got {len(arguments)}"
+            )
         return arguments if parameters else []
 
     def _expanded_argument(self, argument: list[Token], place: Place) -> list[Token]:
         self._depth += 1
         if self._depth > MAX_NESTING:
-            raise Doubt(place, f"macro arguments are nested over {MAX_NESTING} deep")
+            raise NeedsNvcc(place, f"macro arguments are nested over {MAX_NESTING} deep")
         expanded = self.expand(argument)
         self._depth -= 1
         return expanded
@@ -178,7 +187,7 @@ class Macros:
                 end = _closing(body, index, place)
                 optional = body[index + 1 : end] if expanded(rest) else []
                 if any(each.text == "__VA_OPT__" for each in optional):
-                    raise Doubt(place, "__VA_OPT__ cannot be nested")
+                    raise NeedsNvcc(place, "__VA_OPT__ cannot be nested")
                 piece, index = self._substitute(macro, optional, given, expanded, place), end + 1
             elif token.text in given:
                 piece = given[token.text] if pastes or following == "##" else expanded(token.text)
@@ -199,7 +208,7 @@ class Macros:
         self.spend(len(text := left.text + right.text), place)
         is_one = is_name(text) or [each.text for each in tokens_of(text, place)] == [text]
         if not is_one or isinstance(left, Directive) or isinstance(right, Directive):
-            raise Doubt(place, f"pasting {left.text[:40]} and {right.text[:40]} gives no token")
+            raise NeedsNvcc(place, f"pasting {left.text[:40]} and {right.text[:40]} gives no token")
         return Token(text, left.space, place)
 
 
@@ -219,4 +228,4 @@ def _closing(tokens: list[Token], opening: int, place: Place) -> int:
         depth += (tokens[index].text == "(") - (tokens[index].text == ")")
         if not depth:
             return index
-    raise Doubt(place, "__VA_OPT__ has no end")
+    raise NeedsNvcc(place, "__VA_OPT__ has no end")

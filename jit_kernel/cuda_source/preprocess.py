@@ -3,22 +3,36 @@
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..specs import folders
 from . import conditions, headers
 from .conditions import DEFINED
 from .macros import STEPS_PER_TOKEN, Macro, Macros
-from .tokens import MAX_NESTING, MAX_SOURCE_BYTES, Directive, Doubt, Place, Token, is_name, lines_of, spelled, tokens_of
+from .tokens import (
+    MAX_NESTING,
+    MAX_SOURCE_BYTES,
+    Directive,
+    ErrorDirective,
+    NeedsNvcc,
+    Place,
+    Token,
+    UnknownHostMacro,
+    is_name,
+    lines_of,
+    spelled,
+    tokens_of,
+)
 
 OURS = re.compile(r"_|JIT_|CUDA_|NDEBUG")  # the user's macros that reach our headers, since they are meant for such
+_GCC_VERSION = ("__GNUC__", "__GNUG__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__")  # standard/macros.h only guesses it
 _OPENING = ("if", "ifdef", "ifndef")
 _HARMLESS_PRAGMAS = ("once", "nv_exec_check_disable", "hd_warning_disable", "GCC", "clang", "warning", "message", "omp")
 
 Line = list[Token]
 # The macros that the compiler has found in the libraries, by the number of the `Include` after which they hold.
-Lessons = Mapping[int, Mapping[str, str]]
+LearnedMacros = Mapping[int, Mapping[str, str]]
 
 
 class Include(Directive):
@@ -36,7 +50,7 @@ class Include(Directive):
 class Uncertain:
     """Output that depends on a macro which we cannot know. That matters only if device code needs it."""
 
-    doubt: Doubt
+    doubt: NeedsNvcc
     start: int
     end: int
     words: frozenset[str] = frozenset()  # of all the branches
@@ -70,22 +84,37 @@ def _directive(line: Line) -> str | None:
     return (line[1].text if len(line) > 1 else "") if line[0].text == "#" else None
 
 
+@dataclass(frozen=True)
+class Setting:
+    """All that a unit is read with, apart from its text."""
+
+    search_path: tuple[str, ...]  # the user's folders and ours
+    own_folder: str  # has our headers
+    cuda_version: tuple[int, int]
+    cuda_folders: tuple[str, ...] = ()
+    has_host_flags: bool = False  # which may make the C++ compiler define any reserved name
+    learned_macros: LearnedMacros = field(default_factory=dict)
+    # Gives the macros of the C++ compiler after some #define and #include lines, or None if it cannot.
+    ask_host: Callable[[str], Mapping[str, str] | None] | None = None
+
+
 class Preprocessor:
     """Call `run` for each piece of a translation unit in turn. The result grows in `output`."""
 
-    def __init__(self, search_path: Sequence[str], own_folder: str, cuda_version: int, lessons: Lessons) -> None:
-        """`own_folder` has our headers."""
+    def __init__(self, setting: Setting) -> None:
         self.output: list[Token] = []
-        self.doubts: list[Doubt] = []  # which rule NVRTC out, but leave the kernels and variables to be found
+        self.doubts: list[NeedsNvcc] = []  # which rule NVRTC out, but leave the kernels and variables to be found
         self.uncertain: list[Uncertain] = []
-        self.suspects: dict[str, Doubt] = {}  # macros that an uncertain condition defines
+        self.suspects: dict[str, NeedsNvcc] = {}  # macros that an uncertain condition defines
         self.read: set[str] = set()
         self.library_files: set[str] = set()  # ours and torch's
         self.torch_headers: set[str] = set()
         self.library_folders: dict[str, None] = {}  # where a library lies beside the file that includes it
-        self.macros = Macros(self._note_use)
-        self._folders, self._own_folder = tuple(search_path), own_folder
-        self._cuda_version, self._lessons = cuda_version, lessons
+        self.macros = Macros(self._note_use, self._pragma_operator)
+        self.has_computed_include = self.asks_for_nvrtc = False
+        self._setting, self._own_folder = setting, setting.own_folder
+        self._system_includes = ""  # the lines that include those headers of the system's which were left out
+        self._undefined: set[str] = set()  # by the user since then
         self._learned: dict[str, str] = {}  # what the libraries have defined so far
         self._has_uncharted_header = False
         self._files: list[_File] = []
@@ -94,16 +123,34 @@ class Preprocessor:
         self._pushed: dict[str, list[Macro | None]] = {}
         self._last_include: Include | None = None
         self._bytes = 0
-        self._doubt: Doubt | None = None  # about the condition that is being worked out
+        self._doubt: NeedsNvcc | None = None  # about the condition that is being worked out
 
     def run(self, text: str, path: str, *, is_users: bool = True) -> None:
+        if is_users and (of_host := self._host_macros("")):
+            self._define_as_the_host(of_host, _GCC_VERSION)
         self._enter(text, path, is_users, -1)
         self.macros.expand([], self._next_line, self.output)
 
     def _note_use(self, name: str) -> None:
-        if doubt := self.suspects.get(name):
+        doubt = self.suspects.get(name)
+        if name in _GCC_VERSION and self._files and self._files[-1].is_users and not self._host_macros(""):
+            file = self._files[-1]
+            doubt = UnknownHostMacro(file.lines[file.next_line - 1][0].place, f"{name} depends on the host's compiler")
+        if doubt:
             self._doubt = doubt
             self.uncertain.append(Uncertain(doubt, len(self.output), len(self.output)))
+
+    def _host_macros(self, includes: str) -> Mapping[str, str] | None:
+        if not self._setting.ask_host:
+            return None
+        switches = (macro for name, macro in self._users_macros().items() if name.startswith(("_", "NDEBUG")))
+        return self._setting.ask_host("".join(f"#define {spelled(each.definition)}\n" for each in switches) + includes)
+
+    def _define_as_the_host(self, of_host: Mapping[str, str], names: Iterable[str]) -> None:
+        self.library_files.add((place := Place("the C++ compiler", 1)).file)
+        for name in filter(of_host.__contains__, names):
+            self.macros.defined[name] = macro = Macro(tokens_of(of_host[name], place))
+            self._define_as_the_host(of_host, (t.text for t in macro.definition if t.text not in self.macros.defined))
 
     def _users_macros(self) -> dict[str, Macro]:
         defined = self.macros.defined.items()
@@ -112,13 +159,14 @@ class Preprocessor:
     def _enter(self, text: str, path: str, is_users: bool, folder_index: int) -> None:
         place = Place(path, 1)
         if len(self._files) > MAX_NESTING:
-            raise Doubt(place, f"includes are nested over {MAX_NESTING} deep")
+            raise NeedsNvcc(place, f"includes are nested over {MAX_NESTING} deep")
         if path not in self.read:
             self._bytes += len(text)
             if self._bytes > MAX_SOURCE_BYTES:
-                raise Doubt(place, f"the sources are larger than {MAX_SOURCE_BYTES >> 20} MiB")
+                raise NeedsNvcc(place, f"the sources are larger than {MAX_SOURCE_BYTES >> 20} MiB")
             self.macros.steps_left += STEPS_PER_TOKEN * len(text) // 4
             self.read.add(path)
+            self.has_computed_include |= is_users and bool(re.search(r"#[ \t]*include[ \t]+\w", text))
         file = _File(path, (_cached_lines if len(text) < 1 << 17 else lines_of)(text, path), is_users, folder_index)
         self.macros.spend(len(text) // 8 + 20, place)
         if not is_users:
@@ -134,7 +182,7 @@ class Preprocessor:
             file = self._files[-1]
             if file.next_line == len(file.lines):
                 if file.groups:
-                    raise Doubt(file.groups[-1].place, "this #if has no #endif")
+                    raise NeedsNvcc(file.groups[-1].place, "this #if has no #endif")
                 self.macros.defined.update(self._files.pop().hidden)
                 continue
             line = file.lines[file.next_line]
@@ -153,24 +201,35 @@ class Preprocessor:
         """Returns what the compiler must see of it."""
         if word in ("define", "undef"):
             if not (rest and is_name(name := rest[0].text)):
-                raise Doubt(place, f"#{word} needs a name")
+                raise NeedsNvcc(place, f"#{word} needs a name")
             if word == "define":
                 self.macros.defined[name] = Macro(rest)
-            elif not self.macros.defined.pop(name, None) and file.is_users and self._last_include:
+                return None
+            self._undefined.add(name)
+            if not self.macros.defined.pop(name, None) and file.is_users and self._last_include:
                 if name in self._learned:
-                    raise Doubt(place, f"it undefines {name}, which a library defines")
+                    raise NeedsNvcc(place, f"it undefines {name}, which a library defines")
                 return Directive(f"#undef {name}", "", place)
         elif word in ("include", "include_next"):
             return self._include(file, self._header_name(rest, place), word == "include_next", place)
         elif word == "pragma" and rest:
             return self._pragma(file, rest, place)
         elif word == "error":
-            raise Doubt(place, f"#error {spelled(rest)}")
+            raise self._error_directive(place, spelled(rest))
         elif word == "line" or word.isdigit():
-            self.suspects["__LINE__"] = self.suspects["__FILE__"] = Doubt(place, "#line changes __LINE__")
+            self.suspects["__LINE__"] = self.suspects["__FILE__"] = NeedsNvcc(place, "#line changes __LINE__")
         elif word not in ("", "pragma", "warning", "ident"):
-            raise Doubt(place, f"#{word} is not supported")
+            raise NeedsNvcc(place, f"#{word} is not supported")
         return None
+
+    def _error_directive(self, place: Place, message: str) -> NeedsNvcc:
+        """It counts only if we are sure of the conditions that led to it."""
+        guessed = (group.uncertain.doubt for each in self._files for group in each.groups if group.uncertain)
+        return next(guessed, ErrorDirective(place, f"#error {message}"))
+
+    def _pragma_operator(self, operand: Line) -> Line:
+        directive = self._pragma(self._files[-1], operand, operand[0].place) if operand and self._files else None
+        return [directive] if directive else []
 
     def _pragma(self, file: _File, rest: Line, place: Place) -> Directive | None:
         word = rest[0].text
@@ -188,17 +247,17 @@ class Preprocessor:
         return None
 
     def _header_name(self, tokens: Line, place: Place) -> str:
-        """With its opening quote or bracket."""
+        """Returns the name with its opening quote or bracket."""
         if tokens and tokens[0].text[0] not in '"<':
             tokens = self.macros.expand(tokens)
         text = "".join(token.space + token.text for token in tokens).strip()
         if not (found := re.match(r'"[^"]+(?=")|<[^>]+(?=>)', text)):
-            raise Doubt(place, "#include needs the name of a header")
+            raise NeedsNvcc(place, "#include needs the name of a header")
         return found[0]
 
     def _find(self, file: _File, header: str, is_next: bool = False) -> tuple[str, int] | None:
-        """In the user's folders and ours, with the folder's place in the search path."""
-        candidates = list(enumerate(self._folders))[file.folder_index + 1 if is_next else 0 :]
+        """Looks in the user's folders and ours. Also returns the folder's place in the search path."""
+        candidates = list(enumerate(self._setting.search_path))[file.folder_index + 1 if is_next else 0 :]
         if header[0] == '"' and not is_next:
             candidates.insert(0, (file.folder_index, os.path.dirname(file.path)))
         for index, folder in candidates:
@@ -214,14 +273,14 @@ class Preprocessor:
             with open(path, encoding="utf-8", errors="surrogateescape") as file:
                 text = file.read(MAX_SOURCE_BYTES + 1)
         except OSError as error:
-            raise Doubt(place, f"{path} cannot be read: {error.strerror}") from None
+            raise NeedsNvcc(place, f"{path} cannot be read: {error.strerror}") from None
         self._enter(text, path, is_users, folder_index)
 
     def _include(self, file: _File, header: str, is_next: bool, place: Place) -> Directive | None:
         name = header[1:]
         is_torchs = file.path.startswith(folders.torch_folders())
         found = None if folders.LIBRARY.fullmatch(name) or is_torchs else self._find(file, header, is_next)
-        if found and not headers.is_cudas(name, found[0]):
+        if found and not headers.is_toolkit_header(name, found[0]):
             is_ours = found[0].startswith(self._own_folder + "/jit_kernel/")
             self._read(found[0], not is_ours, found[1], place)
         elif headers.TORCH.fullmatch(name):
@@ -236,19 +295,24 @@ class Preprocessor:
             self._read(f"{self._own_folder}/jit_kernel/standard/assert.h", False, -1, place)
         elif file.is_users and (half_types := headers.half_types_of(name)):
             self._enter(half_types, name, True, -1)
-        elif file.is_users and headers.UNCHARTED.fullmatch(name):
-            self._has_uncharted_header = True
-        elif not (headers.HOST.fullmatch(name) or is_torchs):
-            self.doubts.append(Doubt(place, f'cannot open source file "{name}"'))
+        elif headers.SYSTEM.fullmatch(name):
+            if file.is_users:
+                self._has_uncharted_header |= headers.UNCHARTED.fullmatch(name)
+                self._system_includes += f"#include <{name}>\n"
+                self._undefined.clear()
+        elif not (headers.CUDA_HOST.fullmatch(name) or is_torchs):
+            if folders.find(name, self._setting.cuda_folders):
+                return self._include_for_nvrtc(name, file, place)
+            self.doubts.append(NeedsNvcc(place, f'cannot open source file "{name}"'))
         return None
 
     def _include_for_nvrtc(self, name: str, file: _File, place: Place) -> Include:
         include = Include(f"#include <{name}>", "", place)
         include.name, include.number = name, self._last_include.number + 1 if self._last_include else 0
-        include.assumed, include.is_tested = set(), include.number in self._lessons
+        include.assumed, include.is_tested = set(), include.number in self._setting.learned_macros
         include.macros = [macro for macro in self._users_macros().values() if file.is_users or OURS.match(macro.name)]
         self.macros.spend(len(include.macros), place)
-        self._learned.update(self._lessons.get(include.number, {}))
+        self._learned.update(self._setting.learned_macros.get(include.number, {}))
         self._last_include = include
         return include
 
@@ -264,21 +328,22 @@ class Preprocessor:
         elif name.startswith("THC/"):  # which only CUDA builds of torch have
             self._enter("#include <ATen/cuda/Atomic.cuh>\n#include <ATen/cuda/DeviceUtils.cuh>", name, False, -1)
         elif not path and file.is_users:
-            self.doubts.append(Doubt(place, f'cannot open source file "{name}"'))
+            self.doubts.append(NeedsNvcc(place, f'cannot open source file "{name}"'))
         if is_first:  # entered last, so that it is read first
             self._read(f"{self._own_folder}/jit_kernel/standard/torch.h", False, -1, place)
 
     def _define_cuda_version(self) -> None:
         place = Place(self._own_folder, 1)
         self.library_files.add(place.file)
-        self.macros.defined["CUDA_VERSION"] = Macro(tokens_of(f"CUDA_VERSION {self._cuda_version}", place))
+        major, minor = self._setting.cuda_version
+        self.macros.defined["CUDA_VERSION"] = Macro(tokens_of(f"CUDA_VERSION {major * 1000 + minor * 10}", place))
 
     def _branch(self, file: _File, word: str, line: Line, is_active: bool) -> None:
         place = line[0].place
         if word in _OPENING:
             file.groups.append(_Group(place, False, is_settled=not is_active))
         elif not file.groups:
-            raise Doubt(place, f"this #{word} has no #if")
+            raise NeedsNvcc(place, f"this #{word} has no #if")
         group = file.groups[-1]
         if word == "endif":
             if uncertain := file.groups.pop().uncertain:
@@ -295,21 +360,37 @@ class Preprocessor:
         lookup = functools.partial(self._value_of, file, place)
         if word.endswith("def"):
             if not rest:
-                raise Doubt(place, f"#{word} needs a name")
+                raise NeedsNvcc(place, f"#{word} needs a name")
             following = [token.text for line in file.lines[file.next_line :][:1] for token in line]
             is_guard = following == ["#", "define", rest[0].text] and rest[0].text not in self.suspects
             is_defined = rest[0].text in self.macros.defined if is_guard else bool(lookup(DEFINED + rest[0].text))
             return is_defined != word.endswith("ndef")
         if self.torch_headers and file.is_users:
             self._supply_versions({token.text for token in rest})
-        tokens = self.macros.expand(list(self._with_tests_marked(file, rest, place)))
+        marked = list(self._with_tests_marked(file, rest, place))
+        tokens = self.macros.expand(marked)
+        while file.is_users and self._take_from_the_host({token.text for token in tokens}):
+            tokens = self.macros.expand(marked)
         for index in reversed(range(len(tokens))):  # a library's macro, whose value is already expanded
             if self._learned.get(name := tokens[index].text, name) != name:
                 tokens[index : index + 1] = tokens_of(self._learned[name], place)
         return conditions.holds([token.text for token in tokens], place, lookup)
 
+    def _may_be_the_hosts(self, name: str) -> bool:
+        if name in self.macros.defined or name in self._undefined or headers.NEVER_DEFINED.fullmatch(name):
+            return False
+        may_follow_from_flags = name.startswith("_") and self._setting.has_host_flags
+        return self._has_uncharted_header or may_follow_from_flags or headers.is_host_macro(name)
+
+    def _take_from_the_host(self, words: set[str]) -> bool:
+        """Defines those of the words that are the host's macros, if we may ask. Says whether there were any."""
+        names = [word for word in words if self._setting.ask_host and is_name(word) and self._may_be_the_hosts(word)]
+        of_host = (self._host_macros(self._system_includes) if names else None) or {}
+        self._define_as_the_host(of_host, names)
+        return any(name in of_host for name in names)
+
     def _supply_versions(self, names: set[str]) -> None:
-        """Those of torch and CUDA, if one of torch's headers that we left out would have defined them."""
+        """Defines the versions of torch and CUDA, if one of torch's headers that we left out would have defined them."""
         if not any(name.startswith(("TORCH_VERSION", "CUDA_VERSION")) for name in names - self.macros.defined.keys()):
             return
         brought = headers.brought_by(frozenset(self.torch_headers))
@@ -351,6 +432,9 @@ class Preprocessor:
         self._doubt = self.suspects.get(name, self._doubt)
         if file.is_users and self.torch_headers:
             self._supply_versions({name})
+        if file.is_users:
+            self.asks_for_nvrtc |= name == "__CUDACC_RTC__"
+            self._take_from_the_host({name})
         is_test = word.startswith(DEFINED)
         if name in self.macros.defined or name in self._learned or (is_test and name.startswith("__has_")):
             if is_test or not word.endswith("("):
@@ -365,12 +449,18 @@ class Preprocessor:
             if self._last_include:
                 self._last_include.assumed.add(name)
                 self._last_include.is_tested = True
-        elif is_unknown or self._has_uncharted_header or headers.is_the_hosts(name):
+        elif is_unknown:
             owner = "a header of torch's" if is_torchs else "the host's compiler or headers"
-            self._doubt = Doubt(place, f"this condition depends on {name}, which {owner} may define")
+            self._doubt = NeedsNvcc(place, f"this condition depends on {name}, which {owner} may define")
+        elif self._may_be_the_hosts(name):
+            # Under nvcc, CUDA's headers and torch's bring more of the system's than the compiler was asked about.
+            is_answered = self._host_macros(self._system_includes) is not None and not headers.is_host_macro(name)
+            if not is_answered:
+                reason = f"this condition depends on {name}, which the host's compiler or headers may define"
+                self._doubt = UnknownHostMacro(place, reason)
         return 0
 
-    def _distrust(self, file: _File, doubt: Doubt) -> Uncertain:
+    def _distrust(self, file: _File, doubt: NeedsNvcc) -> Uncertain:
         """Looks ahead through the remaining branches of a group whose condition is a guess."""
         words: set[str] = set()
         depth = 1

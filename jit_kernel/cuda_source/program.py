@@ -1,6 +1,5 @@
 """A user's sources as one translation unit: its kernels and variables, and the device code of some entry points."""
 
-import contextlib
 import functools
 import re
 from collections import Counter
@@ -8,15 +7,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..specs.spec import EntryName
 from . import entries, includes, standard
 from .declarations import KEYWORDS, Declaration, Kind, Unit
-from .entries import BAD_ENTRY, DEDUCED, ENTRY_FILE, Described, Tail
-from .preprocess import Lessons, Preprocessor
-from .shake import DEVICE_MEMORY, FROM_LIBCUDACXX, Shaker, is_constant
-from .tokens import Doubt, Place, Token, is_name, render, tokens_of
+from .entries import BAD_ENTRY, ENTRY_FILE, Candidates, Described, Tail
+from .functions import Functions
+from .half_types import HalfTypes
+from .names import Names
+from .preprocess import Preprocessor, Setting
+from .reduce import DEVICE_MEMORY, FROM_LIBCUDACXX, Reduction
+from .tokens import NeedsNvcc, Place, Token, is_name, render, tokens_of
 
 # torch's headers for these are read only if the sources have the word.
-_MENTIONS = {"Float8": "[Ff]loat8", "Accessor": "Accessor", "opmath": "opmath|OpMath", "complex": "c10::complex"}
+_MENTIONS = {"Float8": "[Ff]loat8", "Accessor": "Accessor", "opmath": "opmath|OpMath", "complex": "c10 ?:: ?complex"}
 _NEEDS_RUNTIME = re.compile(r"cuda[A-Z]\w+|(tex|surf)\w+|cu[A-Z]\w+")  # which NVRTC's --minimal leaves out
 
 
@@ -25,13 +28,8 @@ class Sources:
     texts: tuple[tuple[str, str], ...]  # each with its path, or the name that diagnostics give it
     early_macros: str  # the #define and #undef lines of those flags that are meant for headers of ours and CUDA's
     late_macros: str
-    folders: tuple[str, ...]
-    own_folder: str
     arch: str
-    cuda_version: tuple[int, int]
     flags: tuple[str, ...]
-    mentions: frozenset[str]  # see `mentions`
-    admits_nvrtc: bool  # whether the source sees __CUDACC_RTC__
 
 
 class DeviceCode(NamedTuple):
@@ -39,8 +37,8 @@ class DeviceCode(NamedTuple):
     is_minimal: bool  # whether NVRTC can do without its declarations of textures and the runtime
 
 
-def mentions(texts: Sequence[str]) -> frozenset[str]:
-    return frozenset(name for name, pattern in _MENTIONS.items() if any(re.search(pattern, text) for text in texts))
+def _mentions(text: str) -> set[str]:
+    return {name for name, pattern in _MENTIONS.items() if re.search(pattern, text)}
 
 
 @functools.lru_cache(8)
@@ -50,7 +48,7 @@ def _own_header(folder: str, name: str) -> tuple[str, str]:
 
 
 def _objects(variable: Declaration) -> list[str]:
-    """Its names, without that of a class which it also defines."""
+    """Returns its names, without that of a class which it also defines."""
     names = variable.names - {variable.name} if variable.kind is Kind.CLASS else variable.names
     return [variable.namespace + name for name in sorted(names) if name]
 
@@ -63,60 +61,90 @@ def _marked(size: int, parts: Iterable[range]) -> bytearray:
 
 
 class Program:
-    """Raises `Doubt` if the sources cannot be read at all."""
+    """Raises `NeedsNvcc` if the sources cannot be read at all."""
 
-    def __init__(self, sources: Sources, entry_words: str = "", lessons: Lessons | None = None) -> None:
+    def __init__(self, sources: Sources, setting: Setting, entry_words: str = "") -> None:
         """`entry_words` are the entries that may be asked for, which can name what the sources do not."""
-        self._sources = sources
-        self._shakers: dict[str | None, Shaker] = {}
+        self._sources, self._setting = sources, setting
+        self._reductions: dict[str | None, Reduction] = {}
         try:
-            self._read(lessons or {}, entry_words)
+            self._read(entry_words)
         except RecursionError:
-            raise Doubt(Place(sources.texts[-1][1], 1), "the source is nested too deeply for Python's stack") from None
+            raise NeedsNvcc(
+                Place(sources.texts[-1][1], 1), "the source is nested too deeply for Python's stack"
+            ) from None
 
-    def _preprocessor(self, lessons: Lessons) -> Preprocessor:
-        sources = self._sources
-        major, minor = sources.cuda_version
-        preprocessor = Preprocessor(sources.folders, sources.own_folder, major * 1000 + minor * 10, lessons)
-        wanted = "".join(f"#define JIT_KERNEL_MENTIONS_{name} 1\n" for name in sources.mentions)
-        wanted += "#define __CUDACC_RTC__ 1\n" if sources.admits_nvrtc else ""
-        wanted += standard.compiler_macros(sources.arch, sources.cuda_version, sources.flags)
+    def _preprocessor(self, mentions: Iterable[str] = ()) -> Preprocessor:
+        sources, setting = self._sources, self._setting
+        preprocessor = Preprocessor(setting)
+        wanted = "".join(f"#define JIT_KERNEL_MENTIONS_{name} 1\n" for name in mentions)
+        wanted += standard.compiler_macros(sources.arch, setting.cuda_version, sources.flags)
         preprocessor.run(wanted, "nvcc", is_users=False)
-        preprocessor.run(*_own_header(sources.own_folder, "standard/macros.h"), is_users=False)
+        preprocessor.run(*_own_header(setting.own_folder, "standard/macros.h"), is_users=False)
         return preprocessor
 
-    def _read(self, lessons: Lessons, entry_words: str) -> None:
-        sources = self._sources
-        user = self.preprocessor = self._preprocessor(lessons)
+    def _preprocess_sources(self, mentions: set[str]) -> Preprocessor:
+        sources, user = self._sources, self._preprocessor(mentions)
         user.run(sources.early_macros, "the flags")
         for name in ("standard/assert.h", "device/half_types.cuh"):
-            user.run(*_own_header(sources.own_folder, name), is_users=False)
+            user.run(*_own_header(self._setting.own_folder, name), is_users=False)
         user.run(sources.late_macros, "the flags")
         for text, path in sources.texts:
             user.run(text, path)
+        return user
+
+    def _read(self, entry_words: str) -> None:
+        sources, own_folder = self._sources, self._setting.own_folder
+        mentions = _mentions(" ".join([*(text for text, _ in sources.texts), sources.early_macros, entry_words]))
+        user = self.preprocessor = self._preprocess_sources(mentions)
+        if user.torch_headers:
+            own_text = " ".join(token.text for token in user.output if token.place.file not in user.library_files)
+            if more := _mentions(own_text) - mentions:  # in a header
+                user = self.preprocessor = self._preprocess_sources(mentions | more)
         texts = [token.text for token in (*user.output, *self._expanded(entry_words))]
         words = set(texts)
-        ours = self._preprocessor({})
-        ours.run(*_own_header(sources.own_folder, "standard/c.h"), is_users=False)
+        ours = self._preprocessor()
+        ours.run(*_own_header(own_folder, "standard/c.h"), is_users=False)
         ours.run(standard.overloads(words), "<cmath>", is_users=False)
         if "std" in words:
-            ours.run(*_own_header(sources.own_folder, "standard/std.h"), is_users=False)
+            ours.run(*_own_header(own_folder, "standard/std.h"), is_users=False)
             ours.run(standard.from_libcudacxx(texts), FROM_LIBCUDACXX, is_users=False)
         self._offset = len(ours.output)
-        self._library_files = ours.library_files | user.library_files
         self._unit = Unit(ours.output + user.output)
-        tokens = self._unit.tokens
-        own = [each for each in self._unit.walk() if tokens[each.start].place.file not in self._library_files]
-        defined = (each for each in own if each.is_kernel and each.body is not None)
+        self._library_files = ours.library_files | user.library_files
+        self._yield_to_own_types()
+        self._names = Names(self._unit, self._library_files)
+        self._own = [each for each in self._unit.walk() if not self._names.is_from_library(each)]
+        defined = (each for each in self._own if each.is_kernel and each.body is not None)
         self._kernels = [each for each in defined if each.arguments is None and each.template != range(0)]
-        self._variables = [each for each in own if self._is_variable(each)]
 
-    def _is_variable(self, each: Declaration) -> bool:
-        """Whether it is one in device memory that can change."""
-        is_object = (
-            each.kind in (Kind.VARIABLE, Kind.CLASS) and each.template is None and "__shared__" not in each.words
-        )
-        return is_object and bool(each.words & DEVICE_MEMORY) and not is_constant(self._unit, each)
+    def _yield_to_own_types(self) -> None:
+        """A source for NVRTC declares uint64_t and the like itself, before it uses them. Ours would clash with those."""
+        unit = self._unit
+        first_uses = {unit.texts[index]: index for index in range(len(unit.tokens) - 1, self._offset - 1, -1)}
+        aliases = (each for each in unit.declarations if each.start >= self._offset and each.kind is Kind.ALIAS)
+        own = {name for each in aliases if not each.owner for name in each.names if first_uses[name] >= each.start}
+        unit.declarations = [
+            each
+            for each in unit.declarations
+            if each.start >= self._offset or each.kind is not Kind.ALIAS or not each.names & own
+        ]
+
+    def _objects_in_device_memory(self) -> list[Declaration]:
+        objects = (each for each in self._own if each.kind in (Kind.VARIABLE, Kind.CLASS) and each.template is None)
+        return [each for each in objects if each.words & DEVICE_MEMORY and "__shared__" not in each.words]
+
+    @functools.cached_property
+    def _constants(self) -> frozenset[str]:
+        """The names that surely stand for constants, of which each kernel may have its own copy."""
+        if "mutable" in self._unit.texts:
+            return frozenset()
+        is_constant: dict[str, bool] = {}
+        for each in (each for each in self._unit.walk() if each.kind in (Kind.VARIABLE, Kind.FUNCTION, Kind.CLASS)):
+            for name in _objects(each):
+                is_sure = each.kind is Kind.VARIABLE and self._unit.is_constant(each)
+                is_constant[name] = is_constant.get(name, True) and is_sure
+        return frozenset(name for name, is_sure in is_constant.items() if is_sure)
 
     def _expanded(self, code: str) -> list[Token]:
         return self.preprocessor.macros.expand(tokens_of(code, Place(ENTRY_FILE, 1)))
@@ -127,7 +155,7 @@ class Program:
 
     @property
     def plain_kernels(self) -> list[str]:
-        """Those that are neither templates nor overloaded."""
+        """The kernels that are neither templates nor overloaded."""
         names = [each.namespace + each.name for each in self._kernels]
         plain = (name for name, each in zip(names, self._kernels, strict=True) if each.template is None)
         counts = Counter(names)
@@ -135,125 +163,127 @@ class Program:
 
     @property
     def variable_names(self) -> list[str]:
-        return list(dict.fromkeys(name for each in self._variables for name in _objects(each)))
+        """The variables in device memory that can change, and that `symbol` can therefore give."""
+        variables = (each for each in self._objects_in_device_memory() if not self._unit.is_constant(each))
+        return list(dict.fromkeys(name for each in variables for name in _objects(each)))
 
     @property
     def uses_torch(self) -> bool:
         return bool(self.preprocessor.torch_headers)
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether we surely saw the declarations that nvcc would."""
+        return not (self.preprocessor.doubts or self.preprocessor.uncertain)
+
     @functools.cached_property
-    def _uses_torchs_types(self) -> bool:
-        """Whether its own code would take a float16 tensor for at::Half, rather than for CUDA's half."""
-        words = {token.text for token in self.preprocessor.output if token.place.file not in self._library_files}
-        return self.uses_torch and any(re.match(r"AT_DISPATCH|(Half|BFloat16)$", word) for word in words)
+    def _half_types(self) -> HalfTypes:
+        own = [index for index, token in enumerate(self._unit.tokens) if token.place.file not in self._library_files]
+        return HalfTypes(self._unit, own, self.uses_torch)
 
-    def entry(self, expression: str) -> entries.Entry:
-        if not (tokens := self._expanded(expression)):
-            raise Doubt(Place(ENTRY_FILE, 1), f"{expression} expands to nothing")
-        return entries.Entry(self._unit, self._kernels, tokens)
+    def candidates(self, expression: str) -> Candidates:
+        tokens = self._expanded(expression)
+        if not tokens:
+            raise NeedsNvcc(Place(ENTRY_FILE, 1), f"{expression} expands to nothing")
+        return Candidates(self._unit, self._kernels, tokens)
 
-    def tail(self, labels: Sequence[str], *, whole: bool = False) -> Tail:
-        """With `whole`, also every plain kernel and every variable, and none of the entries that are still open."""
+    def parameter_names(self, expression: str, count: int) -> list[str]:
+        return entries.names_of(count, self.candidates(expression).parameter_names())
+
+    def tail(self, names: Sequence[EntryName], *, whole: bool = False) -> Tail:
+        """With `whole`, it also has every plain kernel and every variable, and none of the entries that are open."""
         code, plain = [], self.plain_kernels
-        found: dict[str, Described] = {}
-        for label in dict.fromkeys([*labels, *plain] if whole else labels):
-            expression, is_deduced, types = label.partition(DEDUCED)
-            entry, pointer = self.entry(expression), f"&{expression}"
-            if is_deduced and entry.kernels:
-                deduction, pointer = entry.deduction(
-                    len(found), types.split(",") if types else [], self._uses_torchs_types
-                )
-                code.append(deduction)
-            elif whole and entry.is_open:
+        found: dict[EntryName, Described] = {}
+        for name in dict.fromkeys([*names, *map(EntryName, plain)] if whole else names):
+            candidates = self.candidates(name.expression)
+            is_deduced = name.types is not None and bool(candidates.kernels)
+            if not is_deduced and whole and candidates.is_open:
                 continue
-            elif entry.lacks_arguments:
-                raise entry.doubt()
+            if not is_deduced and candidates.lacks_arguments:
+                raise candidates.ambiguity()
+            namesakes = self._names.by_name.get(candidates.name, ())
+            is_shared_with_host = any(each.kind is Kind.FUNCTION and not each.is_kernel for each in namesakes)
+            pointer = candidates.address()
+            if is_deduced or (len(candidates.kernels) == 1 and is_shared_with_host):
+                choice, pointer = candidates.choice(
+                    len(found), name.types, lambda *args: self._half_types.class_for(*args)
+                )
+                code.append(choice)
             code.append(entries.entry_code(len(found), pointer))
-            found[label] = Described(entry.parameter_names(), label in plain)
+            found[name] = Described(candidates.parameter_names(), name.expression in plain)
         variables = self.variable_names if whole else []
-        state = self._state_of("".join(code), list(found))
         code += (entries.variable_code(index, name) for index, name in enumerate(variables))
-        return Tail("".join(code), found, variables, state)
+        return Tail("".join(code), found, variables, self._constants if self.is_certain else frozenset())
 
-    def objection(self, label: str, error: str) -> tuple[str, bool]:
+    def objection(self, name: EntryName, error: str) -> tuple[str, bool]:
         """Words the compiler's error about an entry, and says whether every compiler would have one."""
-        expression, is_deduced, types = label.partition(DEDUCED)
-        entry, is_sure = self.entry(expression), not (self.preprocessor.doubts or self.preprocessor.uncertain)
-        if entry.kernels and (is_deduced or entry.is_open) and "is undefined" not in error:
-            return str(entry.mismatch(types) if is_deduced else entry.doubt()), is_sure
-        names = f"The source has {', '.join(self.kernel_names) or 'none'}."
-        if "::" not in expression and not entry.kernels and entry.name not in self._unit.texts:
-            return f"{self._sources.texts[-1][1]}: error: there is no {entry.name}. {BAD_ENTRY} {names}", is_sure
+        expression, candidates, file = name.expression, self.candidates(name.expression), self._sources.texts[-1][1]
+        if candidates.kernels and (name.types is not None or candidates.is_open) and "is undefined" not in error:
+            return str(
+                candidates.ambiguity() if name.types is None else candidates.mismatch(name.types)
+            ), self.is_certain
+        advice = f"{BAD_ENTRY} The source has {', '.join(self.kernel_names) or 'none'}."
+        if "::" not in expression and not candidates.kernels and candidates.name not in self._unit.texts:
+            is_sure = self.is_certain and not self.preprocessor.asks_for_nvrtc
+            return f"{file}: error: there is no {candidates.name}. {advice}", is_sure
         if "jit_kernel_of<" in error and "incomplete type" in error:
-            return f"{self._sources.texts[-1][1]}: error: {expression} is no kernel. {BAD_ENTRY} {names}", is_sure
+            return f"{file}: error: {expression} is no kernel. {advice}", self.is_certain
         shown = (line for line in error.splitlines() if "jit_kernel_entry_" not in line and line.strip() != "^")
-        return "\n".join([*shown, f"{BAD_ENTRY} {names}"]), False
+        return "\n".join([*shown, advice]), False
 
-    def _shaken(self, code: str | None) -> Shaker:
-        """What this code reaches, or else every kernel."""
-        if code not in self._shakers:
-            shaker = Shaker(self._unit, self._library_files, default_device="-default-device" in self._sources.flags)
+    def _reduction(self, code: str | None) -> Reduction:
+        """Reduces the unit for this code, or else for every kernel."""
+        if code not in self._reductions:
+            functions = Functions(self._unit, self._names, default_device="-default-device" in self._sources.flags)
             roots = [each.name for each in self._kernels] if code is None else [t.text for t in self._expanded(code)]
-            shaker.reach(roots, widely=code is None)
-            self._shakers[code] = shaker
-        return self._shakers[code]
-
-    def _state_of(self, code: str, labels: list[str]) -> dict[str, bool]:
-        """The variables that these entries may use, each with whether a kernel can write it."""
-        kept = set(self._unit.walk())
-        if not (self.preprocessor.uncertain or self.preprocessor.doubts):
-            with contextlib.suppress(Doubt):
-                kept = self._shaken(code).kept
-        used = (each for each in self._variables if each in kept)
-        state = {name: "__constant__" not in each.words for each in used for name in _objects(each)}
-        texts = self._unit.texts
-        for each in kept:
-            runs_on_device = each.kind is Kind.FUNCTION and bool(each.words & {"__device__", "__global__"})
-            body = range(each.body or each.end, each.end) if runs_on_device else ()
-            around = (set(texts[index - 2 : index + 5]) for index in body if texts[index] == "static")
-            if any(words.isdisjoint(("const", "constexpr", "__shared__")) for words in around):
-                state[f"a static variable of {', '.join(labels) if each.is_kernel else each.name}"] = True
-        return state
+            self._reductions[code] = Reduction(self._unit, self._names, functions, roots, widely=code is None)
+        return self._reductions[code]
 
     def device_code(self, tail: Tail | None, *, kernel_bodies: bool = True) -> DeviceCode:
-        """With no tail, that of every kernel."""
+        """With no tail, it gives the code of every kernel."""
         user = self.preprocessor
         if user.doubts:
             raise user.doubts[0]
         ending = self._expanded(tail.code) if tail else []
-        shaker = self._shaken(tail.code if tail else None)
-        tokens = list(shaker.tokens(kernel_bodies=kernel_bodies))
-        self._refuse_guesses(shaker)
-        self._refuse_types_of_enums(shaker)
-        mapped = {each.name for each in shaker.kept if self._unit.tokens[each.start].place.file == FROM_LIBCUDACXX}
+        reduction = self._reduction(tail.code if tail else None)
+        tokens = list(reduction.tokens(kernel_bodies=kernel_bodies))
+        self._refuse_guesses(reduction)
+        self._refuse_types_of_enums(reduction)
+        mapped = {each.name for each in reduction.live if self._unit.tokens[each.start].place.file == FROM_LIBCUDACXX}
         if "pair" in mapped:  # which can be copied trivially in libcu++, but not in libstdc++
-            for token in (token for token in user.output if "trivial" in token.text and token.text in shaker.reached):
-                raise Doubt(token.place, "device code may depend on whether std::pair is trivial")
-        head, tokens, is_light = includes.resolve(tokens, shaker.reached, filter(None, map(standard.header_of, mapped)))
+            for token in (
+                token for token in user.output if "trivial" in token.text and token.text in reduction.reached
+            ):
+                raise NeedsNvcc(token.place, "device code may depend on whether std::pair is trivial")
+        head, tokens, is_light = includes.resolve(
+            tokens, reduction.reached, filter(None, map(standard.header_of, mapped))
+        )
         text = head + render(standard.adapted([*tokens, *ending]))
-        return DeviceCode(text, is_light and not any(map(_NEEDS_RUNTIME.fullmatch, shaker.reached)))
+        return DeviceCode(text, is_light and not any(map(_NEEDS_RUNTIME.fullmatch, reduction.reached)))
 
-    def _refuse_types_of_enums(self, shaker: Shaker) -> None:
+    def _refuse_types_of_enums(self, reduction: Reduction) -> None:
         """An enum that states no type is signed under NVRTC and mostly unsigned under nvcc. Only that trait tells."""
-        if self._sources.admits_nvrtc or not any("underlying" in name for name in shaker.reached):
+        if not any("underlying" in name for name in reduction.reached):
             return
         texts = self._unit.texts
-        for each in (each for each in shaker.kept if not shaker.names.is_librarys(each)):
+        for each in (each for each in reduction.live if not self._names.is_from_library(each)):
             for at in (
                 at for at in range(each.start, each.end) if texts[at] == "enum" and "{" in texts[at + 1 : at + 3]
             ):
-                raise Doubt(self._unit.tokens[at].place, "device code may depend on the underlying type of this enum")
+                raise NeedsNvcc(
+                    self._unit.tokens[at].place, "device code may depend on the underlying type of this enum"
+                )
 
-    def _refuse_guesses(self, shaker: Shaker) -> None:
+    def _refuse_guesses(self, reduction: Reduction) -> None:
         """Raises for the first condition that we had to guess, if the device code may depend on it."""
         user = self.preprocessor
-        for name in user.suspects.keys() & shaker.reached:
+        for name in user.suspects.keys() & reduction.reached:
             raise user.suspects[name]
         if not user.uncertain:
             return
-        is_kept = _marked(len(self._unit.texts), (range(each.start, each.end) for each in shaker.kept))
-        is_dropped = _marked(len(self._unit.texts), shaker.dropped_bodies)
-        names = set(filter(is_name, shaker.reached)) - KEYWORDS | {"operator"}
+        is_kept = _marked(len(self._unit.texts), (range(each.start, each.end) for each in reduction.live))
+        is_dropped = _marked(len(self._unit.texts), reduction.dropped_bodies)
+        names = set(filter(is_name, reduction.reached)) - KEYWORDS | {"operator", "using"}
         for each in user.uncertain:
             start, end = self._offset + each.start, self._offset + each.end
             if all(is_dropped[start - 1 : end + 1]):

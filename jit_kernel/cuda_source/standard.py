@@ -4,7 +4,6 @@ import platform
 import re
 from collections.abc import Iterable, Sequence
 
-from .shake import opens_std
 from .tokens import Token
 
 # By the macro of include/jit_kernel/standard/c.h that completes their overloads.
@@ -47,7 +46,7 @@ _YEARS = {"03": "199711", "11": "201103", "14": "201402", "17": "201703", "20": 
 
 
 def compiler_macros(arch: str, version: tuple[int, int], flags: Sequence[str]) -> str:
-    """Those that follow from the target and the flags, as source text."""
+    """Returns the macros that follow from the target and the flags, as source text."""
     number, (major, minor) = int(arch.rstrip("af")), version
     standard = next((flag[-2:] for flag in reversed(flags) if flag.startswith("-std=")), "20")
     macros: dict[str, object] = {
@@ -76,12 +75,16 @@ def compiler_macros(arch: str, version: tuple[int, int], flags: Sequence[str]) -
 
 
 def overloads(words: set[str]) -> str:
-    """Follows c.h, for the math functions among these words."""
+    """Returns the lines that follow c.h, for the math functions among these words."""
     found = [(macro, name) for macro, names in _MATH.items() for name in names.split() if name in words]
     lines = [f"{macro}({name})" for macro, name in found if macro]
     floats = [f"{name}f" for names in _MATH.values() for name in names.split() if f"{name}f" in words]
     usings = (f"using ::{name};" for name in (*(name for _, name in found), *floats) if "std" in words)
     return "\n".join([*lines, "namespace std {", *usings, "}"])
+
+
+def opens_std(texts: list[str]) -> bool:
+    return any(texts[index + 1 : index + 3] == ["std", ";"] for index, text in enumerate(texts) if text == "namespace")
 
 
 def from_libcudacxx(texts: list[str]) -> str:

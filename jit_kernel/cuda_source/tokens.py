@@ -31,11 +31,19 @@ class Place(NamedTuple):
         return f"{self.file}({self.line})"
 
 
-class Doubt(Exception):
-    """Why NVRTC might not give nvcc's device code. It may also be a plain mistake in the source."""
+class NeedsNvcc(Exception):
+    """NVRTC might not give nvcc's device code. The cause may also be a plain mistake in the source."""
 
-    def __init__(self, place: Place, reason: str) -> None:
+    def __init__(self, place: Place | str, reason: str) -> None:
         super().__init__(f"{place}: error: {reason}")
+
+
+class UnknownHostMacro(NeedsNvcc):
+    """The C++ compiler could say whether the macro is defined, and as what."""
+
+
+class ErrorDirective(NeedsNvcc):
+    """The source itself refuses to be read as nvcc reads it."""
 
 
 class Token:
@@ -73,10 +81,12 @@ def _without_splices(text: str) -> str:
 
 
 def lines_of(text: str, file: str) -> list[list[Token]]:
-    """The lines that have tokens. Comments become spaces."""
+    """Returns the lines that have tokens. Comments become spaces."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if (nul := text.find("\0")) >= 0:
-        raise Doubt(Place(file, text.count("\n", 0, nul) + 1), "the file has NUL bytes; save it as UTF-8, not UTF-16")
+        raise NeedsNvcc(
+            Place(file, text.count("\n", 0, nul) + 1), "the file has NUL bytes; save it as UTF-8, not UTF-16"
+        )
     lines: list[list[Token]] = []
     line: list[Token] = []
     place, pending = Place(file, 1), ""
@@ -88,20 +98,20 @@ def lines_of(text: str, file: str) -> list[list[Token]]:
             continue
         if word[0] == "/" and word[1:2] in ("/", "*"):
             if word[1] == "*" and not word.endswith("*/", 2):
-                raise Doubt(place, "this comment has no end")
+                raise NeedsNvcc(place, "this comment has no end")
             pending = " "
         else:
             line.append(Token(word, pending or space, place))
             pending = ""
             if word[-1] == '"' and 'R"' in word[:4] and word not in text:
-                raise Doubt(place, "this raw string has a backslash at the end of a line")
+                raise NeedsNvcc(place, "this raw string has a backslash at the end of a line")
         if "\n" in word:
             place = Place(file, place.line + word.count("\n"))
     return lines
 
 
 def tokens_of(text: str, place: Place) -> list[Token]:
-    """Of a piece of code that stands at one place."""
+    """Splits a piece of code that stands at one place."""
     return [Token(token.text, token.space, place) for line in lines_of(text, place.file) for token in line]
 
 
@@ -115,7 +125,7 @@ def _would_join(left: str, right: str) -> bool:
 
 
 def spelled(tokens: Iterable[Token]) -> str:
-    """On one line."""
+    """Writes the tokens on one line."""
     parts, last = [], ""
     for token in tokens:
         parts.append(" " + token.text if last and (token.space or _would_join(last, token.text)) else token.text)
@@ -124,7 +134,7 @@ def spelled(tokens: Iterable[Token]) -> str:
 
 
 def render(tokens: Iterable[Token]) -> str:
-    """Each token on its own line of its own file, so that errors and line tables point there."""
+    """Writes each token on its own line of its own file, so that errors and line tables point there."""
     parts: list[str] = []
     here, last = None, ""
     for token in tokens:

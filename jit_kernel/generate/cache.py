@@ -1,5 +1,6 @@
 """A cache of transformers, while recorded steps append to it in place."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from .guards import replaced_method
 from .stand_ins import ENDLESS
 from .tape import NoGraph
 
@@ -23,6 +25,10 @@ def require_plain(cache: Any) -> None:
             raise NoGraph(f"its cache has a {type(layer).__name__}")
         if getattr(layer, "record_past", False):
             raise NoGraph("its cache is to be rolled back")
+    # Layers that look alike need one look between them.
+    for each in (cache, *{(type(layer), *vars(layer)): layer for layer in cache.layers}.values()):
+        if name := replaced_method(each):
+            raise NoGraph(f"{name} is replaced")
 
 
 def require_filled(cache: Any) -> None:
@@ -42,8 +48,8 @@ class GrowingCache:
         self._windows, self._places, self._end = windows, places, self.length + most_steps
         self.memory: dict[int, Tensor] = {}
         self._firsts: dict[int, int] = {}  # the token in a layer's first slot
-        self._views = self._held()
-        self._full_at = self.length
+        self._views, self._was = self._held(), self._outline()
+        self._full_at = self._shown_length = self.length
         for index, layer in enumerate(cache.layers):
             if getattr(layer, "sliding_window", ENDLESS) not in (ENDLESS, windows[index]) or windows[index] < 2:
                 raise NoGraph("its cache and its masks have different windows")
@@ -51,7 +57,7 @@ class GrowingCache:
                 raise NoGraph("its cache lacks tokens of the window")
 
     def make_room(self) -> None:
-        """For one more token."""
+        """Makes room for one more token."""
         if self.length < self._full_at:
             return
         self.update_views()
@@ -65,7 +71,7 @@ class GrowingCache:
             self.memory[index], self._firsts[index] = memory, self.length - held
             places.append((memory.data_ptr(), held + spare, self.length - held, self._windows[index]))
         self._places.copy_(torch.tensor(places, device="cpu"))
-        self._full_at = self.length + spare
+        self._full_at, self._views = self.length + spare, self._held()
 
     def update_views(self) -> None:
         """Make the stock cache hold what stock code would have left in it."""
@@ -75,17 +81,25 @@ class GrowingCache:
             layer.keys, layer.values = memory.narrow(3, start, end - start).unbind()
             if layer.is_sliding:
                 layer.cumulative_length = self.length
-        self._views = self._held()
+        self._views, self._was, self._shown_length = self._held(), self._outline(), self.length
+
+    def _outline(self) -> list[Any]:
+        """Lists the layers and the attributes that they have, among which a replaced method would show."""
+        return [len(vars(self.stock)), *self.stock.layers, *(len(vars(layer)) for layer in self.stock.layers)]
 
     def _held(self) -> list[Tensor]:
         return [each for layer in self.stock.layers for each in (layer.keys, layer.values)]
 
     def is_view_of(self, cache: Any) -> bool:
         """Whether that is the stock cache, and nothing has changed it since `update_views`."""
-        return cache is self.stock and list(map(id, self._held())) == list(map(id, self._views))
+        return (
+            cache is self.stock and all(map(operator.is_, self._held(), self._views)) and self._outline() == self._was
+        )
 
     def release(self) -> None:
         """The caller may keep the cache, so it gets dense tensors with no spare slots."""
+        if self._shown_length != self.length:
+            self.update_views()
         self._views = []
         for index in list(self.memory):
             layer = self.stock.layers[index]

@@ -1,10 +1,11 @@
 """Takes the decode steps of one `generate()` call: by a recorded step where that is surely right, or else eagerly."""
 
+import functools
 import logging
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,21 +14,25 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..errors import JitKernelError
 from ..kernels.guesses import build_guesses
-from ..ops.decode import attention
+from ..ops.decode import attention, sample
 from ..ops.machinery.op import Op
 from ..patching import explain
-from ..torch_bridge import gpu, torch_internals
+from ..torch_bridge import gpu
 from . import guards
+from .apart import run_apart
 from .cache import GrowingCache, require_filled
 from .fuse import fuse
 from .graph import Capturer, Graph
 from .record import Inputs, record
-from .tape import Call, NoGraph, replay
+from .tape import Call, NoGraph, PassingFailure, aten, memory_of, replay
 
 log = logging.getLogger("jit_kernel")
 
 CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 MOST_STEPS = 16  # that a model keeps, each for one batch size
+_LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather, aten.take)
+# generate() leaves it among the arguments of each step. A recording gets a stand-in that cannot be used.
+_TOKENIZER = "tokenizer"
 _PER_TOKEN = ("input_ids", "position_ids", "attention_mask", CACHE_NAME)
 
 
@@ -36,7 +41,16 @@ def stay_eager(why: object) -> None:
     log.info("generate() takes its steps eagerly, since %s", why)
 
 
-class Step:
+def _may_look_up_positions(call: Call, state: Tensor) -> bool:
+    """Whether it indexes a table by anything but the tokens."""
+    if isinstance(call.op, Op) or call.op.overloadpacket not in _LOOKUPS:
+        return False
+    indices = call["indices"]
+    is_of_state = isinstance(indices, Tensor) and memory_of(indices) is memory_of(state)
+    return not (is_of_state and indices.data_ptr() == state[sample.TOKENS].data_ptr())
+
+
+class RecordedStep:
     """On a GPU it drops its calls once they are captured, so that it keeps no weight alive."""
 
     def __init__(self, calls: Sequence[Call], logits: Tensor, inputs: Inputs, code: guards.Code) -> None:
@@ -44,6 +58,7 @@ class Step:
         self.ops = Counter(call.op.name for call in calls if isinstance(call.op, Op))
         self._calls, self._recorded_logits = calls, logits
         self._graph: Graph | None = None
+        self.looks_up_positions = any(_may_look_up_positions(call, inputs.state) for call in calls)
 
     @property
     def awaits_capture(self) -> bool:
@@ -69,7 +84,8 @@ class Step:
             if not (kept.capturer and kept.capturer.device == device):
                 kept.capturer = Capturer(device)
             uses_cublas = any(not isinstance(call.op, Op) and "mm" in call.op.name() for call in self._calls)
-            self._graph, self.logits = kept.capturer.capture(lambda: self._replay(cache), uses_cublas)
+            capture = functools.partial(kept.capturer.capture, lambda: self._replay(cache), uses_cublas)
+            self._graph, self.logits = run_apart(capture, self.logits.device)
             self._calls, self._recorded_logits = (), self.logits
             self._graph.launch()  # which stores the same keys and values again
 
@@ -80,12 +96,12 @@ class Refusal(NamedTuple):
 
 
 class Kept:
-    """What a model keeps between calls. It holds no part of the model."""
+    """Holds what a model keeps between calls. It holds no part of the model."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.fingerprint: list[Any] = []
-        self.steps: dict[Any, Step | Refusal] = {}
+        self.steps: dict[Any, RecordedStep | Refusal] = {}
         self.capturer: Capturer | None = None
 
 
@@ -105,7 +121,7 @@ def _left_padding(mask: Any, batch: int, length: int) -> list[int]:
 
 
 def _key_of(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
-    """All of a call that its recorded step takes as fixed."""
+    """Returns all of a call that its recorded step takes as fixed."""
     tokens, positions, cache = arguments.get("input_ids"), arguments.get("position_ids"), arguments[CACHE_NAME]
     require_filled(cache)
     if not (
@@ -114,7 +130,7 @@ def _key_of(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
         and tokens.shape[1:] == (1,)
     ):
         raise NoGraph("a step does not take one token and one position for each row")
-    options = {name: value for name, value in arguments.items() if name not in _PER_TOKEN}
+    options = {name: value for name, value in arguments.items() if name not in (*_PER_TOKEN, _TOKENIZER)}
     for name, value in options.items():
         if not isinstance(value, (type(None), bool, int, float, str)) or (value and name.startswith("output_")):
             raise NoGraph(f"a step takes {name}")
@@ -133,23 +149,25 @@ class Decoder:
     def __init__(self, model: Any, kept: Kept, most_steps: int, expects_changes: bool) -> None:
         """`expects_changes` is for a loop that runs the user's code between steps."""
         self._model, self._kept, self._most_steps, self._expects_changes = model, kept, most_steps, expects_changes
-        self._step: Step | None = None
+        self._step: RecordedStep | None = None
         self._cache: GrowingCache | None = None
         self._key: Any = None
         self._is_given_up = False
         self._pads: list[int] = []
         self._outline: dict[str, Any] = {}
-        self._entries: guards.Entries | None = None
-        self._weights: list[Any] = []  # alive for the whole call, whatever another thread does to the model
+        self._watch: guards.Watch | None = None
+        self._weights: list[Any] = []  # alive for the whole call, whatever happens to the model
 
     @property
     def is_replaying(self) -> bool:
         return self._cache is not None
 
-    @property
-    def may_run_ahead(self) -> bool:
-        """Whether `undo` leaves no trace of a step."""
-        return self._cache is not None and self._step is not None and not self._step.inputs.ropes
+    def may_run_ahead(self, position: int, most_positions: int | None) -> bool:
+        """Whether a step that may not be wanted is harmless: `undo` leaves no trace, and it indexes past no table."""
+        step = self._step
+        if self._cache is None or step is None or step.inputs.ropes or self._expects_changes:
+            return False
+        return not step.looks_up_positions or (most_positions is not None and position < most_positions)
 
     @property
     def state(self) -> Tensor:
@@ -157,60 +175,84 @@ class Decoder:
         return self._step.inputs.state
 
     def __call__(self, **arguments: Any) -> Any:
-        if not self._is_given_up and (logits := self._attempt(self._first_or_next, arguments)) is not None:
-            assert self._cache
-            self._cache.update_views()
-            outputs: dict[str, Any] = {"logits": logits, CACHE_NAME: self._cache.stock}
-            return CausalLMOutputWithPast(**outputs)
-        return self._model(**arguments)
+        logits = None if self._is_given_up else self._attempt(functools.partial(self._first_or_next, arguments))
+        if logits is None:
+            return self._model(**arguments)
+        assert self._cache
+        self._cache.update_views()
+        outputs: dict[str, Any] = {"logits": logits, CACHE_NAME: self._cache.stock}
+        return CausalLMOutputWithPast(**outputs)
 
     def advance(self) -> Tensor | None:
-        """The logits, or None if the steps are eager from here on."""
-        return self._attempt(self._run)
+        """Returns the logits, or None if the steps are eager from here on."""
+        return self._attempt(self._run_checked)
+
+    def show_cache(self) -> None:
+        """Brings the stock cache up to date, before the user's code can look at it."""
+        if self._cache and self._expects_changes:
+            self._cache.update_views()
 
     def undo(self) -> None:
         assert self._cache
         self._cache.length -= 1
 
-    def close(self, has_advanced: bool = False) -> None:
+    def close(self) -> None:
         if self._step and self._step.awaits_capture and self._kept.steps.get(self._key) is self._step:
             del self._kept.steps[self._key]  # since it holds weights
         if cache := self._cache:
             self._cache = None
-            if has_advanced:
-                cache.update_views()
             cache.release()
             if self.state.is_cuda:  # the next call may use the graph from another stream
                 torch.cuda.current_stream(self.state.device).synchronize()
 
-    def _attempt(self, run: Any, *args: Any) -> Tensor | None:
+    def _attempt(self, run: Callable[[], Tensor]) -> Tensor | None:
         try:
-            return run(*args)
+            logits = run()
+            if explain.watching and self._step:
+                explain.replayed(self._step.ops)
+            return logits
         except torch.OutOfMemoryError:
             stay_eager("the GPU ran out of memory for it")
             self._kept.steps, self._kept.capturer = {}, None
         except (NoGraph, JitKernelError) as error:
             stay_eager(error)
         self._is_given_up = True
-        self.close(has_advanced=not args)
+        self.close()
         self._step = None
         return None
 
     def _first_or_next(self, arguments: Mapping[str, Any]) -> Tensor:
-        if (stock := arguments.get(CACHE_NAME)) is None or not isinstance(tokens := arguments.get("input_ids"), Tensor):
+        stock, tokens = arguments.get(CACHE_NAME), arguments.get("input_ids")
+        if stock is None or not isinstance(tokens, Tensor):
             raise NoGraph("a step takes no cache, or no tokens")
         pads = _left_padding(arguments.get("attention_mask"), len(tokens), stock.get_seq_length() + 1)
         cache = self._cache or self._begin(arguments)
         assert self._step
         if not cache.is_view_of(stock) or _outline(arguments) != self._outline:
             raise NoGraph("the cache or the inputs changed between two steps")
-        if self._entries and not (self._entries.are_unchanged() and self._step.code.is_unchanged()):
-            raise NoGraph("the model changed between two steps")
         if pads != self._pads:
             self._step.inputs.pads.copy_(torch.tensor(pads, device="cpu"))
             self._pads = pads
-        self.state[0], self.state[2], self.state[3] = tokens[:, 0], arguments["position_ids"][:, 0], cache.length
-        return self._run()
+        self.state[sample.TOKENS] = tokens[:, 0]
+        self.state[sample.POSITIONS] = arguments["position_ids"][:, 0]
+        self.state[sample.LENGTHS] = cache.length
+        return self._run_checked()
+
+    def _run_checked(self) -> Tensor:
+        """If the user's code has run since the last step, the whole model is checked while the GPU takes this one."""
+        watch, step, cache = self._watch, self._step, self._cache
+        assert step and cache
+        if not watch:
+            return self._run()
+        if not cache.is_view_of(cache.stock):
+            raise NoGraph("the cache changed between two steps")
+        if watch.has_same_memory():
+            logits = None if step.inputs.ropes else self._run()  # a RoPE that runs eagerly cannot be undone
+            if watch.is_unchanged() and step.code.is_unchanged():
+                return self._run() if logits is None else logits
+            if logits is not None:
+                self.undo()
+        raise NoGraph("the model changed between two steps")
 
     def _begin(self, arguments: Mapping[str, Any]) -> GrowingCache:
         key, kept = _key_of(arguments), self._kept
@@ -225,52 +267,50 @@ class Decoder:
         if isinstance(step, Refusal):
             raise NoGraph(step.why)
         self._step, self._key, self._outline = step, key, _outline(arguments)
-        if self._expects_changes:
-            self._entries = guards.Entries(
-                [
-                    each
-                    for module in model.modules
-                    if not guards.is_eager_rope(module)
-                    for each in torch_internals.tables_of(module)
-                ]
-            )
+        self._watch = guards.Watch(model) if self._expects_changes else None
         self._cache = GrowingCache(arguments[CACHE_NAME], step.inputs.windows, step.inputs.places, self._most_steps)
         return self._cache
 
-    def _record(self, arguments: Mapping[str, Any], model: guards.Fingerprint) -> Step | Refusal:
-        code = guards.Code(model.modules)
+    def _record(self, arguments: Mapping[str, Any], model: guards.Fingerprint) -> RecordedStep | Refusal:
+        cache = arguments[CACHE_NAME]
+        code = guards.Code(model.modules, [cache, *cache.layers])
+
+        def record_and_fuse() -> tuple[list[Call], Tensor, Inputs]:
+            calls, logits, inputs = record(self._model, CACHE_NAME, arguments, model.tensors, code)
+            return fuse(calls, logits), logits, inputs
+
         try:
-            with torch.inference_mode(False), torch.no_grad():
-                calls, logits, inputs = record(self._model, CACHE_NAME, arguments, model.tensors, code)
-                calls = fuse(calls, logits)
+            calls, logits, inputs = run_apart(record_and_fuse, cache.layers[0].keys.device)
+        except PassingFailure:
+            raise
         except NoGraph as why:
             return Refusal(str(why), code)
         ours = [(call.op, list(call.arguments.values())) for call in calls if isinstance(call.op, Op)]
         build_guesses(((op.kernel, op.variant_of(args)) for op, args in ours), gpu.device_index(logits.device))
-        return Step(calls, logits, inputs, code)
+        return RecordedStep(calls, logits, inputs, code)
 
     def _run(self) -> Tensor:
         step, cache = self._step, self._cache
         assert step and cache
         cache.make_room()
         for rope in step.inputs.ropes:
-            angles = self._model.get_submodule(rope.path)(rope.like, self.state[2, :, None], *rope.args, **rope.kwargs)
+            angles = self._model.get_submodule(rope.path)(
+                rope.like, self.state[sample.POSITIONS, :, None], *rope.args, **rope.kwargs
+            )
             for output, each in zip(rope.outputs, angles, strict=True):
                 output.copy_(each)
         try:
             step.run(cache, self._kept)
         except (NoGraph, RuntimeError, ValueError) as error:
-            if isinstance(error, (torch.OutOfMemoryError, JitKernelError)) or not step.awaits_capture:
+            if isinstance(error, (torch.OutOfMemoryError, JitKernelError, PassingFailure)) or not step.awaits_capture:
                 raise
             self._kept.steps[self._key] = refusal = Refusal(f"its capture failed ({error})", step.code)
             raise NoGraph(refusal.why) from None
         cache.length += 1
-        if explain.watching:
-            explain.replayed(step.ops)
         return step.logits
 
 
 def _outline(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """What must stay the same from step to step."""
+    """Returns what must stay the same from step to step."""
     shapes = {name: value.shape for name, value in arguments.items() if isinstance(value, Tensor)}
     return {**arguments, **shapes, "attention_mask": arguments.get("attention_mask") is None}

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -19,16 +21,23 @@ from ..torch_bridge import gpu, torch_internals
 from . import loop
 from .cache import require_plain
 from .decoder import CACHE_NAME, KEPT, Decoder, Kept, log, stay_eager
+from .guards import is_library, replaced_method
 from .record import has_plain_experts
 from .tape import NoGraph
 
 _LOOP_VERSIONS = ((5, 17), (5, 28))  # from, and up to: those whose `_sample` our loop is known to equal
-_LOOP_METHODS = ("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+_LOOP_METHODS = (
+    "_prefill",
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_has_unfinished_sequences",
+)
+_MIXIN = GenerationMixin()
 _OTHER_MODES = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 
 
 def kernels_for(model: Any) -> list[Need]:
-    """Those of a recorded step, beside the ones that the eager path needs too."""
+    """Lists the kernels of a recorded step, beside the ones that the eager path needs too."""
     config, dtype = model.config.get_text_config(decoder=True), model.dtype
     sizes = {vars(module).get("head_dim") for module in model.modules() if "layer_idx" in vars(module)}
     if dtype not in HALVES or config.is_encoder_decoder or not (sizes := sizes & set(attention.HEAD_DIMS)):
@@ -45,7 +54,7 @@ def forget(model: nn.Module) -> None:
 
 
 class _StandIn:
-    """For the model in transformers' own loop, whose steps it hands to a decoder."""
+    """Stands for the model in transformers' own loop, whose steps it hands to a decoder."""
 
     def __init__(self, model: Any, decoder: Decoder) -> None:
         self._model, self._decoder = model, decoder
@@ -67,10 +76,7 @@ def _require_servable(model: Any, config: Any, kwargs: dict[str, Any]) -> None:
         raise NoGraph("the model has an encoder, or attends in chunks")
     if text._attn_implementation not in ("sdpa", "eager"):
         raise NoGraph(f"its attention is {text._attn_implementation}")
-    if (
-        subclass.stock_class(model)._sample is not GenerationMixin._sample
-        or GenerationMixin._sample.__globals__["__name__"] != "transformers.generation.utils"
-    ):
+    if subclass.stock_class(model)._sample is not GenerationMixin._sample or replaced_method(_MIXIN, ("_sample",)):
         raise NoGraph("the model has a loop of its own")
     if config.compile_config is not None or kwargs.get("synced_gpus"):
         raise NoGraph("the call asks for torch.compile, or for synced GPUs")
@@ -80,23 +86,35 @@ def _require_servable(model: Any, config: Any, kwargs: dict[str, Any]) -> None:
     is_watched = torch_internals.is_traced() or torch_internals.has_function_mode() or torch.is_grad_enabled()
     if is_watched or torch_internals.is_any_autocast_enabled():
         raise NoGraph("autocast, gradients or a torch mode are on")
-    if model.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise NoGraph("the caller is capturing a graph")
+    if model.device.type == "cuda":
+        with torch.cuda.device(model.device):
+            if torch.cuda.is_current_stream_capturing():
+                raise NoGraph("the caller is capturing a graph")
 
 
 def _is_own_loop_alike(model: Any, prompt: Tensor, config: Any, kwargs: dict[str, Any]) -> bool:
-    methods = (
-        getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name) for name in _LOOP_METHODS
-    )
+    names = tuple(name for name in _LOOP_METHODS if hasattr(GenerationMixin, name))
+    are_inherited = all(inspect.getattr_static(model, name) is vars(GenerationMixin)[name] for name in names)
     extras = config.output_scores or config.output_logits or config.output_attentions or config.output_hidden_states
     tensors = {name for name, value in kwargs.items() if isinstance(value, Tensor)}
     return (
         _LOOP_VERSIONS[0] <= version_of("transformers") < _LOOP_VERSIONS[1]
-        and all(methods)
+        and are_inherited
+        and not replaced_method(_MIXIN, names)
         and not (extras or config.is_assistant)
         and tensors <= {"attention_mask", "position_ids", "inputs_embeds"}
         and (prompt.device, prompt.dtype) == (model.device, torch.int64)
     )
+
+
+def _runs_users_code(model: Any, processors: Any, criteria: Any) -> bool:
+    """Whether transformers' loop calls anything between two steps that is not surely a library's own."""
+    for each in (processors, criteria, *processors, *criteria):
+        holds_function = any(map(callable, vars(each).values()))
+        if holds_function or not type(each).__module__.startswith("transformers.") or replaced_method(each):
+            return True
+    functions = (getattr(getattr(model, name), "__func__", None) for name in _LOOP_METHODS if hasattr(model, name))
+    return not all(isinstance(each, FunctionType) and is_library(each.__code__, each.__globals__) for each in functions)
 
 
 def _can_sample(logits: Tensor) -> bool:
@@ -126,16 +144,14 @@ def _sample(
         stack.callback(kept.lock.release)
         if model.device.type == "cuda":
             stack.enter_context(torch.cuda.device(model.device))
-        callbacks = [*logits_processor, *stopping_criteria]
-        runs_users_code = any(
-            not type(each).__module__.startswith("transformers.") or hasattr(each, "_prefix_allowed_tokens_fn")
-            for each in callbacks
-        )
-        decoder = Decoder(model, kept, (stopping_criteria.max_length or 2**30) - input_ids.shape[1], runs_users_code)
+        rules = loop.rules_of(logits_processor, stopping_criteria, config, input_ids)
+        is_own_loop = rules and _is_own_loop_alike(model, input_ids, config, kwargs)
+        expects_changes = kwargs.get("streamer") is not None
+        expects_changes |= not is_own_loop and _runs_users_code(model, logits_processor, stopping_criteria)
+        decoder = Decoder(model, kept, (stopping_criteria.max_length or 2**30) - input_ids.shape[1], expects_changes)
         stack.callback(decoder.close)
         stand_in = _StandIn(model, decoder)
-        rules = loop.rules_of(logits_processor, stopping_criteria, config)
-        if not (rules and _is_own_loop_alike(model, input_ids, config, kwargs)):
+        if not (rules and is_own_loop):
             return stock(stand_in, *arguments, **kwargs)
         for_model = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus")}
         outputs = model._prefill(input_ids, config, for_model)

@@ -15,10 +15,12 @@ from typing import TypeVar
 import torch
 
 from ..torch_bridge import torch_internals
-from .tape import NoGraph
+from .tape import NoGraph, PassingFailure
 
 T = TypeVar("T")
 _NON_BLOCKING, _RELAXED = 1, 2  # as in cuda.h
+
+_NOT_CAPTURABLE = "operation not permitted when stream is capturing"
 
 _driver = functools.cache(lambda: ctypes.CDLL("libcuda.so.1"))
 # By device. torch keeps a cuBLAS workspace for each stream for good, so a stream is used again and never destroyed.
@@ -27,11 +29,11 @@ _idle_streams: dict[int, list[tuple[torch.cuda.Stream, tuple[int, int]]]] = defa
 
 def _call(name: str, *args: object) -> None:
     if status := getattr(_driver(), name)(*args):
-        raise NoGraph(f"{name} failed with CUDA error {status}")
+        raise PassingFailure(f"{name} failed with CUDA error {status}")
 
 
 def _new_stream(device: int) -> tuple[torch.cuda.Stream, tuple[int, int]]:
-    """One that nothing else uses, unlike torch's pooled ones; and a memory pool for its cuBLAS workspaces."""
+    """Makes a stream that nothing else uses, unlike torch's pooled ones, and a pool for its cuBLAS workspaces."""
     _call("cuStreamCreate", byref(handle := c_void_p()), _NON_BLOCKING)
     return torch.cuda.ExternalStream(handle.value, device), torch.cuda.graph_pool_handle()
 
@@ -68,7 +70,7 @@ class Capturer:
             yield
 
     def _make_workspaces(self) -> None:
-        """In a pool that is never freed, since torch.compile drops all workspaces while our graphs still use them."""
+        """They go in a pool that is never freed, since torch.compile drops all workspaces while our graphs still use them."""
         with torch_internals.allocating_in(self.device, self._workspace_pool):
             square = torch.zeros(32, 32, device=self.device, dtype=torch.float16)
             torch.addmm(square[0], square @ square, square)
@@ -90,16 +92,24 @@ class Capturer:
                     self._make_workspaces()
                 with self._allocating():
                     run()
+                    # With torch's caching switched off, memory goes back to CUDA while the graph still writes it.
+                    if not torch.cuda.memory_snapshot(self._pool):
+                        raise NoGraph("torch does not keep GPU memory in pools")
                     _call("cuStreamBeginCapture_v2", stream, _RELAXED)
                     try:
                         result = run()
+                    except RuntimeError as error:
+                        # Another thread can break a capture. Only one error says that the step itself is at fault.
+                        if isinstance(error, torch.OutOfMemoryError) or _NOT_CAPTURABLE in str(error):
+                            raise
+                        raise PassingFailure(f"its capture was disturbed ({error})") from None
                     finally:
                         status = _driver().cuStreamEndCapture(stream, byref(graph := c_void_p()))
                         destroy = weakref.finalize(graph, _driver().cuGraphDestroy, c_void_p(graph.value))
         finally:
             self._stream.synchronize()
         if status:
-            raise NoGraph(f"the capture failed with CUDA error {status}")
+            raise PassingFailure(f"the capture failed with CUDA error {status}")
         _call("cuGraphInstantiateWithFlags", byref(handle := c_void_p()), graph, ctypes.c_uint64(0))
         destroy()
         return Graph(handle, self.device, self), result

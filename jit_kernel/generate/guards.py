@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import gc
 import itertools
+import operator
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
-from operator import is_
 from pathlib import Path
-from types import CodeType, FrameType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ _LIBRARIES = {"transformers", "peft", "torch", "jit_kernel", "huggingface_hub", 
 _OUR_FOLDER = f"{Path(__file__).parents[1]}/"
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 _TENSORS = (Tensor, nn.Parameter)
+_HEAP_TYPE = 1 << 9  # the flag of a class that Python code can change
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"generation_config"}
 
 
@@ -32,14 +33,30 @@ def is_library(code: CodeType, scope: Mapping[str, Any]) -> bool:
     return home in _LIBRARIES or home.startswith("namedtuple_") or code.co_filename.startswith(_OUR_FOLDER)
 
 
-def _is_in_signal_handler(frame: FrameType) -> bool:
-    """A handler is given the frame that it interrupts."""
-    while frame.f_back:
-        values = [each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value])]
-        if any(value is frame.f_back for value in values):
-            return True
-        frame = frame.f_back
+def _is_stock_function(value: Any, owner: type) -> bool:
+    """Whether it is the function that its class was written with, inside no wrapper but a library's."""
+    value = getattr(value, "fget", None) or getattr(value, "__func__", value)
+    while isinstance(value, FunctionType) and is_library(value.__code__, value.__globals__):
+        if not hasattr(value, "__wrapped__"):
+            return value.__qualname__.startswith(f"{owner.__qualname__}.")
+        value = value.__wrapped__
     return False
+
+
+def replaced_method(owner: object, names: tuple[str, ...] | None = None) -> str | None:
+    """Names a method that someone has replaced on an object for which we stand in, or on its class.
+
+    With `names`, only those methods count.
+    """
+    classes = [kind for kind in type(owner).__mro__ if kind.__module__.startswith("transformers.")]
+    for kind in classes:
+        for name, value in vars(kind).items():
+            is_method = callable(value) or isinstance(value, (property, classmethod))
+            if not is_method or isinstance(value, type) or (names and name not in names):
+                continue
+            if name in getattr(owner, "__dict__", ()) or not _is_stock_function(value, kind):
+                return f"{kind.__name__}.{name}"
+    return None
 
 
 def is_eager_rope(module: nn.Module) -> bool:
@@ -54,6 +71,7 @@ class Fingerprint:
         self.values: list[Any] = []
         self.tensors: list[Tensor] = []
         self.modules: list[nn.Module] = []
+        self.containers: list[Any] = []  # each dict, list and set that `values` was read from
         self._seen: set[int] = set()
         self._add_module(model)
 
@@ -68,16 +86,20 @@ class Fingerprint:
             raise NoGraph(why)
         if "rope_type" in state and is_eager_rope(module):
             return
+        self.containers += torch_internals.tables_of(module)
         for name in state.keys() - _BOOKKEEPING:
             values.append(name)
-            values.append(value) if type(value := state[name]) in _SCALARS else self._add(value)
+            self._add(state[name])
         for held in (torch_internals.parameters_of(module), torch_internals.buffers_of(module)):
             for name, tensor in held.items():
                 values.append(name)
                 self._add(tensor)
         for name, child in torch_internals.children_of(module).items():
             values.append(name)
-            values.append(None) if child is None else self._add_module(child)
+            if child is None:
+                values.append(None)
+            else:
+                self._add_module(child)
         values.append(...)
 
     def _add(self, value: Any) -> None:
@@ -91,6 +113,8 @@ class Fingerprint:
             raise NoGraph(f"it has weights of the class {kind.__name__}")
         elif isinstance(value, (dict, list, tuple, set, frozenset)):
             values.append(len(value))
+            if not isinstance(value, (tuple, frozenset)):
+                self.containers.append(value)
             for item in itertools.chain(value, value.values() if isinstance(value, dict) else ()):
                 self._add(item)
         elif isinstance(value, MethodType):
@@ -118,36 +142,51 @@ def _why_watched(module: nn.Module) -> str | None:
     return None
 
 
-class Entries:
-    """The values in some dicts, by identity."""
+class Watch:
+    """Tells in a fraction of a millisecond whether a new fingerprint could differ. It keeps the model's parts alive."""
 
-    def __init__(self, dicts: list[Mapping[str, Any]]) -> None:
-        self._dicts = dicts
-        self._values = self._now()
+    def __init__(self, model: Fingerprint) -> None:
+        self._containers = [*model.containers, *torch_internals.global_hook_tables()]
+        self._copies = [
+            next(kind for kind in (dict, list, set) if isinstance(each, kind))(each) for each in self._containers
+        ]
+        self._modules, self._tensors = model.modules, model.tensors
+        self._addresses, self._kinds = self._read_addresses(), self._read_kinds()
 
-    def _now(self) -> list[Any]:
-        return list(itertools.chain.from_iterable([each.values() for each in self._dicts]))
+    def _read_addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self._tensors))
 
-    def are_unchanged(self) -> bool:
-        return len(now := self._now()) == len(self._values) and all(map(is_, now, self._values))
+    def _read_kinds(self) -> list[Any]:
+        layouts = map(operator.attrgetter("dtype", "shape"), self._tensors)
+        return [*map(id, map(type, self._modules)), *layouts, *map(Tensor.stride, self._tensors)]
+
+    def has_same_memory(self) -> bool:
+        return self._read_addresses() == self._addresses
+
+    def is_unchanged(self) -> bool:
+        """Equality tries identity first. Where that fails, an equal value does as well as the old one."""
+        try:
+            return self._containers == self._copies and self._read_kinds() == self._kinds
+        except (RuntimeError, TypeError, ValueError):  # a tensor was replaced, and two cannot be compared so
+            return False
 
 
 class Code:
     """The functions that a recording could reach: those of the model's classes, and of each Python module that ran."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        classes = {id(kind): kind for each in (Tensor, *map(type, modules)) for kind in each.__mro__}.values()
+    def __init__(self, modules: list[nn.Module], stood_in_for: list[object]) -> None:
+        kinds = (Tensor, *map(type, modules), *map(type, stood_in_for))
+        classes = {id(kind): kind for each in kinds for kind in each.__mro__}.values()
         homes = [torch, nn.functional, *(sys.modules.get(kind.__module__) for kind in classes)]
-        self._classes = Entries([vars(kind) for kind in classes])
         registries = (
             transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS,
             transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS,
         )
-        self._tables = Entries([table for each in registries for table in (each._global_mapping, each._local_mapping)])
+        self._tables: list[Any] = [vars(kind) for kind in classes if kind.__flags__ & _HEAP_TYPE]
+        self._tables += (table for each in registries for table in (each._global_mapping, each._local_mapping))
+        self._copies = list(map(dict, self._tables))
         self._scopes = {id(vars(home)): vars(home) for home in homes if home}
-        self._holders: list[dict[str, Any]] = []
-        self._names: list[str] = []
-        self._functions: list[Any] = []
+        self._functions: list[tuple[dict[str, Any], Any, Any]] = []  # a scope, a getter, and what that gave
 
     @contextlib.contextmanager
     def noting(self, recorder: Recorder) -> Iterator[None]:
@@ -168,7 +207,7 @@ class Code:
                 return
             if is_library(frame.f_code, scope):
                 allowed[id(scope)] = scope
-            elif not _is_in_signal_handler(frame):
+            else:
                 recorder.refuse(f"a step runs {scope.get('__name__')}.{frame.f_code.co_name}")
 
         allowed: dict[int, dict[str, Any]] = {}
@@ -185,12 +224,15 @@ class Code:
 
     def _note_functions(self, scopes: dict[int, dict[str, Any]]) -> None:
         for scope in (self._scopes | scopes).values():
-            for name, value in list(scope.items()):
-                if callable(value) and not isinstance(value, nn.Module):
-                    self._holders.append(scope)
-                    self._names.append(name)
-                    self._functions.append(value)
+            names = [
+                name for name, value in list(scope.items()) if callable(value) and not isinstance(value, nn.Module)
+            ]
+            if names:
+                getter = operator.itemgetter(*names)
+                self._functions.append((scope, getter, getter(scope)))
 
     def is_unchanged(self) -> bool:
-        now = map(dict.get, self._holders, self._names)
-        return self._classes.are_unchanged() and self._tables.are_unchanged() and all(map(is_, now, self._functions))
+        try:
+            return self._tables == self._copies and all(get(scope) == was for scope, get, was in self._functions)
+        except (KeyError, RuntimeError, TypeError, ValueError):  # one is gone, or cannot be compared with its successor
+            return False

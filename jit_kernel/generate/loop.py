@@ -1,6 +1,7 @@
 """Our generation loop, for the logits processors and stopping criteria that the sampler knows.
 
-The host reads a step's tokens while the GPU already takes the next, so the GPU never waits.
+The host reads a step's tokens while the GPU already takes the next, so the GPU never waits. With a streamer it
+does wait, since what a streamer does to the model must take effect at the very next step.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from transformers import generation
 
 from ..ops.decode import sample
 from .decoder import CACHE_NAME, Decoder
+from .guards import replaced_method
 
 _SEEDS_AT_ONCE = 64
 # In the only order in which the sampler applies them.
@@ -35,19 +37,24 @@ class Rules:
     banned: list[int] = field(default_factory=list)  # below `min_length`
     stops: list[int] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # of the sampler
-    max_positions: float = math.inf
+    unpenalised: int | Tensor = 0  # how many tokens at the start of each row the penalty ignores
+    length_criterion: Any = None  # which knows how many positions the model has
 
 
-def rules_of(processors: Any, criteria: Any, config: Any) -> Rules | None:
-    """None unless we know each of them by its exact class."""
+def rules_of(processors: Any, criteria: Any, config: Any, prompt: Tensor) -> Rules | None:
+    """Returns None unless we know each of them by its exact class, and none has a replaced method."""
     rules, kinds = Rules(bool(config.do_sample)), list(map(type, processors))
     if kinds != [kind for kind in _PROCESSORS if kind in kinds]:
+        return None
+    if any(map(replaced_method, (processors, criteria, *processors, *criteria))):
         return None
     for each in processors:
         state = vars(each)
         is_usual = state.get("filter_value", -math.inf) == -math.inf and state.get("min_tokens_to_keep", 1) == 1
-        if not is_usual or state.get("prompt_ignore_length") is not None:
+        if not is_usual:
             return None
+        if state.get("prompt_ignore_length") is not None:
+            rules.unpenalised = each.prompt_ignore_length
         rules.options |= {
             name: state[name] for name in ("penalty", "temperature", "top_k", "top_p", "min_p") if name in state
         }
@@ -59,18 +66,19 @@ def rules_of(processors: Any, criteria: Any, config: Any) -> Rules | None:
     for each in criteria:
         if type(each) is generation.MaxLengthCriteria:
             rules.max_length = min(rules.max_length, each.max_length)
-            rules.max_positions = min(rules.max_positions, each.max_position_embeddings or math.inf)
+            rules.length_criterion = each if each.max_position_embeddings else rules.length_criterion
         elif type(each) is generation.EosTokenCriteria and config._pad_token_tensor is not None:
             rules.stops += each.eos_token_id.flatten().tolist()
             rules.options["pad"] = int(config._pad_token_tensor)
         else:
             return None
-    is_finite = all(math.isfinite(value) for value in rules.options.values())
-    return (
-        rules
-        if is_finite and (rules.draws or not {"temperature", "top_k", "top_p", "min_p"} & rules.options.keys())
-        else None
-    )
+    factors = [rules.options[name] for name in ("temperature", "penalty") if name in rules.options]
+    is_in_range = all(sample.LEAST_FACTOR <= factor <= sample.MOST_FACTOR for factor in factors)
+    warps = bool({"temperature", "top_k", "top_p", "min_p"} & rules.options.keys())
+    # The sampler penalises every token that it chooses.
+    ignored = torch.as_tensor(rules.unpenalised)
+    ignores_only_prompt = ignored.shape in ((), prompt.shape[:1]) and int(ignored.max()) <= prompt.shape[1]
+    return rules if is_in_range and ignores_only_prompt and (rules.draws or not warps) else None
 
 
 class _Sampler:
@@ -78,10 +86,12 @@ class _Sampler:
         batch, vocabulary = logits.shape
         self._rules = rules
         self._seeds: list[Tensor] = []
-        # The spare column takes the prompt's tokens that lie outside the vocabulary.
+        # The spare column takes the prompt's tokens that are ignored or lie outside the vocabulary.
         marks = logits.new_zeros(batch, sample.marks_width(vocabulary) + 8, dtype=torch.uint8)
         if "penalty" in rules.options:
-            marks.scatter_(1, prompt.clamp(max=vocabulary), sample.SEEN)
+            places = torch.arange(prompt.shape[1], device=prompt.device)
+            is_ignored = places < torch.as_tensor(rules.unpenalised, device=prompt.device).view(-1, 1)
+            marks.scatter_(1, prompt.clamp(max=vocabulary).masked_fill(is_ignored, vocabulary), sample.SEEN)
         for mark, tokens in ((sample.BANNED, rules.banned), (sample.STOPS, rules.stops)):
             for token in {each for each in tokens if 0 <= each < vocabulary}:
                 marks[:, token] += mark
@@ -102,7 +112,7 @@ class _Sampler:
             self._is_copied.record()
 
     def finish(self) -> tuple[list[int], list[int]]:
-        """The tokens and the statuses."""
+        """Returns the tokens and the statuses."""
         if self._is_copied:
             self._is_copied.synchronize()
         tokens, statuses = self._chosen.tolist()
@@ -114,20 +124,27 @@ class _Sampler:
 def run(
     model: Any, decoder: Decoder, rules: Rules, prompt: Tensor, outputs: Any, kwargs: dict[str, Any], streamer: Any
 ) -> tuple[Any, Any]:
-    """From the `outputs` of the prefill, the sequences and the cache."""
-    logits = outputs.logits[:, -1].contiguous()
+    """Goes on from the `outputs` of the prefill, and returns the sequences and the cache."""
+    logits = outputs.logits[:, -1].to(prompt.device).contiguous()
+    most_positions = rules.length_criterion.max_position_embeddings if rules.length_criterion else None
+    # The prompt's ids do not count the positions: it may have been embeddings, or have followed a cache.
+    given = kwargs.get("position_ids")
+    first_position = kwargs[CACHE_NAME].get_seq_length() if given is None else int(given.max()) + 1
     sampler, steps_behind = _Sampler(rules, prompt, logits), 0
     texts: list[list[int]] = []
     state = prompt.new_full((4, len(prompt)), sample.UNFINISHED)
     is_pad_known = 0 <= rules.options.get("pad", 0) < logits.shape[1]
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: decoder.close(has_advanced=True))
+        stack.callback(decoder.close)
         while True:
-            sampler.start(logits, state, length := prompt.shape[1] + len(texts))
+            length = prompt.shape[1] + len(texts)
+            sampler.start(logits, state, length)
             is_last = length + 1 >= rules.max_length
-            # A step that may not be wanted must not index outside a table of tokens or positions.
-            is_ahead = decoder.may_run_ahead and not is_last and is_pad_known and length < rules.max_positions
-            following = decoder.advance() if is_ahead else None
+            if most_positions and length == max(most_positions, prompt.shape[1]):
+                rules.length_criterion(prompt.new_empty(0, length + 1), None)  # for its warning
+            is_harmless = is_pad_known and decoder.may_run_ahead(first_position + len(texts), most_positions)
+            following = decoder.advance() if is_harmless and not is_last else None
+            decoder.show_cache()
             try:
                 tokens, statuses = sampler.finish()
                 texts.append(tokens)
@@ -147,12 +164,15 @@ def run(
                 following = decoder.advance()
             if following is None:
                 kwargs = model._update_model_kwargs_for_generation(outputs, kwargs, num_new_tokens=steps_behind)
-                arguments = model.prepare_inputs_for_generation(state[0, :, None], next_sequence_length=1, **kwargs)
+                arguments = model.prepare_inputs_for_generation(
+                    state[sample.TOKENS, :, None], next_sequence_length=1, **kwargs
+                )
                 outputs, steps_behind = decoder(**arguments, return_dict=True), 0
                 following = outputs.logits
                 if decoder.is_replaying:
-                    decoder.state[1], state = state[1], decoder.state
-            logits = following[:, -1].contiguous()
+                    decoder.state[sample.STATUSES] = state[sample.STATUSES]
+                    state = decoder.state
+            logits = following[:, -1].to(prompt.device).contiguous()
     if streamer is not None:
         streamer.end()
     return torch.cat([prompt, prompt.new_tensor(texts).T], 1), kwargs[CACHE_NAME]

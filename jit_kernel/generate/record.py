@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.decode import attention, experts, matvec
+from ..errors import is_transient
+from ..ops.decode import attention, experts, matvec, sample
 from ..ops.machinery.expect import HALVES
 from ..patching.steps import gates, launch
 from ..patching.steps.launch import Unfused
 from ..torch_bridge import torch_internals
+from ..torch_bridge.walk import tensors_in
 from . import guards
 from .stand_ins import Opaque, StandInCache, scale_and_softcap
-from .tape import Call, NoGraph, Recorder
+from .tape import Call, NoGraph, PassingFailure, Recorder
 
 _PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
 
@@ -63,13 +65,13 @@ class _Recording:
         self.recorder = Recorder(device, [*tensors, inputs.state, inputs.pads, inputs.places])
         window = getattr(model.config.get_text_config(decoder=True), "sliding_window", None)
         self.cache = StandInCache(cache, window, self.recorder)
-        self.positions = inputs.state[2, :, None]
+        self.positions = inputs.state[sample.POSITIONS, :, None]
         self._held = [(layer.keys.dtype, layer.keys.shape[1], layer.keys.shape[3]) for layer in cache.layers]
         self._workspaces: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
         self.twins: dict[nn.Module, nn.Module] = {}
 
     def twin(self, module: Any, path: str) -> Any:
-        """With the same tensors, so that whatever the forward sets is set on a copy."""
+        """Copies it with the same tensors, so that whatever the forward sets is set on a copy."""
         if module is None or module in self.twins:
             return self.twins.get(module)
         children = torch_internals.children_of(module).items()
@@ -83,7 +85,7 @@ class _Recording:
         return self.twins.setdefault(module, twin)
 
     def _eager_rope(self, module: nn.Module, path: str, x: Tensor, position_ids: Any, *args: Any, **kwargs: Any) -> Any:
-        if position_ids is not self.positions or torch_internals.tensors_of([args, kwargs]):
+        if position_ids is not self.positions or tensors_in([args, kwargs]):
             self.recorder.refuse("its RoPE depends on the length, and on more than the positions")
         with torch_internals.unwatched():
             like = x.new_empty(x.shape)
@@ -141,7 +143,11 @@ class _Recording:
                 self.recorder.give(*self._workspaces[sizes])
                 inputs.kept += self._workspaces[sizes]
             partials, arrivals = self._workspaces[sizes]
-            tables = {"place": inputs.places[stored.layer], "lengths": inputs.state[3], "pads": inputs.pads}
+            tables = {
+                "place": inputs.places[stored.layer],
+                "lengths": inputs.state[sample.LENGTHS],
+                "pads": inputs.pads,
+            }
             call = Call.of(
                 attention.OP, q=q, k=k, v=v, out=out[:, 0], partials=partials, arrivals=arrivals, scale=scale,
                 softcap=softcap, **tables,
@@ -153,20 +159,28 @@ class _Recording:
 def record(
     model: Any, cache_name: str, arguments: Mapping[str, Any], tensors: list[Tensor], code: guards.Code
 ) -> tuple[list[Call], Tensor, Inputs]:
-    """The calls of `model(**arguments)`, its logits and inputs. `tensors` are the model's; `code` notes what ran."""
+    """Returns the calls of `model(**arguments)`, its logits and inputs. `tensors` are the model's; `code` notes what ran."""
     batch = len(arguments["input_ids"])
     recording = _Recording(model, arguments[cache_name], batch, tensors)
     recorder, inputs, twin = recording.recorder, recording.inputs, recording.twin(model, "")
-    given = {"input_ids": inputs.state[0, :, None], "position_ids": recording.positions, cache_name: recording.cache}
+    given = {
+        "input_ids": inputs.state[sample.TOKENS, :, None],
+        "position_ids": recording.positions,
+        cache_name: recording.cache,
+    }
     if arguments.get("attention_mask") is not None:
         given["attention_mask"] = recording.cache.padding(batch, inputs.state.device)
+    if arguments.get("tokenizer") is not None:
+        given["tokenizer"] = Opaque("the tokenizer", recorder)
     before = guards.Fingerprint(twin)
     try:
-        with launch.recorded_by(recording), torch_internals.intercepting(recorder.run_torchs), code.noting(recorder):
+        with launch.recorded_by(recording), torch_internals.intercepting(recorder.run_aten_op), code.noting(recorder):
             logits = twin(**{**arguments, **given}).logits
     except (NoGraph, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if is_transient(error):
+            raise PassingFailure(f"its forward could not be recorded just now ({error})") from None
         raise NoGraph(recorder.refusal or f"its forward cannot be recorded ({type(error).__name__}: {error})") from None
     if recorder.refusal:
         raise NoGraph(recorder.refusal)

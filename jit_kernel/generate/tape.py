@@ -11,9 +11,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..once import is_cancelled
 from ..ops.machinery.op import Op
 from ..torch_bridge import torch_internals
-from ..torch_bridge.torch_internals import OpOverload, tensors_of
+from ..torch_bridge.torch_internals import OpOverload
+from ..torch_bridge.walk import tensors_in
 
 aten = torch.ops.aten
 memory_of = Tensor.untyped_storage
@@ -34,6 +36,10 @@ _UNREPEATABLE = {
 
 class NoGraph(Exception):
     """Why `generate()` takes its steps eagerly."""
+
+
+class PassingFailure(NoGraph):
+    """A reason that may be gone by the next call, and so is not remembered."""
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -68,8 +74,8 @@ class Call:
             written = [value for name, value in self.arguments.items() if is_written[name]]
         else:
             read, written = list(self.arguments.values()), torch_internals.written_arguments(self.op, self.arguments)
-        self.reads = {memory_of(each) for each in tensors_of(read)}
-        self.writes = {memory_of(each) for each in tensors_of([*written, *self.results])}
+        self.reads = {memory_of(each) for each in tensors_in(read)}
+        self.writes = {memory_of(each) for each in tensors_in([*written, *self.results])}
 
 
 class Recorder:
@@ -111,8 +117,10 @@ class Recorder:
             for memory in call.writes:
                 torch.empty(0, dtype=torch.uint8, device=self._device).set_(memory).zero_()
 
-    def run_torchs(self, op: OpOverload, arguments: dict[str, Any]) -> Any:
-        inputs = tensors_of(arguments.values())
+    def run_aten_op(self, op: OpOverload, arguments: dict[str, Any]) -> Any:
+        if is_cancelled():
+            raise KeyboardInterrupt
+        inputs = tensors_in(arguments)
         if not all(map(torch_internals.has_own_memory, inputs)):
             self.refuse("a step uses a tensor subclass")
         is_gather = op is aten.index.Tensor and all(each.dtype == torch.int64 for each in inputs[1:])
@@ -124,7 +132,7 @@ class Recorder:
             self.refuse("a step writes a tensor that outlives it")
         result = op(**arguments)
         old = set(map(memory_of, inputs))
-        new = [each for each in tensors_of([result]) if memory_of(each) not in old]
+        new = [each for each in tensors_in([result]) if memory_of(each) not in old]
         if op is aten.lift_fresh.default:
             self.literals += inputs
         self._made.update(map(memory_of, new))
@@ -136,12 +144,12 @@ class Recorder:
         return result
 
     def calls_for(self, output: Tensor) -> list[Call]:
-        """Those that it needs, which must not depend on anything that a replay would not see change."""
+        """Returns the calls that it needs, which must not depend on anything that a replay would not see change."""
         calls, literals = needed(self.calls, output), set(map(memory_of, self.literals))
         for call in calls:
             if not call.reads <= self._made | self._given | literals:
                 raise NoGraph("a step reads a mask or another tensor that is not the model's own")
-            for each in tensors_of([call.arguments, call.results]):
+            for each in tensors_in([call.arguments, call.results]):
                 if each.device != self._device and (each.dim() or memory_of(each) not in literals):
                     raise NoGraph(f"a step uses a tensor on {each.device}")
         return calls
@@ -179,8 +187,8 @@ def replay(calls: Sequence[Call], output: Tensor, launch: Callable[[Op, Mapping[
         if isinstance(call.op, Op):
             launch(call.op, arguments)
         else:
-            old = set(map(memory_of, tensors_of(arguments.values())))
-            new = [each for each in tensors_of([call.op(**arguments)]) if memory_of(each) not in old]
+            old = set(map(memory_of, tensors_in(arguments)))
+            new = [each for each in tensors_in([call.op(**arguments)]) if memory_of(each) not in old]
             for recorded, made in zip(call.results, new, strict=True):
                 if (made.shape, made.stride()) != (recorded.shape, recorded.stride()):
                     raise NoGraph(f"{call.op.name()} gave another layout when it was replayed")

@@ -6,57 +6,35 @@ from collections.abc import Iterable
 
 import torch
 
+from ..specs.dtypes import DTYPES, header_macros
+from ..specs.flags import MACRO_OPTIONS, Option, Options
+
 AxisValue = bool | int | float | str | torch.dtype
 Axis = Iterable[AxisValue] | type[int]  # `int` is an open axis, which takes any
 Choices = tuple[AxisValue, ...] | type[int]
 
 IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
-_INTEGER_TYPES = {
-    torch.bool: "bool",
-    torch.int8: "signed char",
-    torch.int16: "short",
-    torch.int32: "int",
-    torch.int64: "long long",
-    torch.uint8: "unsigned char",
-    torch.uint16: "unsigned short",
-    torch.uint32: "unsigned int",
-    torch.uint64: "unsigned long long",
-}
-# Storage types that need no header, for code that a C++ launcher shares.
-STORAGE_TYPES = {
-    torch.bfloat16: "jk::bf16",
-    torch.float16: "jk::f16",
-    torch.float32: "float",
-    torch.float64: "double",
-    torch.float8_e4m3fn: "jk::e4m3",
-    **_INTEGER_TYPES,
-}
-# Types that ordinary CUDA code computes with. device/prelude.cuh declares them.
-CUDA_TYPES = {
-    **STORAGE_TYPES,
-    **{dtype: str(dtype).removeprefix("torch.") + "_t" for dtype in _INTEGER_TYPES if dtype != torch.bool},
-    torch.bfloat16: "__nv_bfloat16",
-    torch.float16: "__half",
-    torch.float8_e4m3fn: "__nv_fp8_e4m3",
-    torch.float8_e5m2: "__nv_fp8_e5m2",
-}
-_HEADERS = {"__nv_bfloat16": "BF16", "__half": "FP16", "__nv_fp8_e4m3": "FP8", "__nv_fp8_e5m2": "FP8"}
-
-Types = dict[torch.dtype, str]
-
 
 def spell(value: object) -> str:
-    """An axis value as the command line and the cache write it."""
+    """Writes an axis value as the command line and the cache write it."""
     return str(int(value)) if isinstance(value, bool) else str(value).removeprefix("torch.")
 
 
-def checked_axis(name: str, values: Axis, types: Types) -> Choices:
+def _cpp_types(as_storage: bool) -> dict[torch.dtype, str]:
+    """Code that a C++ launcher shares gets storage types, which need no header. Other code gets CUDA's types."""
+    spelled = {each.name: each.storage if as_storage else each.cuda for each in DTYPES.values() if not each.is_complex}
+    return {getattr(torch, name): spelling for name, spelling in spelled.items() if spelling}
+
+
+def checked_axis(name: str, values: Axis, *, as_storage: bool) -> Choices:
     if not IDENTIFIER.fullmatch(name) or name in ("device", "arch"):
         raise ValueError(f"an axis name must be an identifier other than device and arch, got {name!r}")
 
     if values is int:
         return int
+
+    types = _cpp_types(as_storage)
 
     def is_valid(value: object) -> bool:
         if isinstance(value, float):
@@ -72,7 +50,8 @@ def checked_axis(name: str, values: Axis, types: Types) -> Choices:
         )
     first_equal: dict[AxisValue, AxisValue] = {}
     for value in choices:
-        if spell(other := first_equal.setdefault(value, value)) != spell(value):
+        other = first_equal.setdefault(value, value)
+        if spell(other) != spell(value):
             raise ValueError(
                 f"axis {name} has {other!r} and {value!r}, which Python takes for equal and C++ does not; "
                 "give them as strings"
@@ -80,23 +59,24 @@ def checked_axis(name: str, values: Axis, types: Types) -> Choices:
     return choices
 
 
-def refuse_shared_macros(axes: Iterable[str], options: Iterable[tuple[str, str]]) -> None:
+def refuse_shared_macros(axes: Iterable[str], options: Options) -> None:
     """An axis whose macro is also set by something else would not select the variant."""
     owners = dict.fromkeys(("JIT_KERNEL_ARCH", "JIT_KERNEL_LAYOUTS"), "the loader")
-    owners |= {value.partition("=")[0]: f"the flag {flag}{value}" for flag, value in options if flag in ("-D", "-U")}
+    owners |= {value.partition("=")[0]: f"the flag {flag}{value}" for flag, value in options if flag in MACRO_OPTIONS}
     for axis in axes:
-        if (macro := f"JIT_{axis.upper()}") in owners:
+        macro = f"JIT_{axis.upper()}"
+        if macro in owners:
             raise ValueError(f"axis {axis} becomes the macro {macro}, which {owners[macro]} sets too; rename it")
         owners[macro] = f"axis {axis}"
 
 
-def macro_flags(values: dict[str, AxisValue], types: Types) -> tuple[str, ...]:
+def macro_options(values: dict[str, AxisValue], *, as_storage: bool) -> Options:
     """`head_dim=128` becomes `-DJIT_HEAD_DIM=128`."""
-    texts = {name: types[value] if isinstance(value, torch.dtype) else spell(value) for name, value in values.items()}
-    headers = sorted(
-        {_HEADERS[texts[name]] for name, value in values.items() if value in types and texts[name] in _HEADERS}
-    )
-    return (
-        *(f"-DJIT_{name.upper()}={text}" for name, text in texts.items()),
-        *(f"-DJIT_KERNEL_USES_{h}" for h in headers),
-    )
+    macros, dtypes = [], []
+    for name, value in values.items():
+        text = spell(value)
+        if isinstance(value, torch.dtype):
+            dtypes.append(text)
+            text = DTYPES[text].storage if as_storage else DTYPES[text].cuda
+        macros.append(f"JIT_{name.upper()}={text}")
+    return tuple(Option("-D", macro) for macro in macros + ([] if as_storage else header_macros(dtypes)))

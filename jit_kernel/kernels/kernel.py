@@ -1,45 +1,33 @@
 """`Kernel`: a user's device code, specialised along axes, from which launches, probes and the prewarm list derive."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-import torch
-
-from ..arch import parse_arch
 from ..ffi import tvm_ffi
-from ..loader.load_jit import Flags, Paths, as_files, as_flags, as_folder, as_paths, as_sources
+from ..loader import resolve
+from ..loader.load_jit import Flags, Paths, as_files, as_flags, as_folder, as_include_paths, as_sources
 from ..specs import flags
-from ..specs.spec import Spec
+from ..specs.spec import CubinSpec, LibrarySpec, SourceCode, Spec
 from ..torch_bridge import gpu
 from ..torch_bridge.gpu import Device
-from .axes import CUDA_TYPES, STORAGE_TYPES, Axis, AxisValue
+from .axes import Axis, AxisValue
+from .entry_kernel import EntryKernel, Types, Values
 from .launch.compiled import CompiledKernel
-from .launch.launchable import Launchable, errors_named, refuse_tracing
-from .launch.variables import new_token, place_alone
-from .template import KERNELS, Template
-from .variants import LaunchedFromPython, Values, Variants, WithOwnLauncher
+from .source import DeviceSource, device_options
+from .template import KERNELS, driver_refusal
 
 Loaded = TypeVar("Loaded")
 
 
-def device_options(extra_cuda_cflags: Flags, compiler: str | None, arch_specific: bool) -> dict[str, Any]:
-    """The fields of a spec that `Kernel` and `Module` take alike."""
-    if compiler not in (None, "auto", "nvrtc", "nvcc"):
-        raise ValueError(f"compiler must be nvrtc, nvcc or None, got {compiler!r}")
-    words = flags.words(as_flags("extra_cuda_cflags", extra_cuda_cflags))
-    arch_specific = bool(arch_specific) or flags.asks_for_specific_arch(words)
-    return {"cuda_cflags": words, "compiler": compiler, "arch_specific": arch_specific, "header_only": False}
+class Kernel(EntryKernel, Generic[Loaded]):
+    """One entry point of some CUDA source, compiled once for each variant. Declaring it makes it known to `prewarm`.
 
-
-class Kernel(Template, Launchable, Generic[Loaded]):
-    """Device code, compiled once for each variant. Declaring it makes it known to `prewarm`.
-
-    Launch it as `kernel[grid, block](*arguments, **variant)`. The arguments are checked against its C++ signature.
+    Launch it as `kernel[grid, block](*arguments, **variant)`. It takes a source and an argument as a `Module` does.
 
     Args:
+        name: An identifier, by which `prewarm` and the cache know it.
         source, device_files: CUDA C++ with a `__global__` function named like the kernel, or as `entry` says.
         axes: The choices of each, or `int` for any. Axis `head_dim` becomes the macro `JIT_HEAD_DIM`; bools become
             0 and 1, dtypes become C++ types, and strings stay as they are.
@@ -48,7 +36,12 @@ class Kernel(Template, Launchable, Generic[Loaded]):
         compiler: "nvrtc" or "nvcc", in place of JIT_KERNEL_COMPILER.
         arch_specific: Target sm_90a and the like, whose instructions later GPUs lack.
         cpp_files: A launcher of your own. `load` then gives the tvm-ffi module, and launching is up to that.
-        source_dir: For relative paths. These and the flags are as in `load_jit`.
+        source_dir, extra_cflags, extra_cuda_cflags, extra_include_paths: As for `load_jit`.
+
+    Example:
+        >>> source = "__global__ void fill(JIT_DTYPE* x) { x[threadIdx.x] = 1; }"
+        >>> fill = jk.Kernel("fill", source=source, axes={"dtype": [torch.float32, torch.int32]})
+        >>> fill[1, 32](x, dtype=x.dtype)
     """
 
     # These two only say what `load` gives.
@@ -89,64 +82,59 @@ class Kernel(Template, Launchable, Generic[Loaded]):
             )
         if extra_cflags and not launchers:
             raise ValueError(f"extra_cflags is for cpp_files; give the flags of {name} as extra_cuda_cflags")
-        base = Spec(
-            markers=(name,),
-            device_files=as_files("device_files", device_files, folder),
-            device_sources=as_sources("source", None if source is None else [source]),
-            cpp_files=launchers,
-            cflags=as_flags("extra_cflags", extra_cflags),
-            include_paths=as_paths("extra_include_paths", extra_include_paths, folder) + ((folder,) if folder else ()),
-            entry=None if launchers else as_flags("entry", [name if entry is None else entry])[0],
-            **device_options(extra_cuda_cflags, compiler, arch_specific),
+        device = SourceCode(
+            as_files("device_files", device_files, folder), as_sources("source", None if source is None else [source])
         )
-        if not base.has_device_code:
+        if not device:
             raise ValueError(f"the kernel {name} needs source or device_files")
+        fields = device_options(extra_cuda_cflags, compiler, arch_specific)
+        fields |= {"markers": (name,), "device": device, "include_paths": as_include_paths(extra_include_paths, folder)}
+        if launchers:
+            cxx_flags = flags.parse(as_flags("extra_cflags", extra_cflags))
+            spec: Spec = LibrarySpec(**fields, cpp=SourceCode(launchers), cxx_flags=cxx_flags, header_only=False)
+        else:
+            spec = CubinSpec(**fields)
         # A string kernel may be declared again with other code, as when a notebook cell is edited.
         owner = "" if launchers else sys._getframe(1).f_globals.get("__name__", "")
-        self.__setstate__((owner, base, dict(axes or {}), valid, new_token()))
+        [expression] = as_flags("entry", [name if entry is None else entry])
+        super().__init__(DeviceSource(spec, owner, is_module=False), expression, name, axes or {}, valid)
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._owner, self._base, self.axes, self._valid, self._token
+    if TYPE_CHECKING:
 
-    def __setstate__(self, declaration: tuple[Any, ...]) -> None:
-        self._owner, base, axes, valid, self._token = declaration
-        Launchable.__init__(self)
-        Template.__init__(self, base, axes, STORAGE_TYPES if base.cpp_files else CUDA_TYPES, valid=valid)
-        self._loader: Variants
-        if not base.cpp_files:
-            self._loader = LaunchedFromPython(self.name, self._spec_for, functools.partial(place_alone, self._token))
-        elif KERNELS.get((self.name, self._owner), self)._base.files == base.files:
-            self._loader = WithOwnLauncher(self.name, self._spec_for)
-        else:
+        def load(self, *, device: Device = None, arch: int | str | None = None, **variant: AxisValue) -> Loaded: ...
+
+    # The rest is for a kernel with `cpp_files`, whose build is a library that launches by itself.
+
+    @property
+    def _has_launcher(self) -> bool:
+        return isinstance(self._base, LibrarySpec)
+
+    def _register(self) -> None:
+        if self._has_launcher and KERNELS.get((self.name, ""), self)._base.files != self._base.files:
             raise ValueError(f"a kernel named {self.name} is declared already, with other files")
-        KERNELS[self.name, self._owner] = self
+        super()._register()
 
-    def _spec_for(self, arch: str, values: Values) -> Spec:
-        return self._spec(arch, self._variant(values))
+    def _specs(self, arch: str, variant: Mapping[str, Any]) -> list[Spec]:
+        return [self._spec(arch, variant)] if self._has_launcher else super()._specs(arch, variant)
 
-    def load(self, *, device: Device = None, arch: int | str | None = None, **variant: AxisValue) -> Loaded:
-        """Build one variant, and have it ready on `device` (by default the current one).
+    def _load_for_arch(self, arch: str, values: Values) -> Any:
+        if not self._has_launcher:
+            return super()._load_for_arch(arch, values)
+        return resolve.load(self._spec(arch, self._variant(values))).module
 
-        With `arch` instead, it is built for that architecture and no GPU is needed. The result is launched
-        as `loaded[grid, block](*arguments)`, or is the tvm-ffi module if the kernel has `cpp_files`.
-        """
-        values = self._values(variant)
-        if arch is None:
-            numbered = isinstance(device, torch.device) and device.index is not None
-            return self._loader.for_device(device if numbered else gpu.device_index(device), values)
-        if device is not None:
-            raise ValueError(f"{self.name}: give device or arch, not both")
-        return self._loader.for_arch(parse_arch(arch), values)
+    def _load_for_device(self, device: Device, values: Values, types: Types) -> Any:
+        if not self._has_launcher:
+            return super()._load_for_device(device, values, types)
+        index = gpu.device_index("cuda" if device in gpu.EMULATED else device)  # its launcher calls the driver itself
+        module = resolve.load(self._spec(gpu.device_arch(index), self._variant(values)), or_compatible=True).module
+        if module and module.implements_function("jit_kernel_prepare"):
+            try:
+                module.jit_kernel_prepare(index)
+            except RuntimeError as error:
+                raise driver_refusal(self.name, index, error) from None
+        return module
 
-    def _deduced(self, device: int, args: tuple[Any, ...]) -> tuple[Values, tuple[object, ...] | None]:
-        """What the arguments add to the variant, and the types that a later call must have to share it."""
-        return (), None
-
-    def _launch_in_python(self, shape: Any, /, *args: Any, **variant: AxisValue) -> None:
-        refuse_tracing(self.name)
-        values = self._values(variant)
-        with errors_named(self.name):
-            device = self._loader.device_for(args, values)
-        deduced, types = self._deduced(device, args)
-        compiled = self._loader.for_device(device, values + deduced)
-        self._remember(compiled._check_and_launch(shape, args, self), variant, types)
+    def _device_for(self, args: tuple[Any, ...], values: Values) -> int:
+        if self._has_launcher:
+            raise TypeError("it has a launcher of its own, so call its functions on `load(...)`")
+        return super()._device_for(args, values)

@@ -4,39 +4,27 @@ import contextlib
 import os
 import re
 import sys
-import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from ..errors import CompileError
-from ..loader import resolve
 from ..loader.load_jit import Flags, Paths, as_flags, as_paths, as_sources
-from ..specs.spec import Spec
-from ..torch_bridge import gpu, native
+from ..specs.flags import words_of
+from ..specs.spec import CubinSpec, EntryName, SourceCode, Spec
+from ..torch_bridge import gpu
 from ..torch_bridge.gpu import Device
-from .axes import CUDA_TYPES, spell
-from .kernel import Kernel, device_options
-from .launch.compiled import CompiledKernel
-from .launch.launchable import Launchable, errors_named
-from .launch.variables import SharedVariables, new_token, whole_spec
-from .launch.wrappers import Strided
-from .template import KERNELS, Template, Unlisted, for_device
-from .variants import LaunchedFromPython, Values
-
-if TYPE_CHECKING:
-    from ..cuda_source.program import Program
-
-_modules: "weakref.WeakValueDictionary[str, Module]" = weakref.WeakValueDictionary()
+from .entry_kernel import EntryKernel
+from .launch.launchable import errors_named
+from .source import DeviceSource, device_options, read_program
+from .template import KERNELS, Template, Unlisted
 
 
-def _program(spec: Spec) -> "Program":
-    from ..cuda_source import sources  # a warm load never needs the scanner
-
-    return sources.inspect(spec)
+def _absolute(name: str, paths: Paths) -> tuple[Path, ...]:
+    """Asks for the working directory only if a path is relative, since it may have been deleted."""
+    return tuple(path.absolute() for path in as_paths(name, paths, Path()))
 
 
 def _identifier(text: str) -> str:
@@ -52,6 +40,10 @@ class Module:
         path, source: The file, or its text. Relative paths start at the working directory.
         extra_include_paths, extra_cuda_cflags: As nvcc would get them. torch's and CUDA's headers are found anyway.
         compiler, arch_specific: As for `Kernel`.
+
+    Example:
+        >>> module = jk.Module("csrc/scale.cu", extra_cuda_cflags=["-O3"])
+        >>> module.kernel("scale")[4, 256](x, x.numel())
     """
 
     def __init__(
@@ -69,141 +61,84 @@ class Module:
         if path is not None and not os.path.isfile(os.fspath(path)):
             hint = "; give code as source=" if "__global__" in str(path) else ""
             raise FileNotFoundError(f"Module: {str(path)[:300]!r} is not a file{hint}")
-        files = as_paths("path", None if path is None else [path], Path.cwd())
-        base = Spec(
+        files = _absolute("path", None if path is None else [path])
+        spec = CubinSpec(
             markers=(_identifier(files[0].stem) if files else "module",),
-            device_files=files,
-            device_sources=as_sources("source", None if source is None else [source]),
-            include_paths=as_paths("extra_include_paths", extra_include_paths, Path.cwd()),
-            is_module=True,
+            device=SourceCode(files, as_sources("source", None if source is None else [source])),
+            include_paths=_absolute("extra_include_paths", extra_include_paths),
             **device_options(extra_cuda_cflags, compiler, arch_specific),
         )
         # A string may be declared again with other code, as when a notebook cell is edited.
-        owner = (
-            " ".join(map(str, (*files, *base.cuda_cflags))) if files else sys._getframe(1).f_globals.get("__name__", "")
-        )
-        self._declare(base, owner, new_token())
-
-    def _declare(self, base: Spec, owner: str, token: str) -> None:
-        self._base, self._owner, self._token = base, owner, token
-        self._kernels: dict[str, ModuleKernel] = {}
-        self._all = KERNELS[base.markers[0], owner] = _AllKernels(self)
-        self._variables = SharedVariables(token, lambda arch: self._all._spec(arch, {}), self._instances)
-        _modules[token] = self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._base, self._owner, self._token, list(self._kernels))
+        owner = " ".join([*map(str, files), *words_of(spec.cuda_flags)])
+        owner = owner if files else sys._getframe(1).f_globals.get("__name__", "")
+        self._source = DeviceSource(spec, owner, is_module=True)
+        self._all = _AllKernels(self._source)
+        self._kernels: dict[str, EntryKernel] = {}
 
     def __repr__(self) -> str:
-        return f"Module({str(self._base.files[0])!r})" if self._base.files else "Module(source=...)"
-
-    def _instances(self) -> list[str]:
-        return [expression for expression in list(self._kernels) if "<" in expression]
+        files = self._source.spec.files
+        return f"Module({str(files[0])!r})" if files else "Module(source=...)"
 
     @property
     def kernel_names(self) -> list[str]:
-        """As written in the source, with their namespaces."""
-        return _program(self._all._spec(gpu.device_arch() if gpu.available() else "90", {})).kernel_names
+        """The kernels as the source has them, with their namespaces."""
+        return read_program(self._all._spec(gpu.device_arch() if gpu.available() else "90", {})).kernel_names
 
-    def kernel(self, expression: str) -> Kernel[CompiledKernel]:
-        """The kernel that this C++ expression names. Type arguments that it leaves out are deduced at each launch."""
+    def kernel(self, expression: str) -> EntryKernel:
+        """Returns the kernel that a C++ expression names. It launches and loads as a `Kernel` does.
+
+        Args:
+            expression: Such as `"scan<128, at::Half>"`. Type arguments that it leaves out are deduced at each launch.
+
+        Example:
+            >>> module.kernel("scan<128>")[blocks, 128](x, out)
+        """
         with contextlib.suppress(KeyError, TypeError):
             return self._kernels[expression]
         if "@" in as_flags("a kernel's expression", [expression])[0] or not expression.strip():
             raise ValueError(f"a kernel's expression must be C++, got {expression!r}")
-        return self._kernels.setdefault(expression, ModuleKernel(self, expression))
+        if "<" in expression:
+            self._source.instances[EntryName(expression.strip())] = None
+        name = _identifier(expression.partition("<")[0].rpartition("::")[2].strip())
+        return self._kernels.setdefault(expression, EntryKernel(self._source, expression.strip(), name, {}))
 
     def symbol(self, name: str, *, device: Device = None) -> Tensor:
-        """A tensor over a `__constant__` or `__device__` variable, on `device` or else the current GPU."""
-        with errors_named(self._base.markers[0]):
-            return self._variables.tensor(name.removeprefix("::"), gpu.device_index(device))
+        """Returns a tensor over a `__constant__` or `__device__` variable.
 
+        Args:
+            name: With its namespaces.
+            device: Whose copy it is; by default the current GPU's. Inside `emulate()`, "cpu" names the emulated one.
 
-def _unpickle(base: Spec, owner: str, token: str, expressions: list[str]) -> Module:
-    if not (module := _modules.get(token)):
-        (module := Module.__new__(Module))._declare(base, owner, token)
-    for expression in expressions:
-        module.kernel(expression)
-    return module
-
-
-def _type_of(arg: object) -> object:
-    tensor = arg.tensor if isinstance(arg, Strided) else arg
-    return tensor.dtype if isinstance(tensor, Tensor) else type(arg)
-
-
-def _spelled_type(arg: object) -> str:
-    """As cuda_source/entries.py takes it."""
-    kind = _type_of(native.as_python(arg))
-    if isinstance(kind, type):
-        return kind.__name__ if kind in (int, float, bool) else "other"
-    return f"{spell(kind)}*"
-
-
-class ModuleKernel(Kernel[CompiledKernel]):
-    """Its variants are told apart by the types of the arguments, if it deduces any, and else there is one."""
-
-    def __init__(self, module: Module, expression: str) -> None:
-        Launchable.__init__(self)
-        Template.__init__(self, replace(module._base, entry=expression.strip()), {}, CUDA_TYPES)
-        self.name = _identifier(expression.partition("<")[0].rpartition("::")[2].strip())
-        self._module, self._expression = module, expression
-        self._deduces: bool | None = None
-        self._loader = LaunchedFromPython(self.name, self._spec_for, module._variables.place)
-        KERNELS[self.name, f"{module._owner} {expression}"] = self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Module.kernel, (self._module, self._expression)
-
-    def _spec_for(self, arch: str, values: Values) -> Spec:
-        spec = self._spec(arch, {})
-        return replace(spec, entry=f"{spec.entry} @ {values[0]}") if values else spec
-
-    def _is_open(self, device: int, types: Values) -> bool:
-        """The cache tells, if it has either build."""
-        plain = self._spec_on(device, {})
-        if resolve.is_cached(plain):
-            return False
-        if resolve.is_cached(for_device(self._spec_for(gpu.device_arch(device), types), device)):
-            return True
-        resolve.expect_build(plain)
-        with contextlib.suppress(CompileError):  # nvcc may yet take it
-            return _program(plain).entry(str(plain.entry)).is_open
-        return False
-
-    def _deduced(self, device: int, args: tuple[Any, ...]) -> tuple[Values, tuple[object, ...] | None]:
-        types = (",".join(map(_spelled_type, args)),)
-        if self._deduces is None:
-            self._deduces = self._is_open(device, types)
-        return (types, tuple(map(_type_of, args))) if self._deduces else ((), None)
-
-    def _specs(self, arch: str, variant: Mapping[str, Any]) -> list[Spec]:
-        spec = self._spec(arch, {})
-        try:
-            program = _program(spec)
-        except CompileError:
-            return [spec]
-        if program.entry(label := str(spec.entry)).lacks_arguments:
-            raise Unlisted(
-                f'{label} deduces its template arguments, so name an instance, as in kernel("{self.name}<float>"), '
-                "or prewarm from a record"
-            )
-        return [spec, whole_spec(spec, self._module._instances())] if program.tail([label]).state else [spec]
+        Example:
+            >>> module.symbol("factor").fill_(3)
+        """
+        spec = self._source.spec
+        with errors_named(spec.markers[0]):
+            if device is None and gpu.is_emulating() and gpu.available():
+                raise ValueError(
+                    f"inside emulate(), the GPU and the emulator each have a {name}; "
+                    "say which, as in symbol(name, device=x.device)"
+                )
+            return self._source.variables(spec, gpu.device_index(device)).tensor(name.removeprefix("::"))
 
 
 class _AllKernels(Template):
     """What `prewarm` builds for a module: its plain kernels, the instances that were named, and its variables."""
 
-    def __init__(self, module: Module) -> None:
-        super().__init__(module._base, {}, CUDA_TYPES)
-        self._module = module
+    def __init__(self, source: DeviceSource) -> None:
+        super().__init__(source.spec, {})
+        self._source = source
+        KERNELS[self.name, source.owner] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _AllKernels, (self._source,)
 
     def _specs(self, arch: str, variant: Mapping[str, Any]) -> list[Spec]:
-        spec, instances = self._spec(arch, {}), self._module._instances()
-        program = _program(replace(spec, group=tuple(instances)))
-        labels = [*program.plain_kernels, *(each for each in instances if not program.entry(each).lacks_arguments)]
-        has_state = program.variable_names or program.tail(labels).state
-        whole = [whole_spec(spec, instances)] if has_state else []
-        if not (labels or whole):
+        whole = self._spec(arch, {}).with_variables(self._source.instances)
+        program = read_program(whole)
+        instances = (each for each in whole.instances if not program.candidates(each.expression).lacks_arguments)
+        names = [*map(EntryName, program.plain_kernels), *instances]
+        if not (names or program.variable_names):
             raise Unlisted(f"{self.name} has no plain kernel, so name an instance of one, or prewarm from a record")
-        return [*(replace(spec, entry=label.strip()) for label in labels), *whole]
+        kernels = [replace(whole.for_entry(name, of_module=True), shared=whole) for name in names]
+        return [*kernels, whole] if program.variable_names else [*kernels]

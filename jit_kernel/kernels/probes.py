@@ -1,6 +1,7 @@
 """Probes: functions that say whether a kernel is there, and never raise."""
 
 import functools
+import inspect
 import logging
 import math
 import operator
@@ -26,6 +27,14 @@ def probe(load: Callable[P, object]) -> Callable[P, bool]:
 
     The answer is remembered per device, and is a constant to `torch.compile`. False comes with one
     logged warning; after a passing failure, such as a full disk, it is tried again 30 s later.
+
+    Args:
+        load: Its arguments become the probe's.
+
+    Example:
+        >>> @jk.probe
+        ... def can_use_scale(dtype):
+        ...     SCALE.load(dtype=dtype)
     """
     name = load.__name__
     answers: dict[object, tuple[str | None, float]] = {}
@@ -60,6 +69,8 @@ def probe(load: Callable[P, object]) -> Callable[P, bool]:
             return answer(*map(_concrete, args), **{keyword: _concrete(value) for keyword, value in kwargs.items()})
         return answer(*args, **kwargs)
 
+    can_use.__annotations__ = {**load.__annotations__, "return": bool}
+    can_use.__signature__ = inspect.signature(load).replace(return_annotation=bool)  # type: ignore[attr-defined]
     can_use._reason = reason  # type: ignore[attr-defined]
     return can_use
 
@@ -70,7 +81,15 @@ def _concrete(value: Any) -> Any:
 
 
 def why_not(can_use: Callable[P, bool], /, *args: P.args, **kwargs: P.kwargs) -> str | None:
-    """Why `can_use(*args, **kwargs)` is False, or None if it is True."""
+    """Says why a probe is False, or gives None if it is True.
+
+    Args:
+        can_use: The probe.
+        args, kwargs: Its arguments.
+
+    Example:
+        >>> print(jk.why_not(jk.can_use_rmsnorm, 4096, torch.float64))
+    """
     if not hasattr(can_use, "_reason"):
         raise TypeError(f"why_not needs a can_use_* probe as its first argument, got {can_use!r}")
     return can_use._reason(*args, **kwargs)

@@ -4,16 +4,17 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 from ..arch import OLDEST_ARCH, arch_number, specific_arch
 from ..errors import ToolchainError
 from ..loader import host_runtime
-from ..loader.resolve import Resolved
-from ..specs.spec import Spec, parse_options
+from ..loader.lookup import Resolved
+from ..specs.spec import BuiltinSpec, LibrarySpec, Spec
 from ..torch_bridge import gpu
-from .axes import IDENTIFIER, Axis, AxisValue, Types, checked_axis, macro_flags, refuse_shared_macros, spell
+from .axes import IDENTIFIER, Axis, AxisValue, checked_axis, macro_options, refuse_shared_macros, spell
 
+AnySpec = TypeVar("AnySpec", bound=Spec)
 Variant = dict[str, Any]
 Need = tuple["Template", Variant]
 
@@ -26,26 +27,20 @@ class Unlisted(ValueError):
 
 
 class Template:
-    def __init__(
-        self,
-        base: Spec,
-        axes: Mapping[str, Axis],
-        types: Types,
-        *,
-        valid: Callable[..., bool] | None = None,
-    ) -> None:
+    def __init__(self, base: Spec, axes: Mapping[str, Axis], *, valid: Callable[..., bool] | None = None) -> None:
         [self.name] = base.markers
         if not (isinstance(self.name, str) and IDENTIFIER.fullmatch(self.name)):
             raise ValueError(f"a kernel's name must be an identifier, got {self.name!r}")
-        self.axes = {axis: checked_axis(axis, values, types) for axis, values in axes.items()}
-        refuse_shared_macros(self.axes, [*parse_options(base.cflags), *parse_options(base.cuda_cflags)])
-        self._base, self._types, self._valid = base, types, valid
+        self._base, self._valid = base, valid
+        self._as_storage = isinstance(base, (BuiltinSpec, LibrarySpec))
+        self.axes = {axis: checked_axis(axis, values, as_storage=self._as_storage) for axis, values in axes.items()}
+        refuse_shared_macros(self.axes, base.cuda_flags + (base.cxx_flags if isinstance(base, LibrarySpec) else ()))
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
 
     def variants(self) -> list[Variant]:
-        """Every valid combination of the axes."""
+        """Lists every valid combination of the axes."""
         return self._variants({})
 
     def _variants(self, of_open_axes: Mapping[str, Iterable[int]]) -> list[Variant]:
@@ -61,7 +56,8 @@ class Template:
         return [variant for variant in combinations if not self._valid or self._valid(**variant)]
 
     def _value(self, axis: str, given: Any) -> AxisValue:
-        if not isinstance(choices := self.axes[axis], tuple):
+        choices = self.axes[axis]
+        if not isinstance(choices, tuple):
             if isinstance(given, bool) or not isinstance(given, Integral):
                 raise TypeError(f"{self.name}: {axis} must be an int, got {given!r}")
             if not -(2**63) < int(given) < 2**63:
@@ -72,7 +68,7 @@ class Template:
         return choices[choices.index(given)]
 
     def _values(self, variant: Mapping[str, Any]) -> tuple[AxisValue, ...]:
-        """The variant's values as they were declared, in the order of the axes."""
+        """Returns the variant's values as they were declared, in the order of the axes."""
         if variant.keys() != self.axes.keys():
             raise TypeError(f"{self.name} has the axes {list(self.axes)}, got {list(variant)}")
         values = tuple(self._value(axis, variant[axis]) for axis in self.axes)
@@ -86,31 +82,18 @@ class Template:
     def _macros(self, variant: Variant) -> dict[str, AxisValue]:
         return variant
 
-    def _target(self, arch: str) -> str:
-        """What to compile for, so that the result serves a GPU of this architecture."""
-        number = arch_number(arch)
-        if number < OLDEST_ARCH:
-            raise ToolchainError(f"{self.name} needs sm_{OLDEST_ARCH} (Ampere) or later, got sm_{arch}")
-        if self._base.arch_specific:
-            return specific_arch(arch)
-        return arch if self._base.cpp_files else str(number)
-
     def _spec(self, arch: str, variant: Mapping[str, Any]) -> Spec:
-        chosen = self._variant(self._values(variant))
-        flags = macro_flags(self._macros(chosen), self._types)
-        return replace(
-            self._base,
-            markers=(*self._base.markers, *(f"{axis}={spell(value)}" for axis, value in chosen.items())),
-            arch=self._target(arch),
-            cflags=flags + self._base.cflags if self._base.cpp_files else (),
-            cuda_cflags=flags + self._base.cuda_cflags,
-        )
+        base, chosen = self._base, self._variant(self._values(variant))
+        macros = macro_options(self._macros(chosen), as_storage=self._as_storage)
+        markers = (*base.markers, *(f"{axis}={spell(value)}" for axis, value in chosen.items()))
+        spec = replace(base, markers=markers, arch=target_for(base, arch), cuda_flags=macros + base.cuda_flags)
+        return replace(spec, cxx_flags=macros + spec.cxx_flags) if isinstance(spec, LibrarySpec) else spec
 
     def _spec_on(self, device: int, variant: Mapping[str, Any]) -> Spec:
-        return for_device(self._spec(gpu.device_arch(device), variant), device)
+        return spec_on_device(self._spec(gpu.device_arch(device), variant), device)
 
     def _specs(self, arch: str, variant: Mapping[str, Any]) -> list[Spec]:
-        """All that this variant's launches need."""
+        """Lists all that this variant's launches need."""
         return [self._spec(arch, variant)]
 
 
@@ -119,9 +102,22 @@ def driver_refusal(name: str, device: int, error: RuntimeError) -> ToolchainErro
     return ToolchainError(message, transient="OUT_OF_MEMORY" in message)
 
 
-def for_device(spec: Spec, device: int) -> Spec:
+def target_for(spec: Spec, arch: str) -> str:
+    """Returns what to compile for, so that the result serves a GPU of this architecture."""
+    number = arch_number(arch)
+    if number < OLDEST_ARCH:
+        raise ToolchainError(f"{spec.markers[0]} needs sm_{OLDEST_ARCH} (Ampere) or later, got sm_{arch}")
+    if spec.arch_specific:
+        return specific_arch(arch)
+    return arch if isinstance(spec, LibrarySpec) else str(number)
+
+
+def spec_on_device(spec: AnySpec, device: int) -> AnySpec:
     """The emulator runs PTX, and names the source line of a fault."""
-    return replace(spec, lineinfo=True, needs_ptx=True, ptx_only=spec.builtin) if device in gpu.EMULATED else spec
+    if device not in gpu.EMULATED:
+        return spec
+    changes: dict[str, Any] = {"ptx_only": True} if isinstance(spec, BuiltinSpec) else {}
+    return replace(spec, lineinfo=True, **changes)
 
 
 def load_cubin(name: str, found: Resolved, device: int) -> int:

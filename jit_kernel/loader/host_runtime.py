@@ -12,22 +12,24 @@ from typing import Any
 from .. import settings
 from ..cache.entry import entry_name
 from ..cache.store import Cache
-from ..once import cache_once
-from ..specs.spec import INCLUDE_DIR, Spec
-from .resolve import Resolved, resolve
+from ..once import cache_once, no_fork
+from ..specs.spec import INCLUDE_DIR, RuntimeSpec, SourceCode
+from .lookup import Resolved
+from .resolve import resolve
 
 _SOURCES = INCLUDE_DIR / "jit_kernel"
 
 
-def spec() -> Spec:
+def spec() -> RuntimeSpec:
     launchers = sorted(_SOURCES.glob("ops/*/launch.cc"))
-    return Spec(("host_runtime",), cpp_files=(_SOURCES / "runtime" / "module.cc", *launchers), builtin=True)
+    return RuntimeSpec(("host_runtime",), cpp=SourceCode((_SOURCES / "runtime" / "module.cc", *launchers)))
 
 
 @cache_once
 def load() -> Any:
-    """Its functions: see include/jit_kernel/runtime/module.cc."""
-    from ..torch_bridge import native
+    """Returns its functions, which include/jit_kernel/runtime/module.cc lists."""
+    with no_fork:
+        from ..torch_bridge import native
 
     module = resolve(spec(), load=True).module
     assert module
@@ -47,7 +49,7 @@ def load_meanwhile() -> None:
 
 
 def copy_into(cache: Cache, found: Resolved) -> None:
-    """So that the cache also serves an install that was made with no compiler."""
+    """Stores the runtime there, so that the cache also serves an install that was made with no compiler."""
     store, name = cache.store(1), entry_name(found.manifest.title, found.manifest.key)
     if not (settings.no_compile() or store.entry(name).exists()):
         store.create()

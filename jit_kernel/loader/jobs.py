@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import settings
-from ..compiler.run import UNITS_AT_A_TIME
+from ..compiler.build import UNITS_AT_A_TIME
 from ..once import cancel_with, cancelling_events, is_cancelled
-from ..specs.spec import Spec
+from ..specs.spec import LibrarySpec, RuntimeSpec, Spec
 
 T = TypeVar("T")
 
@@ -24,9 +24,9 @@ _MEMORY_FOR_TORCH = 512 << 20
 
 def memory_for(spec: Spec) -> int:
     """What to plan for one build."""
-    if spec.is_cubin or spec.builtin:
+    if isinstance(spec, RuntimeSpec) or not isinstance(spec, LibrarySpec):
         return _MEMORY_FOR_NVCC if (spec.compiler or settings.compiler()) == "nvcc" else _MEMORY_FOR_NVRTC
-    cuda, cpp = len(spec.cuda_files + spec.cuda_sources), len(spec.cpp_files + spec.cpp_sources)
+    cuda, cpp = len(spec.cuda), len(spec.cpp)
     if spec.header_only:  # one unit of each kind
         cuda, cpp = min(cuda, 1), min(cpp, 1)
     return sum(([_MEMORY_FOR_NVCC] * cuda + [_MEMORY_FOR_CXX] * cpp)[:UNITS_AT_A_TIME])

@@ -10,7 +10,7 @@ from typing import Any
 from ..arch import parse_arch
 from ..ffi import tvm_ffi
 from ..specs import flags
-from ..specs.spec import INCLUDE_DIR, Spec
+from ..specs.spec import INCLUDE_DIR, LibrarySpec, SourceCode
 from ..torch_bridge import gpu
 from . import resolve
 
@@ -56,6 +56,10 @@ def as_folder(source_dir: str | os.PathLike[str] | None) -> Path | None:
 def as_paths(name: str, values: Paths, folder: Path | None) -> tuple[Path, ...]:
     texts = (os.fspath(value) if isinstance(value, os.PathLike) else value for value in _items(name, values))
     return tuple((folder or INCLUDE_DIR) / _text(name, text) for text in texts)
+
+
+def as_include_paths(values: Paths, folder: Path | None) -> tuple[Path, ...]:
+    return as_paths("extra_include_paths", values, folder) + ((folder,) if folder else ())
 
 
 def as_files(name: str, values: Paths, folder: Path | None) -> tuple[Path, ...]:
@@ -113,6 +117,11 @@ def load_jit(
         arch: The GPU architecture, such as 90 or "90a"; by default the current device's.
         cpp_sources, cuda_sources: Code in strings, which follows the files of its kind.
         source_dir: Where relative paths and the strings' includes are looked up; by default the package's `include/`.
+
+    Example:
+        >>> source = "long twice(long x) { return 2 * x; }"
+        >>> jk.load_jit("twice", cpp_sources=[source], cpp_wrappers=[("run", "twice")]).run(21)
+        42
     """
     if not markers or not all(isinstance(marker, (str, Number)) for marker in markers):
         raise TypeError(f"load_jit needs strings or numbers to name the module, got {markers!r}")
@@ -124,22 +133,18 @@ def load_jit(
         raise ValueError(
             "load_jit needs cpp_files or cuda_files, or sources of either kind; device_files export nothing"
         )
-    cuda_flags = as_flags("extra_cuda_cflags", extra_cuda_cflags)
-    spec = Spec(
+    has_cuda = bool(cuda or cuda_texts or device)
+    spec = LibrarySpec(
         markers=tuple(map(str, markers)),
-        cpp_files=cpp,
-        cuda_files=cuda,
-        device_files=device,
-        cpp_sources=cpp_texts,
-        cuda_sources=cuda_texts,
-        cpp_wrappers=_wrappers("cpp_wrappers", cpp_wrappers, cpp + cpp_texts, header_only),
-        cuda_wrappers=_wrappers("cuda_wrappers", cuda_wrappers, cuda + cuda_texts, header_only),
-        cflags=as_flags("extra_cflags", extra_cflags),
-        cuda_cflags=cuda_flags if cuda or cuda_texts else flags.words(cuda_flags),
-        ldflags=as_flags("extra_ldflags", extra_ldflags),
-        include_paths=as_paths("extra_include_paths", extra_include_paths, folder) + ((folder,) if folder else ()),
+        arch=(gpu.device_arch("cuda") if arch is None else parse_arch(arch)) if has_cuda else None,
+        cpp=SourceCode(cpp, cpp_texts, _wrappers("cpp_wrappers", cpp_wrappers, cpp + cpp_texts, header_only)),
+        cuda=SourceCode(cuda, cuda_texts, _wrappers("cuda_wrappers", cuda_wrappers, cuda + cuda_texts, header_only)),
+        device=SourceCode(device),
+        cxx_flags=flags.parse(as_flags("extra_cflags", extra_cflags)),
+        cuda_flags=flags.parse_for_nvcc(as_flags("extra_cuda_cflags", extra_cuda_cflags)),
+        link_flags=flags.parse_for_linker(as_flags("extra_ldflags", extra_ldflags)),
+        include_paths=as_include_paths(extra_include_paths, folder),
         header_only=bool(header_only),
-        arch=(gpu.device_arch("cuda") if arch is None else parse_arch(arch)) if cuda or cuda_texts or device else None,
     )
     module = resolve.load(spec, or_compatible=arch is None).module
     assert module is not None

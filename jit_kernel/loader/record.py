@@ -8,27 +8,29 @@ import logging
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from .. import settings
 from ..arch import parse_arch
-from ..specs.spec import INCLUDE_DIR, PATH_OPTIONS, Option, Spec, parse_options
+from ..specs import flags
+from ..specs.spec import INCLUDE_DIR, BuiltinSpec, EntryName, KernelSpec, LibrarySpec, ModuleSpec, SourceCode, Spec
 
 log = logging.getLogger("jit_kernel")
 
 FORMAT = 2  # which only adds fields to format 1
 _HEADER = "jit_kernel_record"
 _PACKAGE = "$PACKAGE:"
-_PATHS = ("cpp_files", "cuda_files", "device_files", "include_paths")
-_FLAGS = ("cflags", "cuda_cflags", "ldflags")
-_WRAPPERS = ("cpp_wrappers", "cuda_wrappers")
-_SCALARS: dict[str, tuple[type, ...]] = {
-    "arch": (str,), "entry": (str,), "compiler": (str,), "header_only": (bool,), "builtin": (bool,),
-    "arch_specific": (bool,), "is_module": (bool,),
-}  # fmt: skip
+# The fields that a line may have beside its lists, with their types.
+_SCALARS = {
+    "arch": str,
+    "entry": str,
+    "compiler": str,
+    "header_only": bool,
+    "builtin": bool,
+    "arch_specific": bool,
+    "is_module": bool,
+}
 
 _noted: set[tuple[Path, Spec]] = set()
 
@@ -69,24 +71,35 @@ def _local(path: str) -> str:
     return (folder or name) + slash + rest
 
 
-def _words(options: Iterable[Option], move: Callable[[str], str]) -> list[str]:
-    words = []
-    for option, value in options:
-        if option not in ("", "file"):
-            words.append(option)
-        words.append(move(value) if option in (*PATH_OPTIONS, "file") else value)
-    return words
+def _encode_flags(options: flags.Options) -> list[str]:
+    paths = (*flags.PATH_OPTIONS, "file")
+    return flags.words_of(
+        each._replace(value=_portable(each.value)) if each.name in paths else each for each in options
+    )
+
+
+def _encode_code(kind: str, code: SourceCode) -> dict[str, Any]:
+    files = [_portable(str(path)) for path in code.files]
+    return {f"{kind}_files": files, f"{kind}_sources": code.texts, f"{kind}_wrappers": code.wrappers}
 
 
 def _encode(spec: Spec) -> str:
-    if spec.builtin:  # by name alone, so that the record outlives an upgrade
+    if isinstance(spec, BuiltinSpec):  # by name alone, so that the record outlives an upgrade
         return json.dumps({"builtin": True, "markers": spec.markers, "arch": spec.arch})
-    line = {
-        field.name: asdict(spec)[field.name] for field in fields(spec) if getattr(spec, field.name) != field.default
-    }
-    options = {"cflags": parse_options(spec.cflags), "cuda_cflags": parse_options(spec.cuda_cflags)}
-    line |= {name: [_portable(str(path)) for path in line[name]] for name in _PATHS if name in line}
-    line |= {name: _words(options.get(name) or spec.link_options(), _portable) for name in _FLAGS if name in line}
+    line = {"markers": spec.markers, "arch": spec.arch, **_encode_code("device", spec.device)}
+    line["cuda_cflags"] = _encode_flags(spec.cuda_flags)
+    line["include_paths"] = [_portable(str(path)) for path in spec.include_paths]
+    line |= {"compiler": spec.compiler, "arch_specific": spec.arch_specific}
+    if isinstance(spec, KernelSpec):
+        line |= {"entry": spec.entry.label, "is_module": spec.of_module}
+    elif isinstance(spec, ModuleSpec):
+        line |= {"is_module": True, "group": [each.label for each in spec.instances]}
+    elif isinstance(spec, LibrarySpec):
+        line |= _encode_code("cpp", spec.cpp) | _encode_code("cuda", spec.cuda)
+        line |= {"cflags": _encode_flags(spec.cxx_flags), "ldflags": _encode_flags(spec.link_flags)}
+    line = {name: value for name, value in line.items() if value}
+    if isinstance(spec, LibrarySpec) and not spec.header_only:
+        line["header_only"] = False
     return json.dumps(line)
 
 
@@ -97,25 +110,49 @@ def _texts(name: str, value: object) -> tuple[str, ...]:
 
 
 def _decode(line: dict[str, Any]) -> Spec:
-    values: dict[str, Any] = {}
-    for name, value in line.items():
-        if name in _SCALARS:
-            if not isinstance(value, _SCALARS[name]):
-                raise ValueError(f"{name} cannot be {value!r}")
-            values[name] = parse_arch(str(value)) if name == "arch" else value
-        elif name in _WRAPPERS:
-            values[name] = tuple((export, code) for export, code in (_texts(name, pair) for pair in value))
-        elif name in (*_PATHS, *_FLAGS):
-            words = map(_local, _texts(name, value))
-            values[name] = tuple(map(Path, words) if name in _PATHS else words)
-        else:
-            values[name] = _texts(name, value)
-    spec = Spec(**values)
-    if not spec.markers or not (spec.arch if spec.builtin or spec.is_cubin or spec.has_cuda_code else True):
+    def take(name: str) -> tuple[str, ...]:
+        return _texts(name, line.pop(name, []))
+
+    def take_paths(name: str) -> list[str]:
+        return [_local(word) for word in take(name)]
+
+    def take_code(kind: str) -> SourceCode:
+        pairs = (_texts("a wrapper", pair) for pair in line.pop(f"{kind}_wrappers", []))
+        wrappers = tuple((export, expression) for export, expression in pairs)
+        return SourceCode(tuple(map(Path, take_paths(f"{kind}_files"))), take(f"{kind}_sources"), wrappers)
+
+    scalars = {name: line.pop(name) for name in _SCALARS if name in line}
+    for name, value in scalars.items():
+        if not isinstance(value, _SCALARS[name]):
+            raise ValueError(f"{name} cannot be {value!r}")
+    library = LibrarySpec(
+        markers=take("markers"),
+        arch=parse_arch(scalars["arch"]) if "arch" in scalars else None,
+        device=take_code("device"),
+        cuda_flags=flags.parse(take_paths("cuda_cflags")),  # nvcc's own syntax was read when they were given
+        include_paths=tuple(map(Path, take_paths("include_paths"))),
+        compiler=scalars.get("compiler"),
+        arch_specific=scalars.get("arch_specific", False),
+        cpp=take_code("cpp"),
+        cuda=take_code("cuda"),
+        cxx_flags=flags.parse(take_paths("cflags")),
+        link_flags=flags.parse_for_linker(take_paths("ldflags")),
+        header_only=scalars.get("header_only", True),
+    )
+    instances = map(EntryName.from_label, take("group"))
+    if line:
+        raise ValueError(f"it has the unknown field {min(line)}")
+    if not library.markers or not (library.arch or (library.cpp and not library.cuda)):
         raise ValueError("it names no module or no architecture")
-    if spec.is_cubin and not (spec.builtin or spec.has_device_code):
+    if scalars.get("builtin"):
+        return BuiltinSpec(library.markers, library.arch)
+    if library.cpp or library.cuda:
+        return library
+    if not library.device:
         raise ValueError("it has no sources")
-    return spec
+    if "entry" in scalars:
+        return library.for_entry(EntryName.from_label(scalars["entry"]), of_module=scalars.get("is_module", False))
+    return library.with_variables(instances) if scalars.get("is_module") else library.device_code_alone()
 
 
 def _check_header(path: Path, line: str) -> None:

@@ -104,6 +104,22 @@ class ByToken(Arguments):
         expect.like("sin", self.sin, "cos", self.cos)
         expect.like("out", self.out, "x", x)
 
+    def check_values(self) -> None:
+        """A table as wide as a head repeats each angle, and shows by that which pairs it is for."""
+        if self.sin.shape[-1] != self.x.shape[-1] or (self.sin.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        by_neighbours = torch.equal(self.sin[..., ::2], self.sin[..., 1::2])
+        by_halves = torch.equal(*self.sin.chunk(2, dim=-1))
+        if self.is_neox and by_neighbours and not by_halves:
+            raise ValueError(
+                "sin repeats each angle for two neighbours, as Flux's tables do, but this op pairs the halves of a "
+                "head; call apply_rotary_embedding(x, cos, sin, interleaved=True)"
+            )
+        if not self.is_neox and by_halves and not by_neighbours:
+            raise ValueError(
+                "sin repeats its first half, as Llama's tables do, but this op pairs neighbours; call apply_rotary_emb"
+            )
+
     def variant(self) -> Variant:
         return variant(self.is_neox, self.x.dtype)
 

@@ -1,8 +1,10 @@
 """A module is patched by giving it a subclass, so that it holds nothing of ours and other models stay as they are."""
 
 import copy
+import copyreg
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
@@ -88,16 +90,24 @@ def _set_on_stock(kind: Any, attribute: str, value: Any) -> None:
     setattr(stock, attribute, value)
 
 
+def _reduce_class(kind: type) -> Any:
+    """A pickle of one of our subclasses loads as the stock class."""
+    stock = _stock_of(kind)
+    return (operator.getitem, ([stock], 0)) if stock else kind.__qualname__
+
+
 @functools.cache
 def _stand_in(metaclass: type) -> type:
-    """By which `type(module)` acts as the stock class: it equals it, and what is set on it is set there."""
+    """Makes the metaclass by which `type(module)` acts as the stock class: it equals it, and passes on what is set."""
     members = {
         "__setattr__": _set_on_stock,
         "__delattr__": lambda kind, attribute: type.__delattr__(_stock_of(kind) or kind, attribute),
-        "__eq__": lambda kind, other: kind is other or _stock_of(kind) is other is not None,
+        "__eq__": lambda kind, other: kind is other or (other is not None and _stock_of(kind) is other),
         "__hash__": lambda kind: object.__hash__(_stock_of(kind) or kind),
     }
-    return type(metaclass.__name__, (metaclass,), members)
+    stand_in = type(metaclass.__name__, (metaclass,), members)
+    copyreg.pickle(stand_in, _reduce_class)
+    return stand_in
 
 
 def new_subclass(stock: Any, name: str, fast: Callable[..., Any]) -> type:

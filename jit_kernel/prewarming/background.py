@@ -11,7 +11,6 @@ import logging
 import socket
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from .. import settings
@@ -37,9 +36,9 @@ def _is_missing(spec: Spec) -> bool:
 
 
 def _build(spec: Spec) -> str | None:
-    """What went wrong."""
+    """Returns what went wrong."""
     try:
-        resolve(replace(spec, no_split_compile=True), load=False)
+        resolve(spec, load=False, split_compile=False)
     except (JitKernelError, OSError, ValueError) as error:
         return f"{spec.title}: {str(error).splitlines()[0]}"
     return None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..kernels.template import Need
+from ..once import no_fork
 from ..patching.plan import generators, plans_for
 
 log = logging.getLogger("jit_kernel")
@@ -40,7 +41,8 @@ def kernels_for(config: Mapping[str, Any], dtypes: list[torch.dtype]) -> list[Ne
     for dtype in dtypes:
         kernels += [need for plan in plans_for(torch.nn.Module.to(model, dtype), on_gpu=True) for need in plan.kernels]
         for each in generators(model):
-            from ..generate import generate
+            with no_fork:
+                from ..generate import generate
 
             kernels += generate.kernels_for(each)
     return kernels

@@ -10,6 +10,7 @@ from ..kernels.template import Need
 from ..models import families, layers
 from ..models.config import ModelConfig, head_dim
 from ..models.rope import RopeConfig
+from ..once import no_fork
 from ..ops import (
     activation,
     copy,
@@ -152,7 +153,8 @@ def _usual_of_patch(of_servers: list[Need]) -> Iterator[Need]:
 
 
 def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
-    from .from_config import kernels_for
+    with no_fork:
+        from .from_config import kernels_for
 
     if "_class_name" in config.source:
         if (needs := kernels_for(config.source, dtypes)) is None:

@@ -1,9 +1,10 @@
 """`prewarm`: builds kernel variants ahead of their first use."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from .. import settings
@@ -11,9 +12,9 @@ from ..cache.store import writable_cache
 from ..errors import JitKernelError
 from ..loader import host_runtime
 from ..loader.jobs import default_jobs, side_by_side
-from ..loader.resolve import resolve, why_not_cached
+from ..loader.resolve import find_without_building, resolve
 from ..ops.machinery import expect
-from ..specs.spec import Spec
+from ..specs.spec import CubinSpec, KernelSpec, RuntimeSpec, Spec
 from .selection import Filters, Named, specs_for
 
 
@@ -29,36 +30,41 @@ class Outcome:
         return self.status in ("built", "cached")
 
 
-def _warm(spec: Spec, check: bool) -> Outcome:
+def _warm(spec: Spec, *, check: bool, split_compile: bool) -> tuple[Outcome, Spec | None]:
+    """Also returns what else a launch would need: the module's variables, if the kernel turns out to use any."""
     start = time.monotonic()
     try:
         if check:
-            fault = why_not_cached(spec)
-            return Outcome(
-                spec.title, "cached" if fault is None else "missing", time.monotonic() - start, fault or None
-            )
-        is_runtime = spec.builtin and not spec.is_cubin
-        found = resolve(spec, load=False, match_toolchain=not is_runtime)
-        if is_runtime:
-            with contextlib.suppress(OSError):  # a read-only cache that has all it needs is no failure
-                host_runtime.copy_into(writable_cache(), found)
-        return Outcome(spec.title, "built" if found.built else "cached", time.monotonic() - start)
+            found, fault = find_without_building(spec)
+        else:
+            is_runtime = isinstance(spec, RuntimeSpec)
+            found = resolve(spec, load=False, match_toolchain=not is_runtime, split_compile=split_compile)
+            if is_runtime:
+                with contextlib.suppress(OSError):  # a read-only cache that has all it needs is no failure
+                    host_runtime.copy_into(writable_cache(), found)
     except (JitKernelError, OSError, ValueError) as error:
-        return Outcome(spec.title, "failed", time.monotonic() - start, str(error))
+        return Outcome(spec.title, "failed", time.monotonic() - start, str(error)), None
+    if not found:
+        return Outcome(spec.title, "missing", time.monotonic() - start, fault or None), None
+    outcome = Outcome(spec.title, "built" if found.built else "cached", time.monotonic() - start)
+    return outcome, spec.shared if isinstance(spec, KernelSpec) and spec.shared and found.interface.state else None
 
 
 def warm_all(specs: list[Spec], jobs: int | None, check: bool) -> Iterator[Outcome]:
-    """Outcomes as they finish."""
+    """Gives the outcomes as they finish."""
     settings.validate()
     if jobs is not None:
         expect.integer("jobs", jobs, 1, 4096)
-    is_large = len(specs) > default_jobs()
+    warm = functools.partial(_warm, check=check, split_compile=len(specs) <= default_jobs())
     # Cubins need the host runtime. It is no variant, so it shows only if it fails.
-    runtime = [host_runtime.spec()] if any(spec.is_cubin for spec in specs) else []
-    builds = runtime + [replace(spec, no_split_compile=is_large) for spec in specs]
-    for spec, outcome in side_by_side(lambda spec: (spec, _warm(spec, check)), builds, jobs):
+    runtime: list[Spec] = [host_runtime.spec()] if any(isinstance(spec, CubinSpec) for spec in specs) else []
+    further: dict[Spec, None] = {}
+    for spec, (outcome, needed) in side_by_side(lambda spec: (spec, warm(spec)), runtime + specs, jobs):
+        if needed and needed not in specs:
+            further[needed] = None
         if spec not in runtime or not outcome.ok:
             yield outcome
+    yield from (outcome for outcome, _ in side_by_side(warm, list(further), jobs))
 
 
 def prewarm(
@@ -80,6 +86,9 @@ def prewarm(
         model: A transformers config, a dict or a path. Keeps of the built-in kernels only what that model needs.
         jobs: Builds at a time; by default what the CPU and memory limits allow.
         check: Build nothing, and count what is missing as failed.
+
+    Example:
+        >>> jk.prewarm("rmsnorm", arch=[80, 90], where={"dtype": torch.bfloat16})
     """
     outcomes = list(warm_all(specs_for(kernels, arch, where, model), jobs, check))
     if failed := [f"{outcome.variant}: {outcome.error or outcome.status}" for outcome in outcomes if not outcome.ok]:

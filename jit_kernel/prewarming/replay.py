@@ -8,7 +8,7 @@ from ..arch import arch_number, specific_arch
 from ..kernels.template import KERNELS
 from ..loader import record
 from ..ops.machinery.builtin_kernel import OWNER
-from ..specs.spec import Spec
+from ..specs.spec import BuiltinSpec, Spec
 from .selection import select
 
 
@@ -25,7 +25,7 @@ def _retargeted(recorded: Spec, archs: Sequence[str]) -> Iterator[Spec]:
         yield recorded
         return
     for arch in archs or [recorded.arch]:
-        if recorded.builtin:
+        if isinstance(recorded, BuiltinSpec):
             yield from _builtin_specs(recorded, arch)
         else:  # as the program will ask for it there
             number, suffix = arch_number(arch), recorded.arch.lstrip("0123456789")
@@ -34,7 +34,7 @@ def _retargeted(recorded: Spec, archs: Sequence[str]) -> Iterator[Spec]:
 
 
 def recorded_specs(path: Path, archs: Sequence[str]) -> list[Spec]:
-    """For these architectures, or else for those that were recorded."""
+    """Lists the specs for these architectures, or else for those that were recorded."""
     recorded = record.read(path)
     try:
         return [spec for each in recorded for spec in _retargeted(each, archs)]

@@ -14,7 +14,8 @@ from typing import Any
 from .. import settings
 from ..errors import JitKernelError
 from ..loader import resolve
-from ..specs.spec import Spec
+from ..specs import flags
+from ..specs.spec import LibrarySpec, SourceCode
 from .choice import Original, log
 
 # With any of these, the user wants to see SGLang's own build.
@@ -44,10 +45,10 @@ def describe(original: Original, *markers: Any, **options: Any) -> Any:
         _is_describing.reset(token)
 
 
-def _words(flags: Iterable[str]) -> tuple[str, ...]:
+def _words(given: Iterable[str]) -> tuple[str, ...]:
     """SGLang quotes only paths, and leaves the other flags to ninja and a shell."""
     words = []
-    for flag in flags:
+    for flag in given:
         if flag[:2] not in ("-I", "-L") and set(flag) & set("$`"):
             raise ValueError(f"a shell would expand the flag {flag!r}")
         words += [flag] if flag[:2] in ("-I", "-L") and flag[2:] else shlex.split(flag)
@@ -72,7 +73,7 @@ def _with_relative_includes(build: Any) -> tuple[Any, tuple[Path, ...]]:
     return replace(build, **files), tuple(roots)
 
 
-def spec_of(build: Any) -> Spec:
+def spec_of(build: Any) -> LibrarySpec:
     """Raises `ValueError` or `OSError` for one that we cannot build as SGLang would."""
     roots: tuple[Path, ...] = ()
     if build.header_only:
@@ -81,22 +82,19 @@ def spec_of(build: Any) -> Spec:
     if any(unit.source is None and not unit.filename.endswith((".cu", ".cc", ".cpp")) for unit in units):
         raise ValueError("a source is neither CUDA nor C++")
 
-    def files(is_cuda: bool) -> tuple[Path, ...]:
-        return tuple(Path(unit.filename) for unit in units if unit.source is None and unit.is_cuda == is_cuda)
+    def code(is_cuda: bool) -> SourceCode:
+        own = [unit for unit in units if unit.is_cuda == is_cuda]
+        files = tuple(Path(unit.filename) for unit in own if unit.source is None)
+        return SourceCode(files, tuple(unit.source for unit in own if unit.source is not None))
 
-    def texts(is_cuda: bool) -> tuple[str, ...]:
-        return tuple(unit.source for unit in units if unit.source is not None and unit.is_cuda == is_cuda)
-
-    return Spec(
+    return LibrarySpec(
         markers=("sglang", *build.module_args),
         arch=f"{arch.major}{arch.minor}{arch.suffix}" if build.has_device_code else None,
-        cpp_files=files(False),
-        cuda_files=files(True),
-        cpp_sources=texts(False),
-        cuda_sources=texts(True),
-        cflags=_words(build.cflags),
-        cuda_cflags=_words(build.cuda_cflags) if build.has_device_code else (),
-        ldflags=_words(build.ldflags),
+        cpp=code(is_cuda=False),
+        cuda=code(is_cuda=True),
+        cxx_flags=flags.parse(_words(build.cflags)),
+        cuda_flags=flags.parse_for_nvcc(_words(build.cuda_cflags)) if build.has_device_code else (),
+        link_flags=flags.parse_for_linker(_words(build.ldflags)),
         include_paths=(*(Path(folder).absolute() for folder in build.include_paths), *roots),
         header_only=False,
     )

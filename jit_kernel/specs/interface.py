@@ -3,36 +3,24 @@
 import re
 from typing import Any, Literal, NamedTuple
 
-Kind = Literal["number", "pointer", "struct", "vector", "array", "accessor", "tensor_map", "opaque"]
+from .dtypes import DTYPES
 
-# DLPack's type codes and bits, by torch's names.
-DLPACK_TYPES = {
-    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
-    **{f"complex{bits}": (5, bits) for bits in (64, 128)},
-    "bfloat16": (4, 16),
-    "bool": (6, 8),
-    "float8_e4m3fn": (10, 8),
-    "float8_e5m2": (12, 8),
-}
-DTYPE_NAMES = {code: name for name, code in DLPACK_TYPES.items()}
+ParameterKind = Literal["number", "pointer", "struct", "vector", "array", "accessor", "tensor_map", "opaque"]
 
-# The classes that hold one number, in CUDA, torch, CUTLASS and our headers. Debug information has no namespaces.
-_WRAPPERS = {
-    "float16": "__half|Half|half_t|f16",
-    "bfloat16": "__nv_bfloat16|BFloat16|bfloat16_t|bf16",
-    "float8_e4m3fn": "__nv_fp8_e4m3|Float8_e4m3fn|float_e4m3_t|e4m3",
-    "float8_e5m2": "__nv_fp8_e5m2|Float8_e5m2|float_e5m2_t",
+# The classes that hold one real number. Debug information has no namespaces.
+_NUMBER_CLASSES = {
+    spelling.rpartition("::")[2]: dtype.name
+    for dtype in DTYPES.values()
+    for spelling in dtype.classes
+    if not dtype.is_complex
 }
 _VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double|dim|__half|__nv_bfloat16)([1-4])(_\d\da)?")
-_FLOAT_ELEMENTS = {"float": "float32", "double": "float64", "__half": "float16", "__nv_bfloat16": "bfloat16"}
 
 
 class Parameter(NamedTuple):
-    """Or a field of one. An opaque one, such as a bit-field or a struct with no known layout, can only be bytes."""
+    """A parameter or a field. An opaque one, such as a bit-field or a struct of unknown layout, can only be bytes."""
 
-    kind: Kind
+    kind: ParameterKind
     size: int
     spelling: str = ""  # of its class, or of what it points to
     dtypes: tuple[str, ...] = ()  # that of a number; those that a pointer takes, or none for any
@@ -41,6 +29,7 @@ class Parameter(NamedTuple):
     fields: tuple["Parameter", ...] = ()  # an array has one, for all its elements
     name: str = ""
     offset: int = 0
+    default: str | None = None  # the bytes of its default argument in hex, if this build leaves it to that
 
 
 class EntryPoint(NamedTuple):
@@ -59,7 +48,7 @@ class Variable(NamedTuple):
 class Interface(NamedTuple):
     entries: dict[str, EntryPoint]  # by label
     variables: dict[str, Variable]  # only of a whole module
-    state: dict[str, bool]  # the variables that the entries may use, each with whether a kernel can write it
+    state: dict[str, bool]  # the variables that the entries may use, each with whether they may write it
 
     def to_json(self) -> dict[str, Any]:
         return {name: _to_json(value) for name, value in self._asdict().items()}
@@ -91,28 +80,29 @@ def _parameter(fields: dict[str, Any]) -> Parameter:
 
 
 def number(dtype: str) -> Parameter:
-    return Parameter("number", DLPACK_TYPES[dtype][1] // 8, dtypes=(dtype,))
+    return Parameter("number", DTYPES[dtype].bits // 8, dtypes=(dtype,))
 
 
 def known_class(spelling: str, size: int) -> Parameter | None:
-    """One whose layout follows from its name."""
+    """Describes a class whose layout follows from its name."""
     name = spelling.rpartition("::")[2]
-    for dtype, pattern in _WRAPPERS.items():
-        if re.fullmatch(pattern, name) and size == number(dtype).size:
-            return number(dtype)._replace(spelling=spelling)
+    if name in _NUMBER_CLASSES and size == number(_NUMBER_CLASSES[name]).size:
+        return number(_NUMBER_CLASSES[name])._replace(spelling=spelling)
     if (name, size) == ("CUtensorMap_st", 128):
         return Parameter("tensor_map", size, "CUtensorMap", is_written=True)
     if vector := _VECTOR.fullmatch(spelling):
         is_unsigned, kind, count = vector[1] or vector[2] == "dim", vector[2], int(vector[3])
-        dtype = _FLOAT_ELEMENTS.get(kind) or f"{'uint' if is_unsigned else 'int'}{8 * size // count}"
-        if dtype in DLPACK_TYPES and size == count * (element := number(dtype)).size:
+        integer = f"{'uint' if is_unsigned else 'int'}{8 * size // count}"
+        dtype = next((each.name for each in DTYPES.values() if each.cuda == kind), integer)
+        if dtype in DTYPES and size == count * number(dtype).size:
+            element = number(dtype)
             fields = (element._replace(name=axis, offset=at * element.size) for at, axis in enumerate("xyzw"[:count]))
             return Parameter("vector", size, spelling, fields=tuple(fields))
     return None
 
 
 def element_dtypes(target: Parameter) -> tuple[str, ...]:
-    """Those of the tensors that hold such values. None stand for any."""
+    """Returns the dtypes of the tensors that hold such values, or none if any dtype will do."""
     name = target.spelling.rpartition("::")[2]
     if name in ("complex<float>", "complex<double>"):
         return (f"complex{8 * target.size}", f"float{4 * target.size}")

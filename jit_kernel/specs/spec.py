@@ -1,8 +1,12 @@
-"""What to build."""
+"""What to build. Each kind of build has a class, whose fields go into the cache key unless they say otherwise."""
 
-import os
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from .flags import Option, Options
 
 PACKAGE_DIR = Path(__file__).absolute().parents[1]
 # Inside the package in a wheel, beside it in a checkout.
@@ -17,106 +21,166 @@ DEVICE_FLAGS = ("-std=c++20",)
 LINK_FLAGS = ("-shared",)
 CUBIN, LIBRARY = "device.cubin", "module.so"  # in a build's folder
 
-SEARCH_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter")
-PATH_OPTIONS = (*SEARCH_OPTIONS, "-include", "-L")
-_LONG_OPTIONS = {"--include-path": "-I", "--system-include": "-isystem", "--pre-include": "-include"}
-# The word after one of these is for another tool, whatever it looks like.
-_FORWARDING = ("-Xpreprocessor", "-Xcompiler", "--compiler-options", "-Xclang", "-Xassembler", "-Xptxas", "-Xcudafe")
 
-Option = tuple[str, str]
+@dataclass(frozen=True)
+class SourceCode:
+    """The sources of one language. The texts follow the files."""
+
+    files: tuple[Path, ...] = ()
+    texts: tuple[str, ...] = ()
+    wrappers: tuple[tuple[str, str], ...] = ()  # (exported name, C++ expression)
+
+    def __len__(self) -> int:
+        return len(self.files) + len(self.texts)
 
 
-def parse_options(flags: tuple[str, ...]) -> list[Option]:
-    """Split flags into (option, value): macros, paths made absolute, and ("", flag) for the rest."""
-    options: list[Option] = []
-    words = iter(flags)
-    for word in words:
-        long, equals, value = word.partition("=")
-        if long in _LONG_OPTIONS:
-            word = _LONG_OPTIONS[long] + (value if equals else "")
-        option = next((o for o in ("-D", "-U", *PATH_OPTIONS) if word.startswith(o)), "")
-        if word in _FORWARDING:
-            options.append(("", word))
-            value = next(words, "")
-        else:
-            value = word[len(option) :].removeprefix("=") or next(words, "")
-        if not value:
-            raise ValueError(f"the flag {word!r} needs a value")
-        options.append((option, str(Path(value).absolute()) if option in PATH_OPTIONS else value))
-    return options
+class EntryName(NamedTuple):
+    """Names one __global__ function."""
+
+    expression: str
+    # The types of a call's arguments, such as "float32*" or "int", if the compiler is to choose the function by them.
+    types: tuple[str, ...] | None = None
+
+    @property
+    def label(self) -> str:
+        """The form in which keys, manifests and records store it."""
+        return self.expression if self.types is None else f"{self.expression} @ {','.join(self.types)}"
+
+    @classmethod
+    def from_label(cls, label: str) -> "EntryName":
+        expression, is_deduced, types = label.partition(" @ ")
+        return cls(expression, tuple(filter(None, types.split(","))) if is_deduced else None)
 
 
 @dataclass(frozen=True)
 class Spec:
-    """A shared library, or a bare cubin if there is only device code. Sources are texts that follow the files."""
-
     markers: tuple[str, ...]
     arch: str | None = None  # None for a module with no CUDA in it
-    cpp_files: tuple[Path, ...] = ()
-    cuda_files: tuple[Path, ...] = ()
-    device_files: tuple[Path, ...] = ()
-    cpp_sources: tuple[str, ...] = ()
-    cuda_sources: tuple[str, ...] = ()
-    device_sources: tuple[str, ...] = ()
-    cpp_wrappers: tuple[tuple[str, str], ...] = ()
-    cuda_wrappers: tuple[tuple[str, str], ...] = ()
-    cflags: tuple[str, ...] = ()
-    cuda_cflags: tuple[str, ...] = ()
-    ldflags: tuple[str, ...] = ()
+    device: SourceCode = SourceCode()
+    cuda_flags: Options = ()
     include_paths: tuple[Path, ...] = ()
-    header_only: bool = True
-    entry: str | None = None  # the label of the __global__ function to build, as cuda_source/entries.py has it
-    is_module: bool = False  # of a `Module`. With no entry, it has the variables and every plain kernel.
-    group: tuple[str, ...] = ()  # and then these entries too
     compiler: str | None = None  # of device code, if it is not left to JIT_KERNEL_COMPILER
     lineinfo: bool = False
-    ptx_only: bool = False  # NVRTC then makes no cubin, which takes half of its time
-    # The rest is no part of the key.
-    no_split_compile: bool = False  # other builds fill the cores
-    arch_specific: bool = False  # asks for sm_90a and the like where there is such a target
-    builtin: bool = False
-    needs_ptx: bool = False  # which a cubin of cache format 2 lacks
+    arch_specific: bool = False  # only decides `arch`: it asks for sm_90a and the like where there is such a target
 
     @property
     def title(self) -> str:
-        of_module = [self.entry or "with its variables"] if self.is_module else []
-        return " ".join([*self.markers, *of_module, *([f"sm_{self.arch}"] if self.arch else [])])
+        return " ".join([*self._name, *([f"sm_{self.arch}"] if self.arch else [])])
+
+    @property
+    def _name(self) -> tuple[str, ...]:
+        return self.markers
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return (*self.cpp_files, *self.cuda_files, *self.device_files)
+        return self.device.files
 
     @property
-    def has_cuda_code(self) -> bool:
-        return bool(self.cuda_files or self.cuda_sources)
+    def entries(self) -> tuple[EntryName, ...]:
+        """The functions that Python will launch, whose signatures the build must therefore report."""
+        return ()
 
     @property
-    def has_device_code(self) -> bool:
-        return bool(self.device_files or self.device_sources)
+    def has_users_device_code(self) -> bool:
+        return bool(self.device)
 
     @property
-    def is_cubin(self) -> bool:
-        return not (self.cpp_files or self.cpp_sources or self.has_cuda_code)
+    def cuda_options(self) -> Options:
+        """Everything that a CUDA compiler is told beyond the fixed flags."""
+        return (*self._common_options, *self.cuda_flags, *([Option("", "-lineinfo")] if self.lineinfo else []))
 
     @property
-    def has_interface(self) -> bool:
-        """Whether Python launches it, and so needs its signatures."""
-        return bool(self.entry or self.is_module)
+    def _common_options(self) -> Options:
+        arch = [Option("-D", f"JIT_KERNEL_ARCH={self.arch.rstrip('af')}")] if self.arch else []
+        return (*arch, *(Option("-I", str(folder)) for folder in (*self.include_paths, INCLUDE_DIR)))
+
+    def names_of_texts(self, texts: Sequence[str], suffix: str) -> list[str]:
+        """A source in a string becomes a file named after the module, which diagnostics then name."""
+        stem = re.sub(r"\W+", "_", self.markers[0], flags=re.ASCII)[:60]
+        return [f"{stem}.source{index or ''}.{suffix}" for index in range(len(texts))]
+
+    def _common_fields(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(Spec)}
+
+    def device_code_alone(self) -> "CubinSpec":
+        return CubinSpec(**self._common_fields())
+
+    def for_entry(self, entry: EntryName, *, of_module: bool) -> "KernelSpec":
+        return KernelSpec(**self._common_fields(), entry=entry, of_module=of_module)
+
+    def with_variables(self, instances: Iterable[EntryName]) -> "ModuleSpec":
+        return ModuleSpec(**self._common_fields(), instances=tuple(sorted(set(instances), key=lambda each: each.label)))
+
+
+@dataclass(frozen=True)
+class CubinSpec(Spec):
+    """Device code with all of its kernels."""
+
+
+@dataclass(frozen=True)
+class BuiltinSpec(CubinSpec):
+    """One variant of a built-in kernel."""
+
+    ptx_only: bool = False  # NVRTC then makes no cubin, which takes half of its time
 
     @property
-    def labels(self) -> tuple[str, ...]:
-        return (self.entry,) if self.entry else self.group
+    def has_users_device_code(self) -> bool:
+        return False
 
-    def options(self, *, cuda: bool) -> list[Option]:
-        """Everything that the C++ or the CUDA compiler is told beyond the fixed flags."""
-        options = [("-D", f"JIT_KERNEL_ARCH={self.arch.rstrip('af')}")] if self.arch else []
-        options += [("-I", str(folder)) for folder in (*self.include_paths, INCLUDE_DIR)]
-        options += parse_options(self.cuda_cflags if cuda else self.cflags)
-        return [*options, ("", "-lineinfo")] if cuda and self.lineinfo else options
 
-    def link_options(self) -> list[Option]:
-        """Link flags, with ("file", absolute path) for each object or archive named."""
-        return [
-            ("file", os.path.abspath(value)) if not option and os.path.isfile(value) else (option, value)
-            for option, value in parse_options(self.ldflags)
-        ]
+@dataclass(frozen=True, kw_only=True)
+class ModuleSpec(CubinSpec):
+    """A module's variables, with its plain kernels and these instances of its templates."""
+
+    instances: tuple[EntryName, ...] = ()
+
+    @property
+    def _name(self) -> tuple[str, ...]:
+        return (*self.markers, "with its variables")
+
+    @property
+    def entries(self) -> tuple[EntryName, ...]:
+        return self.instances
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelSpec(CubinSpec):
+    """One entry point of a user's."""
+
+    entry: EntryName
+    of_module: bool = False  # as opposed to a `Kernel`, whose markers name the entry point already
+    # What a prewarm must build as well, should the entry point turn out to use variables. It is no part of the key.
+    shared: ModuleSpec | None = field(default=None, compare=False)
+
+    @property
+    def _name(self) -> tuple[str, ...]:
+        return (*self.markers, self.entry.label) if self.of_module or self.entry.types is not None else self.markers
+
+    @property
+    def entries(self) -> tuple[EntryName, ...]:
+        return (self.entry,)
+
+
+@dataclass(frozen=True)
+class LibrarySpec(Spec):
+    """A shared library. Its device code, if any, is embedded as a cubin."""
+
+    cpp: SourceCode = SourceCode()
+    cuda: SourceCode = SourceCode()
+    cxx_flags: Options = ()
+    link_flags: Options = ()
+    header_only: bool = True
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (*self.cpp.files, *self.cuda.files, *self.device.files)
+
+    @property
+    def cxx_options(self) -> Options:
+        """Everything that the C++ compiler is told beyond the fixed flags."""
+        return (*self._common_options, *self.cxx_flags)
+
+
+@dataclass(frozen=True)
+class RuntimeSpec(LibrarySpec):
+    """Our own host runtime."""

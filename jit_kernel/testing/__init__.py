@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..loader import host_runtime
+from ..once import no_fork
 from ..torch_bridge import gpu
 from .emulator.device import Device
 from .emulator.faults import KernelFault
@@ -38,6 +39,7 @@ else:
     def __getattr__(name: str) -> Any:
         if name != "kernel_device":  # which alone needs pytest
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .fixture import kernel_device
+        with no_fork:
+            from .fixture import kernel_device
 
         return kernel_device

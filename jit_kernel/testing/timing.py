@@ -11,7 +11,8 @@ from numbers import Real
 import torch
 
 from ..once import cache_once
-from ..torch_bridge import gpu, torch_internals
+from ..torch_bridge import gpu
+from ..torch_bridge.timer import gpu_microseconds
 
 Call = Callable[[], object]
 
@@ -45,18 +46,8 @@ def _captured(count: int, *calls: Call) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch_internals.sleep_on_gpu(200_000)  # so that the GPU does not wait for the host
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3
-
-
 def _cold_microseconds(call: Call) -> float:
-    """What each call adds to a graph that empties L2 before it. Reading does that, and leaves nothing to write back."""
+    """Times what each call adds to a graph that empties L2 before it, by reading, which leaves nothing to write back."""
     size = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     sweep, total = torch.zeros(3 * size // 4, device="cuda"), torch.zeros((), device="cuda")
 
@@ -65,12 +56,12 @@ def _cold_microseconds(call: Call) -> float:
 
     evict()
     both, alone = _captured(_CALLS_PER_GRAPH, evict, call), _captured(_CALLS_PER_GRAPH, evict)
-    added = [_replay_microseconds(both) - _replay_microseconds(alone) for _ in range(1 + _ROUNDS)]
+    added = [gpu_microseconds(both.replay) - gpu_microseconds(alone.replay) for _ in range(1 + _ROUNDS)]
     return max(statistics.median(added[1:]) / _CALLS_PER_GRAPH, 0.0)
 
 
 def host_microseconds(call: Call, repeats: int) -> float:
-    """The mean of calls back to back, too few to fill the GPU's queue."""
+    """Returns the mean of calls back to back, too few to fill the GPU's queue."""
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in itertools.repeat(None, repeats):
@@ -80,26 +71,22 @@ def host_microseconds(call: Call, repeats: int) -> float:
 
 @cache_once
 def copy_rate(device: int) -> float:
-    """The bytes that a large copy reads and writes each second."""
+    """Measures the bytes that a large copy reads and writes each second."""
     size = min(_COPIED_BYTES, torch.cuda.mem_get_info(device)[0] // 4 & -256)
     source, target = torch.randint(256, (2, size), dtype=torch.uint8, device=device)
-    return 2 * size / min(map(_timed, [lambda: target.copy_(source)] * _ROUNDS)) * 1e6
-
-
-def _timed(call: Call) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    call()
-    start.record()
-    call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3
+    return 2 * size / min(gpu_microseconds(lambda: target.copy_(source)) for _ in range(_ROUNDS)) * 1e6
 
 
 def bench(call: Call, *, bytes: float | None = None, flops: float | None = None) -> Timing:
     """Time `call()` on the current GPU, under a CUDA graph and with a cold L2, and time it on the host.
 
-    It runs a few hundred times. `bytes` are those that one call reads and writes, and `flops` its operations.
+    Args:
+        call: It runs a few hundred times.
+        bytes: Those that one call reads and writes.
+        flops: The operations of one call.
+
+    Example:
+        >>> print(testing.bench(x.neg_, bytes=2 * x.nbytes))
     """
     if not callable(call):
         raise TypeError(f"bench takes a function of no arguments, such as lambda: op(x), got {type(call).__name__}")
@@ -110,7 +97,7 @@ def bench(call: Call, *, bytes: float | None = None, flops: float | None = None)
             raise ValueError(f"{name} must be a positive number, got {amount!r}")
     device = gpu.device_index("cuda")
     call()  # which may compile or tune
-    repeats = max(2, min(100, int(2e4 / max(_timed(call), 1))))
+    repeats = max(2, min(100, int(2e4 / max(gpu_microseconds(call, head_start_cycles=0), 1))))
     host = statistics.median(host_microseconds(call, repeats) for _ in range(_ROUNDS))
     microseconds = _cold_microseconds(call)
     per_second = 1e6 / microseconds if microseconds else math.inf

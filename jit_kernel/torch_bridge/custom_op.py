@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, overload
 
 import torch
@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import native, torch_internals
 from .torch_internals import OpOverload
+from .walk import tensors_in
 
 F = TypeVar("F", bound=Callable[..., Any])
 Autograd = tuple[Callable[..., Any] | None, Callable[..., Any] | None]  # backward and setup_context
@@ -38,14 +39,6 @@ def define_op(qualified_name: str, schema: str, impl: Callable[..., Any], fake: 
     _libraries[qualified_name] = library
     name, _, overload_name = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), name), overload_name or "default")
-
-
-def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, (list, tuple)):
-            yield from _tensors(value)
-        elif isinstance(value, Tensor):
-            yield value
 
 
 class _UserOp:
@@ -74,11 +67,11 @@ class _UserOp:
         return _unpickled, (self.name, self.fn, self.mutated, self.fake, self.autograd)
 
     def _written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        return list(_tensors(args[place] if place < len(args) else kwargs.get(name) for place, name in self._places))
+        return tensors_in([args[place] if place < len(args) else kwargs.get(name) for place, name in self._places])
 
     def _refuse_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Below the dispatcher gradients are still on only if the op has no backward."""
-        native.refuse_gradients(self.name, _tensors((*args, *kwargs.values())))
+        native.refuse_gradients(self.name, tensors_in((args, kwargs)))
 
     def _dispatched(self, *args: Any, **kwargs: Any) -> Any:
         self._refuse_gradients(args, kwargs)
@@ -101,7 +94,8 @@ class _UserOp:
         """Call the function as the dispatcher would call a kernel."""
         args = (*map(self._prepared, self._parameters, args), *args[len(self._parameters) :])
         kwargs = {name: self._prepared(name, value) for name, value in kwargs.items()}
-        torch_internals.announce_writes(self._written(args, kwargs))
+        for watcher in torch_internals.write_watchers():
+            watcher.will_write(self._written(args, kwargs))
         return self.run_plain(args, kwargs)
 
     def run_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,7 +107,7 @@ class _UserOp:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if native.is_plain(*args, *kwargs.values()):
             return self.run_plain(args, kwargs)
-        tensors = list(_tensors((*args, *kwargs.values())))
+        tensors = tensors_in((args, kwargs))
         native.refuse_tangents(self.name, tensors)
         needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         if needs_gradient and torch_internals.has_backward(self.op):

@@ -53,30 +53,39 @@ class Emulator(Protocol):
     def occupancy(self, library: int, symbol: str, threads: int, shared_bytes: int) -> int: ...
 
 
-_emulators: list[Emulator] = []
+_emulators: list[Emulator] = []  # one for each `emulate()` that has not ended
+_current: Emulator | None = None
+_latest: Emulator | None = None
+
+
+def _choose_emulator() -> None:
+    global _current, _latest
+    _latest = _emulators[-1] if _emulators else _latest
+    _current = _latest if _emulators else None
+    native.set_emulated_device(_current.index if _current else -1)
 
 
 @contextlib.contextmanager
 def emulated_by(device: Emulator) -> Iterator[None]:
     with no_fork:
         _emulators.append(device)
-        native.set_emulated_device(device.index)
+        _choose_emulator()
     try:
         yield
     finally:
         with no_fork:
             _emulators.remove(device)
-            native.set_emulated_device(_emulators[-1].index if _emulators else -1)
+            _choose_emulator()
 
 
 def is_emulating() -> bool:
-    return bool(_emulators)
+    return _current is not None
 
 
 def emulator() -> Emulator:
-    for device in _emulators[-1:]:
-        return device
-    raise RuntimeError("emulation has ended; CPU tensors run kernels only inside `with testing.emulate():`")
+    """A call that began under emulation finishes under it, even if another thread has left `emulate()` since."""
+    assert _latest
+    return _latest
 
 
 def available() -> bool:
@@ -85,16 +94,20 @@ def available() -> bool:
 
 
 def index_of(tensor: torch.Tensor) -> int | None:
-    """The NVIDIA GPU that a tensor is on, or the emulated one, or None."""
-    if _emulators and tensor.is_cpu:
-        return emulator().index
+    """Returns the NVIDIA GPU that a tensor is on, or the emulated one, or None."""
+    emulated = _current
+    if emulated and tensor.is_cpu:
+        return emulated.index
     return tensor.get_device() if tensor.is_cuda and torch.version.hip is None else None
 
 
 def device_index(device: Device = None) -> int:
-    """The index of an NVIDIA device. By default that is the emulated one if there is one, and else the current one."""
-    if _emulators and (device is None or device in EMULATED or str(device) == "cpu"):
-        return emulator().index
+    """Returns the index of an NVIDIA device: by default the emulated one if there is one, and else the current one."""
+    emulated = _current
+    if emulated and (device is None or str(device) == "cpu"):
+        return emulated.index
+    if _latest and isinstance(device, int) and device in EMULATED:
+        return device
     if not available():
         raise ToolchainError(
             f"torch {torch.__version__} sees no NVIDIA GPU; to build without one, name an architecture (arch=90)"
@@ -119,5 +132,9 @@ def visible_archs() -> list[str]:
 
 @constant_when_traced
 def is_arch_support_pdl() -> bool:
-    """Whether the current device has programmatic dependent launch, PDL (sm_90 and later)."""
+    """Says whether the current device has programmatic dependent launch (PDL), as sm_90 and later do.
+
+    Example:
+        >>> kernel[jk.Launch(grid, block, pdl=jk.is_arch_support_pdl())](x)
+    """
     return available() and arch_number(device_arch("cuda")) >= 90

@@ -20,6 +20,9 @@ from torch.nn.modules import module as torch_module
 from torch.utils import _python_dispatch as python_dispatch
 from torch.utils._device import DeviceContext
 
+from ..once import no_fork
+from .walk import tensors_in
+
 log = logging.getLogger("jit_kernel")
 
 F = TypeVar("F", bound=Callable)
@@ -59,19 +62,9 @@ def is_traced() -> bool:
 
 class WriteWatcher(Protocol):
     def will_write(self, tensors: Iterable[Tensor]) -> None: ...
-    def will_draw(self) -> None: ...
+    def will_draw(self, generator: torch.Generator | None) -> None: ...
+    def will_launch(self, name: str, digest: str) -> None: ...
     def has_allocated(self, tensors: Sequence[Tensor], *, are_blank: bool) -> None: ...
-
-
-def tensors_of(values: Iterable[object]) -> list[Tensor]:
-    """Also those in lists, tuples and dicts."""
-    found: list[Tensor] = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple, dict)):
-            found += tensors_of(value.values() if isinstance(value, dict) else value)
-    return found
 
 
 def written_arguments(op: OpOverload, given: Mapping[str, Any]) -> list[Any]:
@@ -110,12 +103,12 @@ class _WriteMode(_Intercepting):
         self.watcher = watcher
 
     def _watch(self, op: OpOverload, given: dict[str, Any]) -> Any:
-        self.watcher.will_write(tensors_of(written_arguments(op, given)))
+        self.watcher.will_write(tensors_in(written_arguments(op, given)))
         if torch.Tag.nondeterministic_seeded in op.tags:
-            self.watcher.will_draw()
+            self.watcher.will_draw(given.get("generator"))
         result = op(**given)
-        old = {each.untyped_storage().data_ptr() for each in tensors_of(given.values()) if has_own_memory(each)}
-        made = (each for each in tensors_of([result]) if has_own_memory(each))
+        old = {each.untyped_storage().data_ptr() for each in tensors_in(given) if has_own_memory(each)}
+        made = (each for each in tensors_in(result) if has_own_memory(each))
         new = [each for each in made if each.untyped_storage().data_ptr() not in old]
         self.watcher.has_allocated(new, are_blank="empty" in op.name())
         return result
@@ -142,11 +135,10 @@ def intercepting(run: Callable[[OpOverload, dict[str, Any]], Any]) -> contextlib
 unwatched = python_dispatch._disable_current_modes
 
 
-def announce_writes(tensors: Sequence[Tensor]) -> None:
-    """Call this before a write that torch's dispatcher does not see."""
-    for mode in python_dispatch._get_current_dispatch_mode_stack():
-        if isinstance(mode, _WriteMode):
-            mode.watcher.will_write(tensors)
+def write_watchers() -> list[WriteWatcher]:
+    """Returns those that must be told before a write that torch's dispatcher does not see."""
+    stack = python_dispatch._get_current_dispatch_mode_stack()
+    return [mode.watcher for mode in stack if isinstance(mode, _WriteMode)]
 
 
 def is_transformed() -> bool:
@@ -198,12 +190,14 @@ def is_watched(module: torch.nn.Module) -> bool:
     return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or everywhere or is_replaced or is_compiled)
 
 
+def global_hook_tables() -> list[Any]:
+    return [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+
+
 def hooks_of(module: torch.nn.Module) -> list[Any]:
-    """Those that its call runs."""
-    everywhere = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
-    return [
-        hook for hooks in (module._forward_hooks, module._forward_pre_hooks, *everywhere) for hook in hooks.values()
-    ]
+    """Returns the hooks that its call runs."""
+    tables = (module._forward_hooks, module._forward_pre_hooks, *global_hook_tables())
+    return [hook for hooks in tables for hook in hooks.values()]
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -266,15 +260,18 @@ def has_function_mode() -> bool:
     )
 
 
+demangle = torch._C._demangle
 stock_attention = torch._C._nn.scaled_dot_product_attention
 
 
-def flash_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    return torch._scaled_dot_product_flash_attention(query, key, value, scale=scale)[0]
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None) -> Tensor:
+    return torch._scaled_dot_product_flash_attention(query, key, value, is_causal=is_causal, scale=scale)[0]
 
 
-def efficient_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
-    return torch._scaled_dot_product_efficient_attention(query, key, value, bias, False, scale=scale)[0]
+def efficient_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scale: float | None
+) -> Tensor:
+    return torch._scaled_dot_product_efficient_attention(query, key, value, bias, False, 0.0, is_causal, scale=scale)[0]
 
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -368,7 +365,8 @@ def constant_when_traced(fn: F) -> F:
 
 def undecidable_when_traced() -> type[Exception]:
     """What a comparison raises if a size depends on data."""
-    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+    with no_fork:
+        from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
     return GuardOnDataDependentSymNode
 
@@ -393,7 +391,8 @@ def keep_view_offsets(written: Iterable[object]) -> None:
 
 
 def _lower_storage_offset(tensor: object) -> Any:
-    from torch._inductor.virtualized import V
+    with no_fork:
+        from torch._inductor.virtualized import V
 
     offset = V.graph.current_node.meta["val"]
     return offset.node.expr if isinstance(offset, torch.SymInt) else offset

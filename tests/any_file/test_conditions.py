@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import jit_kernel as jk
-from jit_kernel.cuda_source.tokens import Doubt
+from jit_kernel.cuda_source.tokens import NeedsNvcc
 
 from .test_like_nvcc import load
 from .test_scanner import program
@@ -64,7 +64,7 @@ def test_no_macro_of_nvccs_own_is_taken_for_undefined(nvcc, tmp_path):
     def is_missed(name):
         try:
             return "71" not in program(f"#ifdef {name}\n{SETS}{KERNEL}").device_code(None).text.rpartition("*out")[2]
-        except Doubt:
+        except NeedsNvcc:
             return False
 
     assert len(cudas) > 100 and list(filter(is_missed, cudas)) == []

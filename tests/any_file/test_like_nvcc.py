@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.compiler import run
+from jit_kernel.compiler import build as run
 from jit_kernel.errors import ToolchainError
-from jit_kernel.specs import flags
+from jit_kernel.specs import device_flags, flags
 
 TRAIT = "template <class> struct N { enum { v = 1 }; };"
 # Each sets VALUE, and NVRTC would get it wrong if it only saw the kernel's part of the file.
@@ -313,7 +313,7 @@ def test_ndebug_turns_assertions_off():
     ],
 )
 def test_nvccs_flags(given, kept):
-    assert flags.for_nvrtc(flags.words([given])) == kept.split()
+    assert device_flags.for_nvrtc(flags.parse_for_nvcc([given])) == kept.split()
 
 
 def test_a_specific_target_among_the_flags():

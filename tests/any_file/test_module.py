@@ -11,7 +11,7 @@ import torch
 import jit_kernel as jk
 from jit_kernel.cache.store import writable_cache
 from jit_kernel.cli import main
-from jit_kernel.kernels.launch import variables
+from jit_kernel.kernels import variables
 
 from ..core.support import python
 
@@ -203,7 +203,7 @@ def test_an_edit_behind_a_macro_or_to_torchs_headers_is_a_miss(tmp_path, cache, 
         (tmp_path / "value.h").write_text(f"#define VALUE {value}")
         kernel = jk.Module(source=source, extra_include_paths=[tmp_path], compiler="nvrtc").kernel("k")
         assert f", {value};" in kernel.load(arch=90).ptx
-    monkeypatch.setattr("jit_kernel.loader.resolve.torch_folders", lambda: (str(tmp_path),))
+    monkeypatch.setattr("jit_kernel.loader.lookup.torch_folders", lambda: (str(tmp_path),))
     assert jk.prewarm(kernel, arch=90, check=True)  # a torch with no headers
     (tmp_path / "c10").mkdir()
     with pytest.raises(jk.JitKernelError, match="missing"):

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jit_kernel.cuda_source import sources, tokens
-from jit_kernel.cuda_source.preprocess import Preprocessor
-from jit_kernel.cuda_source.tokens import Doubt
-from jit_kernel.specs.spec import INCLUDE_DIR, Spec
+from jit_kernel.cuda_source.preprocess import Preprocessor, Setting
+from jit_kernel.cuda_source.tokens import NeedsNvcc
+from jit_kernel.specs.spec import INCLUDE_DIR, CubinSpec, EntryName, SourceCode
 
 from .test_module import EXTENSION
 
@@ -45,7 +45,7 @@ def texts(text):
 
 
 def ours(text):
-    (preprocessor := Preprocessor((), str(INCLUDE_DIR), 13000, {})).run(text, "file")
+    (preprocessor := Preprocessor(Setting((), str(INCLUDE_DIR), (13, 0)))).run(text, "file")
     return texts(tokens.spelled(preprocessor.output))
 
 
@@ -58,7 +58,7 @@ def theirs(text):
 
 
 def program(text):
-    return sources.read(Spec(("m",), "90", device_sources=(text,), is_module=True), (13, 0), {})
+    return sources.read(CubinSpec(("m",), "90", SourceCode(texts=(text,))), (13, 0))
 
 
 @settings(max_examples=120)
@@ -92,7 +92,7 @@ def test_tokens_are_written_back_as_they_were_read_and_on_their_lines(pieces):
 
 
 @given(st.lists(st.sets(st.integers(0, 7), max_size=2), min_size=8, max_size=8))
-def test_exactly_what_the_kernel_reaches_is_kept(callees):
+def test_every_declaration_stays_and_exactly_the_reached_ones_keep_their_bodies(callees):
     functions = (
         f"__device__ void f{at}() {{ {''.join(f'f{each}();' for each in some)} }}\n" for at, some in enumerate(callees)
     )
@@ -100,8 +100,9 @@ def test_exactly_what_the_kernel_reaches_is_kept(callees):
     reached = {0}
     for _ in callees:
         reached = reached.union(*(callees[each] for each in reached))
-    code = read.device_code(read.tail(["k"])).text
-    assert {at for at in range(8) if f"void f{at}(" in code} == reached
+    code = read.device_code(read.tail([EntryName("k")])).text
+    assert {at for at in range(8) if f"void f{at}() {{" in code} == reached
+    assert {at for at in range(8) if f"void f{at}();" in code} == set(range(8)) - reached
 
 
 @settings(max_examples=200)
@@ -115,9 +116,9 @@ def test_a_damaged_source_is_read_or_doubted(edits):
     for at, dropped, inserted in edits:
         text = text[:at] + inserted + text[at + dropped :]
     code = None
-    with contextlib.suppress(Doubt):
+    with contextlib.suppress(NeedsNvcc):
         read = program(text)
-        code = read.device_code(read.tail(["ops::add_kernel @ float32*,int,float32*,int"], whole=True)).text
+        code = read.device_code(read.tail([EntryName("ops::add_kernel", ("float32*", "int") * 2)], whole=True)).text
     assert edits or "void plain" in code
 
 
@@ -135,7 +136,7 @@ def test_a_damaged_source_is_read_or_doubted(edits):
     ids=lambda value: value[:20],
 )
 def test_limits(text, words):
-    with pytest.raises(Doubt, match=words):
+    with pytest.raises(NeedsNvcc, match=words):
         program(text)
 
 
@@ -143,11 +144,11 @@ def test_files_that_include_themselves_or_are_not_utf8(tmp_path):
     (tmp_path / "self.h").write_text('#include "self.h"\n' * 2)
     (tmp_path / "wide.h").write_text("int x;", encoding="utf-16")
     for name, words in (("self.h", "includes are nested"), ("wide.h", "not UTF-16")):
-        with pytest.raises(Doubt, match=words):
+        with pytest.raises(NeedsNvcc, match=words):
             program(f'#include "{tmp_path / name}"')
 
 
 def test_parameter_names():
     text = """template <class T> __global__ void __launch_bounds__(2, 1)
         f(Pair<T, 2> p, const T*x, float y[3], unsigned int, at::Half, std::size_t __restrict__ n = 1) {}"""
-    assert program(text).entry("f<int>").parameter_names() == [["p", "x", "y", "", "", "n"]]
+    assert program(text).candidates("f<int>").parameter_names() == [["p", "x", "y", "", "", "n"]]

@@ -11,7 +11,7 @@ import jit_kernel as jk
 from jit_kernel.cache import upkeep
 from jit_kernel.cache.store import writable_cache
 from jit_kernel.kernels.autotune import journal
-from jit_kernel.kernels.autotune import tuner as autotune
+from jit_kernel.kernels.autotune import tuner
 
 from .support import in_processes, only_entry
 
@@ -20,11 +20,11 @@ COSTS = {1: 30.0, 2: 10.0, 4: 20.0}
 
 def script_the_gpu(patch, model="H100", capturing=False):
     """A call takes as long as it says that it does."""
-    patch.setattr(autotune, "gpu", SimpleNamespace(available=lambda: True, index_of=lambda tensor: 0, EMULATED=()))
+    patch.setattr(tuner, "gpu", SimpleNamespace(available=lambda: True, index_of=lambda tensor: 0, EMULATED=()))
     patch.setattr(torch.cuda, "device", lambda index: contextlib.nullcontext())
     patch.setattr(torch.cuda, "get_device_name", lambda: model)
     patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing)
-    patch.setattr(autotune, "_microseconds", lambda call: call())
+    patch.setattr(tuner, "gpu_microseconds", lambda call: call())
 
 
 def tuned(calls, unrolls=(1, 3, 2, 4), **options):

@@ -10,7 +10,7 @@ import pytest
 from jit_kernel.cache.store import writable_cache
 from jit_kernel.loader import record
 from jit_kernel.loader.jobs import default_jobs
-from jit_kernel.specs.spec import Spec
+from jit_kernel.specs.spec import LibrarySpec, SourceCode
 
 from .support import is_running, wait_for
 
@@ -23,7 +23,7 @@ def recorded(project, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("JIT_KERNEL_RECORD", str(file := tmp_path / "record"))
         for marker in "abc":
-            record.note(Spec((marker,), cpp_files=(project.source,), header_only=False))
+            record.note(LibrarySpec((marker,), cpp=SourceCode((project.source,)), header_only=False))
     monkeypatch.setenv("JIT_KERNEL_PREWARM", str(file))
     return file
 

@@ -13,7 +13,7 @@ import jit_kernel as jk
 from jit_kernel.cache.entry import read_manifest
 from jit_kernel.compiler import toolchain
 from jit_kernel.loader.jobs import default_jobs
-from jit_kernel.specs.spec import Spec
+from jit_kernel.specs.spec import CubinSpec, LibrarySpec, SourceCode
 
 from .support import only_entry, script
 
@@ -190,6 +190,6 @@ def test_jobs_are_fewer_for_builds_that_run_nvcc(tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16))
     (tmp_path / "membership").write_text("0::/\n")
     (tmp_path / "memory.max").write_text(str(4 << 30))
-    small, heavy = Spec(("k",), "90", device_sources=("x",)), Spec(("m",), "90", cuda_sources=("x",))
+    small, heavy = CubinSpec(("k",), "90"), LibrarySpec(("m",), "90", cuda=SourceCode(texts=("x",)))
     mixes = ([small] * 20, [heavy] * 20, [heavy] + [small] * 20, [replace(small, compiler="nvcc")] * 20)
     assert [default_jobs(tmp_path, tmp_path / "membership", specs=specs) for specs in mixes] == [11, 2, 7, 2]

@@ -14,9 +14,9 @@ import jit_kernel as jk
 from jit_kernel.cache import upkeep
 from jit_kernel.cache.store import writable_cache
 from jit_kernel.cli import main
-from jit_kernel.kernels.autotune import tuner as autotune
+from jit_kernel.kernels.autotune import tuner
 from jit_kernel.loader.resolve import resolve
-from jit_kernel.specs.spec import Spec
+from jit_kernel.specs.spec import CubinSpec, SourceCode
 
 from ..core.test_autotune import script_the_gpu
 from . import program
@@ -88,7 +88,7 @@ def test_kernels_of_format_2_load(stored, real_device):
 
 def test_a_tuning_result_of_format_1_serves(stored, monkeypatch):
     script_the_gpu(monkeypatch)
-    monkeypatch.delattr(autotune, "_microseconds")
+    monkeypatch.delattr(tuner, "gpu_microseconds")
     assert program.tuned_cost() == 1
 
 
@@ -103,7 +103,7 @@ def test_a_record_of_format_1_replays(stored, monkeypatch, tmp_path):
 def test_a_kernel_is_written_as_format_3_says(cache):
     (folder := cache.parent / "src").mkdir()
     (folder / "k.cuh").write_text('extern "C" __global__ void frozen() {}')
-    resolve(Spec(("frozen",), "90", device_files=(folder / "k.cuh",)), load=False)
+    resolve(CubinSpec(("frozen",), "90", SourceCode((folder / "k.cuh",))), load=False)
     [entry] = (cache / "jit-kernel-v3" / "entries").iterdir()
     fields = json.loads((entry / "manifest.json").read_text())
     assert fields.pop("checksum") == hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

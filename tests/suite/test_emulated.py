@@ -10,7 +10,7 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel import testing
-from jit_kernel.kernels.template import for_device
+from jit_kernel.kernels.template import spec_on_device
 from jit_kernel.loader import host_runtime
 from jit_kernel.loader.resolve import resolve
 from jit_kernel.ops.machinery.op import OPS
@@ -26,7 +26,7 @@ LONG_BATCH_ENTRIES = {"prefill", "two_heads", "by_16"}
 
 
 def first_variant(kernel):
-    return resolve(for_device(kernel._spec("90", kernel.variants()[0]), gpu.EMULATED[0]), load=False)
+    return resolve(spec_on_device(kernel._spec("90", kernel.variants()[0]), gpu.EMULATED[0]), load=False)
 
 
 def suffix(entry, kernel):

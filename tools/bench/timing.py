@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from jit_kernel.torch_bridge.timer import gpu_microseconds
+
 from jit_kernel import testing
 
 CALLS_PER_GRAPH = 24
@@ -39,14 +41,8 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 
 def replay_microseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
     """The mean of some replays back to back, after one to warm up."""
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     graph.replay()
-    start.record()
-    for _ in range(replays):
-        graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3 / replays
+    return gpu_microseconds(lambda: [graph.replay() for _ in range(replays)], head_start_cycles=0) / replays
 
 
 def _replay_times(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:

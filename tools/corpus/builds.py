@@ -10,9 +10,9 @@ from elftools.elf.elffile import ELFFile
 
 import jit_kernel as jk
 from jit_kernel import settings
-from jit_kernel.kernels.launch.variables import whole_spec
 from jit_kernel.loader import resolve
-from jit_kernel.specs.interface import EntryPoint, Interface, Parameter
+from jit_kernel.specs.interface import EntryPoint, Parameter
+from jit_kernel.specs.spec import EntryName
 from jit_kernel.testing.emulator.decoder import Decoder
 from jit_kernel.testing.emulator.faults import Unsupported
 from jit_kernel.testing.emulator.library import Library
@@ -68,7 +68,7 @@ def _layout(parameters: tuple[Parameter, ...]) -> list[object]:
 def _compare(file: File) -> list[str]:
     """A verdict on each kernel. nvcc takes so long that it builds a file's kernels all at once."""
     try:
-        spec = whole_spec(file.module("nvcc")._all._spec(ARCH, {}), file.kernels)
+        spec = file.module("nvcc")._all._spec(ARCH, {}).with_variables(map(EntryName, file.kernels))
         theirs, module = resolve.resolve(spec, load=False), file.module("nvrtc")
         ours = [module.kernel(expression).load(arch=ARCH) for expression in file.kernels]
     except jk.CompileError as error:
@@ -76,7 +76,7 @@ def _compare(file: File) -> list[str]:
         return ["FAILED"] * len(file.kernels)
     verdicts = []
     for expression, kernel in zip(file.kernels, ours, strict=True):
-        entry = Interface.from_json(theirs.manifest.interface).entries[expression]
+        entry = theirs.interface.entries[expression]
         used = theirs.manifest.resources[entry.symbol]
         code, their_code = _machine_code(kernel.cubin, kernel._entry), _machine_code(theirs.binary, entry)
         if (_layout(kernel._entry.parameters), kernel.shared_bytes) != (

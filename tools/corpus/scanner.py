@@ -8,8 +8,9 @@ import time
 import tracemalloc
 
 import jit_kernel as jk
-from jit_kernel.cuda_source import sources
-from jit_kernel.cuda_source.tokens import Doubt
+from jit_kernel.cuda_source.tokens import NeedsNvcc
+from jit_kernel.kernels.source import read_program
+from jit_kernel.specs.spec import EntryName
 
 from .files import File
 
@@ -23,10 +24,10 @@ _PIECES = (
 
 def _scan(file: File, text: str) -> bool:
     """Whether the scanner takes it. Anything but a doubt or a refusal passes through."""
-    with contextlib.suppress(Doubt, jk.CompileError):
+    with contextlib.suppress(NeedsNvcc, jk.CompileError):
         spec = file.module("nvrtc", text)._all._spec("90", {})
-        program = sources.inspect(spec)
-        program.device_code(program.tail(file.kernels, whole=True))
+        program = read_program(spec)
+        program.device_code(program.tail(list(map(EntryName, file.kernels)), whole=True))
         return True
     return False
 

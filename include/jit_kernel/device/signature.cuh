@@ -51,6 +51,14 @@ struct Described {
 template <int kEntry, int kIndex, int kKind, class T>
 struct Described<kEntry, kIndex, kKind, volatile T> : Described<kEntry, kIndex, kKind, T> {};
 
+// A pointer to rows, as `float x[][4]` is, takes a tensor of their elements.
+template <class T>
+struct Element {
+  typedef T type;
+};
+template <class T, unsigned long kExtent>
+struct Element<T[kExtent]> : Element<T> {};
+
 #ifdef JIT_KERNEL_LAYOUTS
 // In a build with debug information, this function's parameter shows the fields of T.
 template <int kEntry, int kIndex, class T>
@@ -68,11 +76,11 @@ struct Parameter {
 };
 template <int kEntry, int kIndex, class T>
 struct Parameter<kEntry, kIndex, T*> {
-  Described<kEntry, kIndex, kPointer, T> described{};
+  Described<kEntry, kIndex, kPointer, typename Element<T>::type> described{};
 };
 template <int kEntry, int kIndex, class T>
 struct Parameter<kEntry, kIndex, const T*> {
-  Described<kEntry, kIndex, kConstPointer, T> described{};
+  Described<kEntry, kIndex, kConstPointer, typename Element<T>::type> described{};
 };
 
 template <int kEntry, class Function, int kIndex = 0>
@@ -92,6 +100,8 @@ struct Of<kEntry, void (*)(Params...) noexcept> : Of<kEntry, void (*)(Params...)
 // A variable's record has the entry -1. Those of its extents follow, with the entry -2 - kIndex.
 template <int kIndex, class T, int kRank = 0>
 struct Variable : Described<-1, kIndex, kValue, T> {};
+template <int kIndex, class T>
+struct Variable<kIndex, T&, 0> : Variable<kIndex, T> {};
 template <int kIndex, class T, unsigned long kExtent, int kRank>
 struct Variable<kIndex, T[kExtent], kRank> {
   const char* extent = spell<Record<-2 - kIndex, kRank, 0, 0, 0, int(kExtent), 0, void>>();
@@ -106,12 +116,20 @@ using jit_kernel_of = jit_kernel_signature::Of<kEntry, Function>;
 template <int kIndex, class T>
 using jit_kernel_variable = jit_kernel_signature::Variable<kIndex, T>;
 
+template <class... Params>
+constexpr __host__ __device__ auto jit_kernel_returning_void(void (*function)(Params...)) -> void (*)(Params...) {
+  return function;
+}
+
 // For deducing template arguments: a parameter that takes anything, and a type that holds a kernel's address.
 struct jit_kernel_any {
   jit_kernel_any() = default;
   template <class T>
   __device__ jit_kernel_any(T) {}
 };
+// Its type depends on `Late`, so that a call which does not fit is no error.
+template <class Late, class T>
+__device__ T* jit_kernel_null();
 template <class Function, Function kFunction>
 struct jit_kernel_pointer {
   static __device__ constexpr Function jit_kernel_get() { return kFunction; }

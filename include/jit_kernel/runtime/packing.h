@@ -51,9 +51,9 @@ class Packer {
   Packer(const ArgumentTypes& types, DLDevice device) : types_(types), device_(device) {}
 
   // `to` is zeroed already.
-  bool pack(const Parameter& parameter, PyObject* object, char* to, bool takes_any_strides = false) {
+  bool pack(const Parameter& parameter, PyObject* object, char* to) {
     if (parameter.kind == Parameter::kNumber) return pack_number(parameter, object, to);
-    if (parameter.kind == Parameter::kPointer) return pack_pointer(parameter, object, to, takes_any_strides);
+    if (parameter.kind == Parameter::kPointer) return pack_pointer(parameter, object, to);
     if (Py_TYPE(object) == &PyBytes_Type) {
       return PyBytes_Size(object) == parameter.size && __builtin_memcpy(to, PyBytes_AsString(object), parameter.size);
     }
@@ -123,12 +123,12 @@ class Packer {
            (reinterpret_cast<u64>(view.data) & (parameter.alignment - 1)) == 0;
   }
 
-  bool pack_pointer(const Parameter& parameter, PyObject* object, char* to, bool takes_any_strides) {
+  bool pack_pointer(const Parameter& parameter, PyObject* object, char* to) {
     if (object == Py_None) return true;
     const bool is_strided = Py_TYPE(object) == types_.strided;
     Tensor view;
     return read_tensor(parameter, is_strided ? attribute(object, types_.tensor) : object, view) &&
-           (is_strided || takes_any_strides || view.is_contiguous()) && __builtin_memcpy(to, &view.data, 8);
+           (is_strided || view.is_contiguous()) && __builtin_memcpy(to, &view.data, 8);
   }
 
   bool pack_struct(const Parameter& parameter, PyObject* object, char* to) {

@@ -6,9 +6,6 @@
 
 namespace jk::runtime {
 
-// What a kernel has been warned of, and now lets pass: a bit for each parameter's strides, and this one.
-constexpr int kSyncWithoutCooperation = 62;
-
 class UserKernel {
  public:
   explicit UserKernel(Settings settings)
@@ -18,27 +15,27 @@ class UserKernel {
         device_(target_.is_emulated() ? DLDevice{kDLCPU, 0} : DLDevice{kDLCUDA, target_.device}),
         emulate_(settings.kept("emulate")),
         launch_type_(settings.kept("launch_type")),
-        cooperative_type_(settings.kept("cooperative_type")),
         types_{settings},
         parameters_(Parameter::list(settings.object("parameters"))),
+        given_(settings.integer("given")),
         bytes_(settings.integer("bytes")),
+        defaults_(PyBytes_AsString(settings.kept("defaults"))),
         syncs_grid_(settings.integer("syncs_grid")) {}
 
   // `args` are the launch's shape, then the kernel's arguments. Says whether it launched.
-  bool try_launch(PyObject* const* args, long count, u64 excused) {
+  bool try_launch(PyObject* const* args, long count) {
     constexpr long kMaxParameters = 256, kMaxBytes = 8192;
     Shape shape;
-    if (count-- != long(parameters_.size()) + 1 || count > kMaxParameters || bytes_ > kMaxBytes) return false;
+    if (count-- != given_ + 1 || long(parameters_.size()) > kMaxParameters || bytes_ > kMaxBytes) return false;
     if (!read_shape(*args++, shape) || !is_present(target_.device)) return false;
-    if (syncs_grid_ && !shape.is_cooperative && !(excused >> kSyncWithoutCooperation & 1)) return false;
+    if (syncs_grid_ && !shape.is_cooperative) return false;
     alignas(16) char packed[kMaxBytes];
     void* arguments[kMaxParameters];
-    __builtin_memset(packed, 0, bytes_);
+    __builtin_memcpy(packed, defaults_, bytes_);
     Packer packer(types_, device_);
-    for (long i = 0; i < count; ++i) {
-      const bool takes_any_strides = i < kSyncWithoutCooperation && excused >> i & 1;
+    for (long i = 0; i < long(parameters_.size()); ++i) {
       char* const to = packed + parameters_[i].offset;
-      if (arguments[i] = to; !packer.pack(parameters_[i], args[i], to, takes_any_strides)) return false;
+      if (arguments[i] = to; i < count && !packer.pack(parameters_[i], args[i], to)) return false;
     }
     if (!packer.has_tensor()) return false;  // Python must choose the device
     packer.bump_versions();                  // now, since a dict may lose its tensors once other threads run
@@ -87,19 +84,20 @@ class UserKernel {
            (rank < 3 || read_int(PyTuple_GetItem(object, 2), dims.z, low, high.z));
   }
 
-  // From (grid, block) or a jk.Launch.
+  // From (grid, block), (grid, block, shared_bytes) or a jk.Launch.
   bool read_shape(PyObject* object, Shape& shape) const {
     const auto item = [&](int index) { return PyTuple_GetItem(object, index); };
-    const bool is_pair = Py_TYPE(object) == &PyTuple_Type && PyTuple_Size(object) == 2;
-    shape.is_cooperative = Py_TYPE(object) == cooperative_type_;
-    if (!is_pair && !shape.is_cooperative && Py_TYPE(object) != launch_type_) return false;
+    const long items = Py_TYPE(object) == &PyTuple_Type ? PyTuple_Size(object) : 0;
+    if (items != 2 && items != 3 && Py_TYPE(object) != launch_type_) return false;
     if (!read_dims(item(0), shape.grid, 0, {0x7fffffff, 0xffff, 0xffff})) return false;
     if (!read_dims(item(1), shape.block, 1, {1024, 1024, 64}) || shape.block.count() > 1024) return false;
-    if (is_pair) return true;
+    if (items != 2 && !read_int(item(2), shape.shared.count, 0, 0x7fffffff)) return false;
+    if (items) return true;
     shape.pdl.wanted = item(4) == Py_True;
+    shape.is_cooperative = item(5) == Py_True;
     const Dim3 &grid = shape.grid, &cluster = shape.cluster;
-    return read_int(item(2), shape.shared.count, 0, 0x7fffffff) && read_dims(item(3), shape.cluster, 1, {16, 16, 16}) &&
-           (shape.pdl.wanted || item(4) == Py_False) &&
+    return read_dims(item(3), shape.cluster, 1, {16, 16, 16}) &&
+           (shape.pdl.wanted || item(4) == Py_False) && (shape.is_cooperative || item(5) == Py_False) &&
            !(grid.x % cluster.x || grid.y % cluster.y || grid.z % cluster.z);
   }
 
@@ -119,15 +117,17 @@ class UserKernel {
   Entry entry_;
   const Target target_;
   const DLDevice device_;
-  PyObject *const emulate_, *const launch_type_, *const cooperative_type_;
+  PyObject *const emulate_, *const launch_type_;
   const ArgumentTypes types_;
   const std::vector<Parameter> parameters_;
+  const long given_;  // how many arguments a call has; the other parameters take their defaults
   const long bytes_;
+  const char* const defaults_;
   const bool syncs_grid_;
 };
 
 // `kernel[shape](*args, **variant)`. Python owns all its state, in one tuple, so a kernel that is dropped is freed:
-// (launch_in_python, excused, ((UserKernel's address, keywords, their values, the arguments' types or None), ...)).
+// (launch_in_python, ((UserKernel's address, keywords, their values, the arguments' types or None), ...)).
 class UserVariants {
  public:
   static PyObject* bind(PyObject* state) {
@@ -138,14 +138,14 @@ class UserVariants {
  private:
   static PyObject* launch(PyObject* state, PyObject* const* args, long count, PyObject* keywords) {
     return raising_in_python([&] {
-      PyObject* const variants = PyTuple_GetItem(state, 2);
+      PyObject* const variants = PyTuple_GetItem(state, 1);
       const bool is_plain = torch->is_plain_thread() && torch->is_forward_ad_off();
       for (long i = 0, known = is_plain ? PyTuple_Size(variants) : 0; i < known; ++i) {
         const auto part = [variant = PyTuple_GetItem(variants, i)](int at) { return PyTuple_GetItem(variant, at); };
         if (!has_keywords(keywords, args + count, part(1), part(2))) continue;
         UserKernel& kernel = *static_cast<UserKernel*>(PyLong_AsVoidPtr(part(0)));
         if (part(3) != Py_None && !kernel.has_types(args + 1, count - 1, part(3))) continue;
-        if (kernel.try_launch(args, count, PyLong_AsLongLong(PyTuple_GetItem(state, 1)))) return Py_NewRef(Py_None);
+        if (kernel.try_launch(args, count)) return Py_NewRef(Py_None);
       }
       return call_python(PyTuple_GetItem(state, 0), args, count, keywords);
     });

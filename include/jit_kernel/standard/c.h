@@ -11,14 +11,16 @@ typedef unsigned long uint64_t;
 typedef long intptr_t;
 typedef unsigned long uintptr_t;
 typedef long ssize_t;
-typedef uint8_t __uint8_t;
-typedef uint16_t __uint16_t;
-typedef uint32_t __uint32_t;
-typedef uint64_t __uint64_t;
-typedef uint8_t u_int8_t;
-typedef uint16_t u_int16_t;
-typedef uint32_t u_int32_t;
-typedef uint64_t u_int64_t;
+typedef long intmax_t;
+typedef unsigned long uintmax_t;
+typedef signed char int_least8_t, int_fast8_t;
+typedef short int_least16_t;
+typedef int int_least32_t;
+typedef long int_least64_t, int_fast16_t, int_fast32_t, int_fast64_t;
+typedef unsigned char uint_least8_t, uint_fast8_t, __uint8_t, u_int8_t;
+typedef unsigned short uint_least16_t, __uint16_t, u_int16_t;
+typedef unsigned uint_least32_t, __uint32_t, u_int32_t;
+typedef unsigned long uint_least64_t, uint_fast16_t, uint_fast32_t, uint_fast64_t, __uint64_t, u_int64_t;
 typedef unsigned short ushort;
 typedef unsigned uint;
 typedef unsigned long ulong;
@@ -31,7 +33,7 @@ extern "C" __device__ inline void __assert_fail(const char* text, const char* fi
 __device__ inline void cudaGridDependencySynchronize() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 __device__ inline void cudaTriggerProgrammaticLaunchCompletion() { asm volatile("griddepcontrol.launch_dependents;" :::); }
 
-// Stands in a constructor's parameters for a type of the host's.
+// The parameter of a function that stands in for one of the host's.
 template <int> struct jit_kernel_host {};
 
 template <class T> struct jit_kernel_reference { typedef T type; };

@@ -4,6 +4,7 @@
 #define __LINE__
 #define __FILE__
 #define __COUNTER__
+#define _Pragma(operand)
 #define __CUDACC__ 1
 #define __NVCC__ 1
 #define __NVCC_DIAG_PRAGMA_SUPPORT__ 1
@@ -98,6 +99,12 @@
 #define UINT16_MAX USHRT_MAX
 #define UINT32_MAX UINT_MAX
 #define UINT64_MAX ULONG_MAX
+#define INT_FAST16_MIN LONG_MIN
+#define INT_FAST16_MAX LONG_MAX
+#define INT_FAST32_MIN LONG_MIN
+#define INT_FAST32_MAX LONG_MAX
+#define UINT_FAST16_MAX ULONG_MAX
+#define UINT_FAST32_MAX ULONG_MAX
 #define UINTPTR_MAX ULONG_MAX
 #define INTPTR_MAX LONG_MAX
 #define PTRDIFF_MAX LONG_MAX

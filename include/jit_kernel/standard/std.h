@@ -5,6 +5,8 @@ namespace std {
 
 using ::int8_t; using ::int16_t; using ::int32_t; using ::int64_t; using ::intptr_t; using ::ptrdiff_t;
 using ::uint8_t; using ::uint16_t; using ::uint32_t; using ::uint64_t; using ::uintptr_t; using ::size_t;
+using ::intmax_t; using ::int_fast8_t; using ::int_fast16_t; using ::int_fast32_t; using ::int_fast64_t;
+using ::uintmax_t; using ::uint_fast8_t; using ::uint_fast16_t; using ::uint_fast32_t; using ::uint_fast64_t;
 using ::abs; using ::memcpy; using ::memset; using ::printf; using ::malloc; using ::free;
 typedef decltype(nullptr) nullptr_t;
 
@@ -18,6 +20,10 @@ template <class T, T V> struct integral_constant {
 template <bool V> using bool_constant = integral_constant<bool, V>;
 typedef bool_constant<true> true_type;
 typedef bool_constant<false> false_type;
+// A structured binding looks for the user's specialisations of these.
+template <class> struct tuple_size;
+template <size_t, class> struct tuple_element;
+
 template <class...> using void_t = void;
 template <class T> __device__ T&& declval() noexcept;
 
@@ -69,6 +75,7 @@ JIT_TRAIT(is_void, is_same<remove_cv_t<T>, void>::value)
 JIT_TRAIT(is_const, !is_same<T, remove_const_t<T>>::value)
 JIT_TRAIT(is_enum, __is_enum(T))
 JIT_TRAIT(is_class, __is_class(T))
+JIT_TRAIT(is_trivially_constructible, __is_trivially_constructible(T))
 JIT_TRAIT(is_trivially_copyable, __is_trivially_copyable(T))
 
 // The default alignment depends on the host's library, so there is none.

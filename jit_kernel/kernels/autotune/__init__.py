@@ -1,1 +1,1 @@
-"""What `autotune` is made of: its stored results, and trials that leave no trace."""
+"""`autotune`, with its stored results and its trials that leave no trace."""

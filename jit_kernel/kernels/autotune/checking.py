@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .journal import Journal, tensors_in
+from ...torch_bridge.walk import tensors_in
+from .journal import Journal
 
 
 class WrongResult(RuntimeError):
@@ -33,11 +34,11 @@ def difference(got: Tensor, wanted: Tensor) -> str | None:
 
 
 def _results(value: Any) -> list[Tensor]:
-    return [torch.tensor(value)] if isinstance(value, (int, float)) else list(tensors_in(value, attributes=False))
+    return [torch.tensor(value)] if isinstance(value, (int, float)) else tensors_in(value)
 
 
 class Check:
-    """What `reference()` returns, and what it leaves in the arguments."""
+    """Holds what `reference()` returns, and what it leaves in the arguments."""
 
     def __init__(self, reference: Callable[[], Any], tensors: Sequence[Tensor], journal: Journal) -> None:
         self._tensors, self._journal = tensors, journal

@@ -1,6 +1,5 @@
 """Checks a launch's arguments against a kernel's C++ signature, and packs them."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +14,6 @@ from . import numbers
 from .numbers import describe
 from .wrappers import Strided, TensorMap
 
-# Is told a parameter's index and a fault that an earlier release let pass. It raises the fault, or warns of it.
-Excuse = Callable[[int, Exception], None]
-
 _BYTES = (bytes, bytearray, memoryview)
 _NOT_CONTIGUOUS = "is not contiguous, and a pointer has no strides; call contiguous(), or pass jk.strided(tensor)"
 
@@ -25,8 +21,12 @@ _NOT_CONTIGUOUS = "is not contiguous, and a pointer has no strides; call contigu
 _NOTHING = torch.empty(0, device="cpu")
 
 
+class _Default(bytes):
+    """The value of a default argument, as the compiler has packed it."""
+
+
 class _Bytes(NamedTuple):
-    """Some of one parameter's."""
+    """Some of the bytes of one parameter."""
 
     view: memoryview
     parameter: int
@@ -37,7 +37,7 @@ class _Bytes(NamedTuple):
 
 
 def device_of(tensors: Sequence[Passed]) -> int | None:
-    """The GPU that they are all on, or None if there are none."""
+    """Returns the GPU that they are all on, or None if there are none."""
     for name, tensor, *_ in tensors:
         if gpu.index_of(tensor) is None:
             hint = "; jit_kernel.testing.emulate() runs kernels without one" if tensor.is_cpu else ""
@@ -63,9 +63,11 @@ def _listed(names: Iterable[object]) -> str:
 
 
 class Arguments:
-    """Those of one launch. `tensors` has every tensor among them."""
+    """The arguments of one launch. `tensors` has every tensor among them."""
 
-    def __init__(self, parameters: Sequence[Parameter], args: Sequence[Any], excuse: Excuse | None) -> None:
+    def __init__(self, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
+        defaults = (each.default for each in parameters[len(args) :])
+        args = [*args, *(_Default(bytes.fromhex(each)) for each in defaults if each is not None)]
         if len(args) != len(parameters):
             names = [each.name for each in parameters]
             missing = f"; {names[len(args)]} is missing" if len(args) < len(names) else ""
@@ -75,35 +77,19 @@ class Arguments:
         self._maps: list[tuple[TensorMap, _Bytes]] = []
         self._values = [bytearray(parameter.size) for parameter in parameters]
         for index, (parameter, value) in enumerate(zip(parameters, args, strict=True)):
-            if excuse and parameter.kind == "pointer" and isinstance(value, Tensor):
-                parameter, value = self._excused(index, parameter, value, excuse)
             self._pack(parameter.name, parameter, value, _Bytes(memoryview(self._values[index]), index))
 
     def values(self, encode: Callable[[Tensor, tuple[int, ...], int], bytes] | None) -> list[bytes]:
-        """Each argument's bytes. Only a driver can `encode` a tensor map."""
+        """Returns each argument's bytes. Only a driver can `encode` a tensor map."""
         for tensor_map, place in self._maps:
             if encode:
                 place.view[:] = encode(tensor_map.tensor, tensor_map.box, tensor_map.swizzle)
         return list(map(bytes, self._values))
 
-    def _excused(self, index: int, parameter: Parameter, tensor: Tensor, excuse: Excuse) -> tuple[Parameter, Any]:
-        name, dtype = parameter.name, spell(tensor.dtype)
-        was_checked = re.fullmatch(r"(jk::)?\w*\d|__\w+|", parameter.spelling) and parameter.spelling not in (
-            "f16",
-            "bf16",
-        )
-        if parameter.dtypes and dtype not in parameter.dtypes and not was_checked:
-            if dtype == f"uint{8 * parameter.alignment}":  # the bits of a half type
-                parameter = parameter._replace(dtypes=())
-            elif not re.match(r"c10::[A-Z]", parameter.spelling):
-                excuse(index, TypeError(f"{name} should be a tensor of {parameter.dtypes[0]}, got one of {dtype}"))
-                parameter = parameter._replace(dtypes=())
-        if torch_internals.has_own_memory(torch_internals.awaited(tensor)) and not tensor.is_contiguous():
-            excuse(index, ValueError(f"{name} {_NOT_CONTIGUOUS}"))
-        return parameter, Strided(tensor)
-
     def _pack(self, name: str, parameter: Parameter, value: Any, to: _Bytes) -> None:
-        if parameter.kind == "pointer":
+        if isinstance(value, _Default):
+            to.view[:] = value
+        elif parameter.kind == "pointer":
             to.view[:] = self._address(name, parameter, value, to).to_bytes(8, "little")
         elif isinstance(value, _BYTES) and (parameter.kind != "number" or parameter.spelling):
             if len(value := bytes(value)) != parameter.size:

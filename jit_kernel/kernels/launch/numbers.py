@@ -16,7 +16,8 @@ def describe(value: object) -> str:
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
-    if type(value := native.as_python(value)) is not int:
+    value = native.as_python(value)
+    if type(value) is not int:
         raise TypeError(f"{name} must be an int, got {describe(value)}")
     if not low <= value <= high:
         raise ValueError(f"{name} must be from {low} to {high}, got {value}")
@@ -24,7 +25,8 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 
 def boolean(name: str, value: Any) -> bool:
-    if type(value := native.as_python(value)) is not bool:
+    value = native.as_python(value)
+    if type(value) is not bool:
         raise TypeError(f"{name} must be True or False, got {describe(value)}")
     return value
 
@@ -35,10 +37,12 @@ def packed(name: str, dtype: torch.dtype, value: Any) -> bytes:
     if not dtype.is_floating_point:
         limits = torch.iinfo(dtype)
         return integer(name, value, limits.min, limits.max).to_bytes(dtype.itemsize, "little", signed=dtype.is_signed)
-    if type(value := native.as_python(value)) not in (int, float):
+    value = native.as_python(value)
+    if type(value) not in (int, float):
         raise TypeError(f"{name} must be a number, got {describe(value)}")
-    overflows = torch.finfo(dtype).max * (1 + torch.finfo(dtype).eps / 4) < abs(value) != math.inf
-    if overflows or (abs(value) == math.inf and dtype == torch.float8_e4m3fn):
+    is_too_large = abs(value) > torch.finfo(dtype).max * (1 + torch.finfo(dtype).eps / 4)
+    is_held_as_infinity = abs(value) == math.inf and dtype != torch.float8_e4m3fn
+    if is_too_large and not is_held_as_infinity:
         raise ValueError(f"{name} must fit {spell(dtype)}, got {value}")
     if dtype.itemsize >= 4:
         return struct.pack("<f" if dtype.itemsize == 4 else "<d", value)

@@ -11,53 +11,25 @@ from .numbers import boolean, integer
 Dims = int | Sequence[int]
 
 
-class _Fields(NamedTuple):
+class Launch(NamedTuple):
+    """A launch's shape, for what `kernel[grid, block, shared_bytes]` cannot say.
+
+    Args:
+        grid, block, cluster: An int, or up to three.
+        shared_bytes: The dynamic shared memory of each block.
+        pdl: Only for a kernel that waits for the one before it, as `jk::wait_for_inputs()` does.
+        cooperative: Allows `grid.sync()`, for a grid that fits on the GPU at once.
+
+    Example:
+        >>> kernel[jk.Launch(132, 256, cooperative=True)](x)
+    """
+
     grid: Dims
     block: Dims
     shared_bytes: int = 0
     cluster: Dims = 1
     pdl: bool = False
-
-
-class Launch(_Fields):
-    """A launch's shape, for `kernel[Launch(...)](...)`. Grid, block and cluster are an int or up to three.
-
-    Set `pdl` only for a kernel that waits for the one before it, as `jk::wait_for_inputs()` does.
-    `cooperative` allows `grid.sync()`, for a grid that fits on the GPU at once.
-    """
-
-    __slots__ = ()
-    cooperative = False  # no field, so that a Launch stays a tuple of five
-
-    def __new__(
-        cls,
-        grid: Dims,
-        block: Dims,
-        shared_bytes: int = 0,
-        cluster: Dims = 1,
-        pdl: bool = False,
-        *,
-        cooperative: bool = False,
-    ) -> "Launch":
-        if cooperative is not False and boolean("cooperative", cooperative):
-            cls = CooperativeLaunch
-        return tuple.__new__(cls, (grid, block, shared_bytes, cluster, pdl))
-
-
-class CooperativeLaunch(Launch):
-    __slots__ = ()
-    cooperative = True
-
-    def __repr__(self) -> str:
-        return f"{Launch(*self)!r}"[:-1] + ", cooperative=True)"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, CooperativeLaunch) and tuple(self) == tuple(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = Launch.__hash__
+    cooperative: bool = False
 
 
 def _dims(name: str, value: Any, low: int, limits: tuple[int, int, int]) -> tuple[int, ...]:
@@ -73,8 +45,10 @@ def _dims(name: str, value: Any, low: int, limits: tuple[int, int, int]) -> tupl
 
 def checked_shape(shape: object, arch: str) -> Launch:
     if not isinstance(shape, Launch):
-        if not (isinstance(shape, tuple) and len(shape) == 2):
-            raise TypeError(f"a launch is kernel[grid, block](...) or kernel[jk.Launch(...)](...), got [{shape!r}]")
+        if not (isinstance(shape, tuple) and len(shape) in (2, 3)):
+            raise TypeError(
+                f"a launch is kernel[grid, block], kernel[grid, block, bytes] or kernel[jk.Launch(...)], got [{shape!r}]"
+            )
         shape = Launch(*shape)
     grid = _dims("grid", shape.grid, 0, (2**31 - 1, 65535, 65535))
     block, cluster = _dims("block", shape.block, 1, (1024, 1024, 64)), _dims("cluster", shape.cluster, 1, (16, 16, 16))
@@ -84,7 +58,8 @@ def checked_shape(shape: object, arch: str) -> Launch:
         raise ValueError(f"grid must be a multiple of cluster {shape.cluster}, got {shape.grid}")
     if math.prod(cluster) > 1 and arch_number(arch) < 90:
         raise ValueError(f"cluster needs sm_90 or later, got sm_{arch}")
-    if (pdl := native.as_python(shape.pdl)) not in (False, True):
+    pdl = native.as_python(shape.pdl)
+    if pdl not in (False, True):
         raise TypeError(f"pdl must be True or False, got {pdl!r}")
     shared_bytes = integer("shared_bytes", shape.shared_bytes, 0, 2**31 - 1)
-    return Launch(grid, block, shared_bytes, cluster, bool(pdl), cooperative=shape.cooperative)
+    return Launch(grid, block, shared_bytes, cluster, bool(pdl), boolean("cooperative", shape.cooperative))

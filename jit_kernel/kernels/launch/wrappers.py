@@ -19,7 +19,14 @@ class Strided:
 
 
 def strided(tensor: Tensor) -> Strided:
-    """Pass a tensor that may not be contiguous for a plain pointer. The kernel must get its strides some other way."""
+    """Passes a tensor that may not be contiguous for a plain pointer.
+
+    Args:
+        tensor: The kernel must get its strides some other way.
+
+    Example:
+        >>> kernel[rows, 128](jk.strided(x), x.stride(0))
+    """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"strided takes a tensor, got {describe(tensor)}")
     return Strided(tensor)
@@ -59,8 +66,12 @@ class TensorMap:
     """A `CUtensorMap` argument, by which the tensor memory accelerator (TMA) copies tiles of `tensor`.
 
     Args:
+        tensor: Up to five dimensions, the last of them dense.
         box: A tile's shape, in the order of the tensor's dimensions. The kernel's coordinates run the other way.
         swizzle: The pattern of a tile in shared memory: 0, 32, 64 or 128 bytes.
+
+    Example:
+        >>> kernel[tiles, 128](jk.TensorMap(a, box=(64, 64), swizzle=128), out)
     """
 
     __slots__ = ("box", "swizzle", "tensor")

@@ -13,6 +13,9 @@ from ..machinery.op import Arguments, Op
 # As in params.h: the marks of a token, and the status of a row.
 SEEN, BANNED, STOPS = 1, 2, 4
 FINISHED, UNFINISHED, NO_DISTRIBUTION = range(3)
+TOKENS, STATUSES, POSITIONS, LENGTHS = range(4)  # the rows of `state`
+# Beyond these, a temperature or a penalty could make a finite logit overflow float32.
+LEAST_FACTOR, MOST_FACTOR = 1e-15, 1e15
 
 KERNEL = BuiltinKernel("sample", dtype=expect.FLOATS)
 
@@ -54,7 +57,8 @@ class Sample(Arguments):
         expect.contiguous(state=self.state, candidates=self.candidates)
         expect.integer("top_k", self.top_k, 0, 2**63 - 1)
         for name in ("penalty", "temperature"):
-            expect.number(name, getattr(self, name), above=0)
+            if not LEAST_FACTOR <= getattr(self, name) <= MOST_FACTOR:
+                raise ValueError(f"{name} must be from {LEAST_FACTOR} to {MOST_FACTOR}, got {getattr(self, name)}")
         if not (0 <= self.top_p <= 1 and 0 <= self.min_p <= 1):
             raise ValueError(f"top_p and min_p must be from 0 to 1, got {self.top_p} and {self.min_p}")
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...arch import arch_number
-from ...kernels.axes import STORAGE_TYPES, AxisValue
+from ...kernels.axes import AxisValue
 from ...kernels.template import KERNELS, Template, Variant, load_cubin
 from ...loader import host_runtime, resolve
 from ...once import cache_once
-from ...specs.spec import INCLUDE_DIR, Spec
+from ...specs import flags
+from ...specs.spec import INCLUDE_DIR, BuiltinSpec, SourceCode
 from ...torch_bridge import gpu
 
 BOTH = (False, True)
@@ -17,7 +18,7 @@ OWNER = "jit_kernel"
 # The kernels fuse by hand. Left to the compiler, a kernel's entry points could round differently.
 # NVRTC starts sooner without its declarations of textures and the runtime API.
 # Compiling the entry points side by side cuts a first call by up to a third.
-_FLAGS = ("--fmad=false", "--minimal", "--split-compile=4")
+_FLAGS = flags.parse(["--fmad=false", "--minimal", "--split-compile=4"])
 
 
 class BuiltinKernel(Template):
@@ -35,8 +36,7 @@ class BuiltinKernel(Template):
         **axes: Iterable[AxisValue],
     ) -> None:
         source = INCLUDE_DIR / "jit_kernel" / "ops" / name / "kernel.cuh"
-        base = Spec((name,), device_files=(source,), cuda_cflags=_FLAGS, builtin=True)
-        super().__init__(base, axes, STORAGE_TYPES, valid=valid)
+        super().__init__(BuiltinSpec((name,), device=SourceCode((source,)), cuda_flags=_FLAGS), axes, valid=valid)
         self._derived = macros
         self._cubin, self._library = cache_once(resolve.load), cache_once(self._load_library)
         self._launcher = cache_once(self._new_launcher)

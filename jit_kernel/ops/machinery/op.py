@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ... import settings
+from ...kernels.launch.launchable import errors_named
 from ...kernels.template import Variant
 from ...loader import host_runtime
 from ...torch_bridge import gpu, native, torch_internals
@@ -42,6 +43,9 @@ class Arguments:
     def check(self) -> None:
         """Raise for dtypes, shapes and values that the op does not take. It must not depend on anything else."""
         raise NotImplementedError
+
+    def check_values(self) -> None:
+        """Raise for values in tensors that cannot be meant. It waits for the GPU, so only a call in Python runs it."""
 
     def variant(self) -> Variant:
         return {}
@@ -178,7 +182,10 @@ class Op:
         values = [native.as_python(arg) for arg in args]
         arguments = self.checked(values)
         native.refuse_gradients(self.name, values)
-        if (device := gpu.index_of(values[self._lead])) is None:
+        with errors_named(self.name):
+            arguments.check_values()
+        device = gpu.index_of(values[self._lead])
+        if device is None:
             return arguments.compute()
         written, is_written = [], self.is_written(values)
         for index, (name, value) in enumerate(zip(self.parameters, values, strict=True)):
@@ -192,7 +199,8 @@ class Op:
         # While debugging nothing is remembered, so that every call comes here and is logged.
         any_stride = [name in arguments.any_stride for name in self.parameters]
         dims = None if debug else token_dims(values, is_written, any_stride, self._checked_variant)
-        torch_internals.announce_writes(written)
+        for watcher in torch_internals.write_watchers():
+            watcher.will_write(written)
         (self._accept or self._bind())(launcher, dims, *values)
         increment_version(written)
 

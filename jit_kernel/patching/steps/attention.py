@@ -1,7 +1,7 @@
-"""Keeps a patched model's decode attention away from cuDNN, which makes a plan for each new length in each thread.
+"""Keeps a patched model's short attention away from cuDNN, which makes a plan for each new length in each thread.
 
-A plan takes tens of milliseconds, and in decode every length is new. torch's switch for its back ends holds for the
-whole process, so the other back ends are called directly instead.
+A plan takes tens of milliseconds. In decode every length is new, and so is nearly every prompt's. torch's switch for
+its back ends holds for the whole process, so the other back ends are called directly instead.
 """
 
 import functools
@@ -21,6 +21,8 @@ from ..rules import Rule
 from .launch import recording
 
 _SDPA = "torch.nn.functional.scaled_dot_product_attention"
+# Up to this many multiplications of queries by keys, cuDNN's faster kernels save less time than the host takes anyway.
+_MOST_WORK = 2**33
 _BIAS_ALIGNMENT = 16  # of the memory-efficient kernel, in elements
 
 
@@ -35,19 +37,22 @@ def _without_cudnn(
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
     tensors = (query, key, value, attn_mask)
-    is_plain = not (dropout_p or is_causal or torch_internals.needs_dispatcher(tensors))
+    # The back ends place the diagonal of a causal mask differently unless it is square.
+    is_square = query.shape[2] == key.shape[2] and attn_mask is None
+    is_plain = not (dropout_p or (is_causal and not is_square) or torch_internals.needs_dispatcher(tensors))
+    is_plain = is_plain and not torch_internals.is_any_autocast_enabled()
     if is_plain and query.dtype in HALVES and query.shape[-1] % 8 == 0 and cuda.cudnn_sdp_enabled():
-        call = cuda.SDPAParams(query, key, value, attn_mask, 0.0, False, enable_gqa)
+        call = cuda.SDPAParams(query, key, value, attn_mask, 0.0, is_causal, enable_gqa)
         if attn_mask is None and cuda.can_use_flash_attention(call):
             if explain.watching:
                 explain.ran("attention without cuDNN")
-            return torch_internals.flash_attention(query, key, value, scale)
+            return torch_internals.flash_attention(query, key, value, is_causal, scale)
         has_known_mask = attn_mask is None or attn_mask.dtype in (torch.bool, query.dtype)
         if has_known_mask and key.shape[1] == query.shape[1] and cuda.can_use_efficient_attention(call):
             if explain.watching:
                 explain.ran("attention without cuDNN")
             bias = None if attn_mask is None else _as_bias(attn_mask, query, key.shape[2])
-            return torch_internals.efficient_attention(query, key, value, bias, scale)
+            return torch_internals.efficient_attention(query, key, value, bias, is_causal, scale)
     return torch_internals.stock_attention(*tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
@@ -57,7 +62,7 @@ def _in_place_of(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 @functools.lru_cache(64)
-def _with_decode_path(function: FunctionType) -> Callable[..., Any]:
+def _with_short_path(function: FunctionType) -> Callable[..., Any]:
     if "scaled_dot_product_attention" not in function.__code__.co_names:
         return function
     try:
@@ -66,18 +71,19 @@ def _with_decode_path(function: FunctionType) -> Callable[..., Any]:
         found = None
     if not found:
         return function
-    for_decode = found.function
+    for_short = found.function
 
     def attend(*args: Any, **kwargs: Any) -> Any:
-        query = args[1] if len(args) > 1 else kwargs.get("query")
-        is_decode = type(query) is Tensor and query.is_cuda and query.dim() == 4 and query.shape[2] == 1
-        return (for_decode if is_decode else function)(*args, **kwargs)
+        query, key = args[1:3] if len(args) > 2 else (kwargs.get("query"), kwargs.get("key"))
+        is_usual = type(query) is Tensor and type(key) is Tensor and query.is_cuda and query.dim() == key.dim() == 4
+        is_short = is_usual and (query.shape[2] == 1 or query.numel() * key.shape[2] <= _MOST_WORK)
+        return (for_short if is_short else function)(*args, **kwargs)
 
     return attend
 
 
 def interface(function: Any) -> Any:
-    """In place of one of transformers' attention functions, which take a module and then the query."""
+    """Stands in for one of transformers' attention functions, which take a module and then the query."""
     if taker := recording():
         return functools.partial(taker.attend, function)
-    return _with_decode_path(function) if type(function) is FunctionType else function
+    return _with_short_path(function) if type(function) is FunctionType else function

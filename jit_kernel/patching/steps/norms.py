@@ -40,6 +40,15 @@ def _like(x: Tensor, kind: Norm) -> Tensor:
     return torch.empty_like(x) if kind.keeps_strides or x.is_contiguous() else x.new_empty(x.shape)
 
 
+def _with_dense_rows(x: Tensor, kind: Norm) -> Tensor:
+    """An op would copy or refuse such an input too, but only after Python has checked the whole call, each time."""
+    if x.stride(-1) == 1:
+        return x
+    if kind.keeps_strides:
+        raise Unfused("a norm's result would have gaps in its last dimension")
+    return x.contiguous()
+
+
 def into(out: Tensor, found: Operands, x: Tensor, scale: Any = None, shift: Any = None) -> Tensor:
     kind, weight, bias = found
     if kind.op == "rmsnorm":
@@ -57,6 +66,7 @@ def alone(module: Any, x: Any, gate: Any = None) -> Tensor:
     """The module's own forward. Raises `Unfused`."""
     kind, weight, bias = found = operands_for(module, x, gate is not None)
     require_dtype(x.dtype, weight, bias, gate)
+    x = _with_dense_rows(x, kind)
     if gate is None:
         return into(_like(x, kind), found, x)
     run(_GATED, x, gate, weight, kind.eps, kind.gate == "sigmoid", out := _like(x, kind), None)
@@ -81,7 +91,7 @@ def modulated(module: Any, x: Any, scale: Any, shift: Any, in_float32: bool = Fa
     """`module(x) * (1 + scale) + shift`. With `in_float32` that is worked out in float32 and rounded to `x`'s dtype."""
     try:
         found = _skipped(module, x, in_float32, scale, shift)
-        return into(_like(x, found[0]), found, x, scale, shift)
+        return into(_like(x, found[0]), found, _with_dense_rows(x, found[0]), scale, shift)
     except Unfused as why:
         explain.fell_back(why)
     return _stock_modulated(module, x, scale, shift, in_float32)
@@ -92,7 +102,9 @@ def _after_add(found: Operands, residual: Any, x: Tensor, gate: Any, scale: Any,
     if type(residual) is not Tensor:
         raise Unfused("a residual is no plain tensor")
     require_dtype(x.dtype, residual)
-    if gate is not None and residual.stride(-1) != 1:  # as a video's patch embedding leaves it
+    if residual.stride(-1) != 1:  # as a convolution leaves it
+        if gate is None:
+            raise Unfused("a residual is transposed, and its sum must stay so")
         residual = residual.contiguous()
     out, total = _like(residual, kind), torch.empty_like(residual)
     if kind.op == "rmsnorm":

@@ -13,12 +13,14 @@ from pathlib import Path
 
 from .. import settings
 from ..errors import CompileError, ToolchainError, is_transient
+from ..once import no_fork
 from ..specs.folders import torch_folders
 from ..specs.interface import Interface
-from ..specs.spec import CUBIN, INCLUDE_DIR, LIBRARY, Spec
+from ..specs.spec import CUBIN, INCLUDE_DIR, LIBRARY, LibrarySpec, Spec
 from . import diagnostics, process
-from .device import DeviceBuild, DeviceCompiler
-from .plan import Plan
+from .device import DeviceBuild, DeviceCompiler, Way
+from .outcome import Status
+from .plan import NinjaFile
 from .toolchain import Toolchain, device_compiler_kinds, find_toolchain, nvrtc_header_dirs
 from .workspace import SHELL_SPECIAL, KeepSource, Workspace
 
@@ -37,8 +39,8 @@ class BuildFailure(CompileError):
     def __init__(self, message: str, output: str, *, transient: bool = False) -> None:
         super().__init__(message, transient=transient)
         self.output = output
-        self.may_suit_nvcc = False
-        self.is_in_source = True  # as opposed to the headers of torch or CUDA, or code of ours
+        self.is_final = True  # as opposed to one that another way of compiling may not have
+        self.may_be_plain = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Built:
 
 @contextlib.contextmanager
 def _working_folder(tools: Toolchain, folder: Path) -> Iterator[Path]:
-    """`folder`, unless nvcc is to run: it pastes its working directory into shell commands."""
+    """Gives `folder`, unless nvcc is to run: it pastes its working directory into shell commands."""
     uses_nvcc = any(compiler.kind == "nvcc" for compiler in tools.cuda_compilers)
     if not (uses_nvcc and SHELL_SPECIAL.search(os.path.realpath(folder))):
         yield folder
@@ -66,7 +68,7 @@ def _working_folder(tools: Toolchain, folder: Path) -> Iterator[Path]:
 
 
 def _foreign_places(tools: Toolchain) -> tuple[str, ...]:
-    """How a diagnostic starts that is about no source of the user's."""
+    """Says how a diagnostic starts that is about no source of the user's."""
     toolkits = [str(include.parent) for compiler in tools.cuda_compilers for include in compiler.include_dirs]
     toolkits += [
         str(folder) for each in tools.cuda_compilers if each.kind == "NVRTC" for folder in nvrtc_header_dirs(each)
@@ -75,23 +77,19 @@ def _foreign_places(tools: Toolchain) -> tuple[str, ...]:
     return (*toolkits, *ours, *torch_folders(), "the entry point", "At end of source", "device.cu", "<cmath>")
 
 
-def _failure(space: Workspace, status: int, output: str, reason: str | None = None) -> BuildFailure:
+def _failure(space: Workspace, status: Status, output: str, reason: str | None = None) -> BuildFailure:
     """`reason` is the scanner's. It serves unless the compiler blames a line of the user's."""
     os.stat(space.folder / _MARKER)  # if the folder was deleted under us, report that instead
     title, printed, disk = space.spec.title, diagnostics.without_commands(output), os.statvfs(space.folder)
     if _DISK_FULL.search(output) or (disk.f_blocks and disk.f_bavail * disk.f_frsize < _LOW_DISK):
         return BuildFailure(f"no space left on the disk of {space.folder} to build {title}", output, transient=True)
-    if diagnostics.was_killed(printed) or status < 0 or status == 137:
+    if status is Status.KILLED:
         return BuildFailure(
             f"the compiler was killed or ran out of memory while building {title}", output, transient=True
         )
     error = diagnostics.first_error(printed)
     is_in_source = bool(error) and not error.startswith(_foreign_places(space.tools))
-    failure = BuildFailure(
-        f"{error if is_in_source else reason or error}\nwhile building {title}", output or reason or ""
-    )
-    failure.is_in_source = is_in_source or bool(reason)
-    return failure
+    return BuildFailure(f"{error if is_in_source else reason or error}\nwhile building {title}", output or reason or "")
 
 
 def _headers(space: Workspace, scanned: set[str]) -> set[str]:
@@ -102,74 +100,109 @@ def _headers(space: Workspace, scanned: set[str]) -> set[str]:
     toolkits = (include for compiler in space.tools.cuda_compilers for include in compiler.include_dirs)
     prefixes = tuple(os.path.realpath(path) + os.sep for path in (space.folder, *toolkits))
     paths = {os.path.realpath(space.folder / space.with_real_paths(name)) for name in names}
-    if not space.spec.builtin and space.spec.has_device_code:  # what a source includes of ours, the key has already
+    if space.spec.has_users_device_code:  # what a source includes of ours, the key has already
         prefixes += (os.path.realpath(INCLUDE_DIR) + os.sep,)
     return {path for path in paths if not path.startswith(prefixes) and os.path.isfile(path)} - space.kept_sources
 
 
-def _device_code(compiler: DeviceCompiler) -> DeviceBuild:
-    if compiler.space.spec.builtin:
+def _device_code(compiler: DeviceCompiler, way: Way) -> DeviceBuild:
+    if not compiler.space.spec.has_users_device_code:
         return compiler.compile_builtin()
-    from .user_code import UserCode  # only this needs the scanner, which takes a while to import
+    with no_fork:
+        from .user_code import UserCode  # only this needs the scanner, which takes a while to import
 
-    return UserCode(compiler).build()
+    return UserCode(compiler, way).build()
 
 
-def _compile(space: Workspace, deadline: float) -> Built:
-    tools, built = space.tools, Built(b"", set(), "", space.tools, [])
+def _compile(space: Workspace, way: Way, deadline: float) -> Built:
+    spec, tools = space.spec, space.tools
+    built = Built(b"", set(), "", tools, [])
     if tools.device:
-        device = _device_code(DeviceCompiler(space, tools.device, deadline))
-        output = space.with_real_paths(device.log)
-        if device.cubin is None:
-            failure = _failure(space, 1, output, device.reason)
-            is_settled = failure.transient or device.is_final or diagnostics.is_crash(output)
-            failure.may_suit_nvcc = tools.device.kind == "NVRTC" and not (is_settled or space.spec.builtin)
+        device = _device_code(DeviceCompiler(space, tools.device, deadline), way)
+        compiled, output = device.compiled, space.with_real_paths(device.compiled.log)
+        if compiled.status is not Status.BUILT:
+            failure = _failure(space, compiled.status, output, device.reason)
+            failure.is_final = failure.transient or device.is_final or compiled.status is Status.CRASHED
+            failure.may_be_plain = device.may_be_plain
             raise failure
-        built = Built(device.cubin, device.headers, output, tools, [], device.ptx, device.interface)
-    if not space.spec.is_cubin:
+        built = Built(compiled.cubin, device.headers, output, tools, [], compiled.ptx, device.interface)
+    if isinstance(spec, LibrarySpec):
         assert tools.ninja
         (space.folder / CUBIN).write_bytes(built.binary)
-        Plan(space).write()
+        NinjaFile(space, spec).write()
         status, more = process.run([tools.ninja, f"-j{UNITS_AT_A_TIME}"], deadline - time.monotonic(), cwd=space.folder)
         output, library = built.output + space.with_real_paths(more), space.folder / LIBRARY
         # Where SIGCHLD is ignored, as under Ray, every exit status reads as 0.
         if status or not library.exists() or "ninja: build stopped" in output:
-            raise _failure(space, status, output)
+            raise _failure(space, diagnostics.status_of_failure(status, output), output)
         built = Built(library.read_bytes(), built.headers, output, tools, [])
     warnings = diagnostics.warnings(built.output, _foreign_places(tools))
     return replace(built, headers=_headers(space, built.headers), warnings=warnings)
 
 
-def _build_with(tools: Toolchain, spec: Spec, scratch: Path, keep_source: KeepSource | None) -> Built:
+def _build_with(tools: Toolchain, spec: Spec, way: Way, scratch: Path, keep_source: KeepSource | None) -> Built:
     limit = settings.compile_timeout()
+    scratch.mkdir()
     with _working_folder(tools, scratch) as folder:
         space = Workspace(spec, tools, folder, keep_source)
         space.write(_MARKER, "")
         try:
-            return _compile(space, time.monotonic() + limit)
+            return _compile(space, way, time.monotonic() + limit)
         except subprocess.TimeoutExpired as timeout:
             message = f"building {spec.title} took over {limit:g} s (JIT_KERNEL_COMPILE_TIMEOUT) and was stopped"
             raise BuildFailure(message, (timeout.output or b"").decode(errors="replace"), transient=True) from None
 
 
+def _ways(spec: Spec, tools: Toolchain) -> list[Way]:
+    if not tools.device or tools.device.kind == "nvcc":
+        return [Way.NVCC]
+    if not spec.has_users_device_code:
+        return [Way.PLAIN]
+    return [way for way in Way if way is not Way.NVCC or "nvcc" in device_compiler_kinds(spec.compiler)]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def _with_nvccs_failure(first: BuildFailure, second: Exception) -> BuildFailure:
+    """Either error may be the real one, so the message has both unless they are about the same line."""
+    if not isinstance(second, BuildFailure):
+        message = f"{first}\nIf the source is right, it needs nvcc, but: {second}"
+        return BuildFailure(message, first.output, transient=is_transient(second))
+    is_same = _first_line(first).partition(": ")[0] == _first_line(second).partition(": ")[0]
+    says_nothing_more = is_same or str(first).startswith("ptxas")  # which knows no line
+    message = (
+        str(second) if says_nothing_more else f"{first}\nnvcc fails too: {second}".rpartition("\nwhile building")[0]
+    )
+    return BuildFailure(message, first.output + second.output)
+
+
 def build(spec: Spec, tools: Toolchain, scratch: Path, keep_source: KeepSource | None = None) -> Built:
-    """Compile in the empty folder `scratch`. Device code that NVRTC cannot take goes to nvcc, if that is allowed."""
-    try:
-        return _build_with(tools, spec, scratch, keep_source)
-    except BuildFailure as failure:
-        if not (failure.may_suit_nvcc and "nvcc" in device_compiler_kinds(spec.compiler)):
-            raise
-        first = failure
-    try:
-        (scratch / "nvcc").mkdir()
-        built = _build_with(find_toolchain(replace(spec, compiler="nvcc")), spec, scratch / "nvcc", keep_source)
-    except (ToolchainError, ValueError) as error:
-        message = f"{first}\nIf the source is right, it needs nvcc, but: {error}"
-        raise BuildFailure(message, first.output, transient=is_transient(error)) from None
-    except BuildFailure as second:
-        if second.is_in_source:
-            raise
-        cause = str(second).partition("\n")[0]
-        raise BuildFailure(f"{first}\nnvcc fails too: {cause}", first.output + second.output) from None
-    log.warning("%s is built by nvcc, because NVRTC cannot take it: %s", spec.title, str(first).partition("\n")[0])
-    return built
+    """Compiles in the empty folder `scratch`, in the first way that takes the spec's device code."""
+    first: BuildFailure | None = None
+    for way in _ways(spec, tools):
+        if first and way is Way.PLAIN and not first.may_be_plain:
+            break
+        try:
+            takes_over = first and way is Way.NVCC
+            own_tools = find_toolchain(replace(spec, compiler="nvcc")) if takes_over else tools
+            built = _build_with(own_tools, spec, way, scratch / way.name.lower(), keep_source)
+        except (BuildFailure, ToolchainError, ValueError) as error:
+            if isinstance(error, BuildFailure) and (error.transient or (error.is_final and not first)):
+                raise
+            if not first:
+                if not isinstance(error, BuildFailure):
+                    raise
+                first = failure = error
+            elif way is Way.NVCC:
+                failure = _with_nvccs_failure(first, error)
+            continue
+        if first and way is Way.NVCC:
+            log.warning("%s is built by nvcc, because NVRTC cannot take it: %s", spec.title, _first_line(first))
+        elif first:
+            log.warning(
+                "%s is built as plain NVRTC code, since read as nvcc's it fails: %s", spec.title, _first_line(first)
+            )
+        return built
+    raise failure

@@ -1,0 +1,1 @@
+"""Generates awkward but legitimate C++, and compares our device code with that of nvcc."""
