@@ -42,6 +42,14 @@ def cache_once(fn: Callable[P, R]) -> Callable[P, R]:
     """Run `fn` once per argument list, however many threads ask.
 
     Exceptions are not remembered, a hit takes no lock, and different arguments run side by side.
+
+    Args:
+        fn: Its arguments must be hashable.
+
+    Example:
+        >>> @jk.cache_once
+        ... def module_for(width):
+        ...     return jk.load_jit("scale", width, cuda_files=["scale.cuh"], cuda_wrappers=[("run", f"scale<{width}>")])
     """
     results: dict[Hashable, R] = {}
 

@@ -15,7 +15,12 @@ from .torch_bridge import gpu
 
 
 class PatchReport:
-    """By module path, `replaced` has the fusions that a plain call runs, and `left` why others do not. Print it."""
+    """By module path, `replaced` has the fusions that a plain call runs, and `left` why others do not. Print it.
+
+    Example:
+        >>> jk.patch(model).replaced["model.norm"]
+        'rmsnorm'
+    """
 
     def __init__(self) -> None:
         self.replaced: dict[str, str] = {}

@@ -71,7 +71,7 @@ def debug() -> bool:
 
 
 def debug_log() -> logging.Logger:
-    """Where JIT_KERNEL_DEBUG writes: standard error, unless the program has set up logging."""
+    """Returns the logger of JIT_KERNEL_DEBUG, which writes to standard error unless the program has set up logging."""
     log = logging.getLogger("jit_kernel.calls")
     log.setLevel(logging.DEBUG)
     if not log.hasHandlers():

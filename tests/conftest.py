@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from jit_kernel import testing
 from jit_kernel.cache.store import PREBUILT
 from jit_kernel.compiler import toolchain
 from jit_kernel.errors import ToolchainError
@@ -15,6 +14,7 @@ from jit_kernel.kernels.template import KERNELS
 from jit_kernel.loader import host_runtime
 from jit_kernel.ops.machinery import builtin_kernel
 from jit_kernel.ops.machinery.op import OPS, PRIVATE_OPS
+from jit_kernel.testing.emulation import emulating
 from jit_kernel.torch_bridge import gpu, native
 
 from .watching import Watched
@@ -70,7 +70,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def emulated():
     """Kernels run on CPU tensors during this test. Gives the emulated device, which remembers its last launch."""
-    with testing.emulating(device := Watched()):
+    with emulating(device := Watched()):
         yield device
 
 

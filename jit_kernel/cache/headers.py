@@ -65,7 +65,8 @@ def _plain_includes(text: bytes) -> list[tuple[bytes, bytes]] | None:
     includes, at = [], text.find(b"include")
     while at >= 0:
         start = text.rfind(b"\n", 0, at) + 1
-        if (found := _PLAIN_INCLUDE.match(text, start)) and at < found.end():
+        found = _PLAIN_INCLUDE.match(text, start)
+        if found and at < found.end():
             includes.append((found[1], found[2]))
             at = found.end()
         elif text[start:at].rstrip().endswith((b"#", b"*/", b"__has_")):
@@ -78,7 +79,8 @@ def _includes(text: bytes) -> list[tuple[bytes, bytes]]:
     """Returns the (opening quote, name) of each header that the text names."""
     if b"\\" in text:
         text = text.replace(b"\\\r\n", b"").replace(b"\\\n", b"")
-    if (includes := _plain_includes(text)) is not None:
+    includes = _plain_includes(text)
+    if includes is not None:
         return includes
     includes = _INCLUDE.findall(text)
     if b"/*" in text:  # a comment may stand inside a directive

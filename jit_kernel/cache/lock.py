@@ -48,7 +48,7 @@ def _new_lock(path: Path, poll_s: float) -> Any:
 
 @contextlib.contextmanager
 def turn_lock(path: Path) -> Iterator[None]:
-    """For work in the background, which waits quietly and for any time."""
+    """Takes a lock for work in the background, which waits quietly and for any time."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):
             stack.enter_context(_new_lock(path, 0.2).acquire(cancel_check=_stop_if_cancelled))

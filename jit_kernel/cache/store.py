@@ -171,9 +171,15 @@ _added: dict[Path, Cache] = {}
 
 
 def add_readonly_cache(path: str | os.PathLike[str]) -> None:
-    """Also look in this cache, and never write it: for a package that ships its kernels prebuilt.
+    """Adds a cache to look in and never to write, for a package that ships its kernels prebuilt.
 
     `JIT_KERNEL_CACHE_DIR=path jit-kernel prewarm ...` fills one. A folder that does not exist is an empty cache.
+
+    Args:
+        path: The cache folder.
+
+    Example:
+        >>> jk.add_readonly_cache(Path(__file__).with_name("prebuilt"))
     """
     root = Path(path).expanduser().absolute()
     if root.exists() and not root.is_dir():

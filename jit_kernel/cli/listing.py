@@ -36,7 +36,7 @@ def _cached_architectures() -> list[str]:
 
 
 def _labels() -> dict[Template, str]:
-    """Of kernels that share a name, the last one declared keeps it, and the others get their module's before it."""
+    """Names each kernel. Of those that share a name, all but the last get their Python module's name before it."""
     last = {name: kernel for (name, _), kernel in KERNELS.items()}
     return {kernel: name if last[name] is kernel else f"{owner}.{name}" for (name, owner), kernel in KERNELS.items()}
 

@@ -206,6 +206,7 @@ def compile_unit(library: Path, folder: Path, unit: str, options: Sequence[str],
 
 def architectures(library: Path) -> list[int]:
     with contextlib.suppress(subprocess.TimeoutExpired):
-        if isinstance(reply := _ask(library, ("architectures",), 60), dict):
+        reply = _ask(library, ("architectures",), 60)
+        if isinstance(reply, dict):
             return reply["numbers"]
     raise ToolchainError(f"{library} did not say which architectures it has", transient=True)

@@ -14,7 +14,8 @@ FUNCTION_ADDRESSES = "the addresses of functions"
 _WORD = re.compile(r"[%$\w]+")
 _DEFINITION = re.compile(
     r"^(?:\.\w+\s+)*?(?:\.(?:entry|func)\s*(?:\([^)]*\)\s*)?(?P<function>[\w$]+)|\.section"
-    r"|\.(?P<space>global|const) [^;=]*?\.[a-z]+(?P<bits>\d+) (?P<name>[\w$]+)(?:\[(?P<count>\d*)\])?(?P<value>[^;]*);)",
+    r"|\.(?P<space>global|const) [^;=]*?\.[a-z]+(?P<bits>\d+) (?P<name>[\w$]+)"
+    r"(?:\[(?P<count>\d*)\])?(?P<value>[^;]*);)",
     re.MULTILINE,
 )
 _OF_THE_COMPILER = re.compile(
@@ -68,11 +69,15 @@ class PtxSymbols:
     def variables_in(self, function: str) -> list[str]:
         return [word for word in _WORD.findall(self.functions[function]) if word in self.variables]
 
+    def _calls_a_pointer(self, name: str) -> bool:
+        return ".callprototype" in self.functions.get(name, "")
+
     def used_by(self, entries: Iterable[str]) -> dict[str, bool]:
         """Returns the symbols of the variables that these kernels may use, each with whether they may write it."""
         used: dict[str, bool] = {}
         waiting, seen = list(entries), set()
-        if all(map(_OF_THE_COMPILER.search, self.variables)) and len(self.functions) == len(waiting):
+        has_only_kernels = len(self.functions) == len(waiting) and not any(map(self._calls_a_pointer, waiting))
+        if has_only_kernels and all(map(_OF_THE_COMPILER.search, self.variables)):
             return used
         while waiting:
             name = waiting.pop()
@@ -90,7 +95,7 @@ class PtxSymbols:
                 used[symbol] = used.get(symbol, False) or may_write
             functions = named & self.functions.keys()
             opcodes = {opcode for symbol in functions for opcode, _ in uses.get(symbol, ())}
-            if (functions and not is_function) or opcodes - {"call"} or ".callprototype" in text:
+            if (functions and not is_function) or opcodes - {"call"} or self._calls_a_pointer(name):
                 used[FUNCTION_ADDRESSES] = True
         return {symbol: may_write for symbol, may_write in used.items() if not _OF_THE_COMPILER.search(symbol)}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..cuda_source.entries import Tail, names_of
 from ..specs.dtypes import dtype_named_by
-from ..specs.interface import EntryPoint, Interface, Parameter, Variable, known_class, number, pointer_to
+from ..specs.interface import DeviceVariable, EntryPoint, Interface, Parameter, known_class, number, pointer_to
 from .ptx_variables import PtxSymbols, source_name
 
 _VALUE, _CONST_POINTER, _POINTER = range(3)
@@ -57,13 +57,13 @@ def _read_only_maps(parameter: Parameter) -> Parameter:
     return parameter._replace(is_written=is_written, fields=tuple(map(_read_only_maps, parameter.fields)))
 
 
-def _variable(symbol: str, element: _Record, extents: Sequence[_Record]) -> Variable:
+def _variable(symbol: str, element: _Record, extents: Sequence[_Record]) -> DeviceVariable:
     value, shape = element.value(), tuple(extent.size for extent in extents)
     if value.kind == "vector":
-        return Variable(symbol, value.fields[0].dtypes[0], (*shape, len(value.fields)))
+        return DeviceVariable(symbol, value.fields[0].dtypes[0], (*shape, len(value.fields)))
     if value.kind == "number" or element.spelling.endswith("*"):
-        return Variable(symbol, value.dtypes[0] if value.dtypes else "int64", shape)
-    return Variable(symbol, "uint8", (*shape, value.size))
+        return DeviceVariable(symbol, value.dtypes[0] if value.dtypes else "int64", shape)
+    return DeviceVariable(symbol, "uint8", (*shape, value.size))
 
 
 def read(cubin: bytes, ptx: str, tail: Tail, find_layouts: Callable[[], Layouts]) -> Interface:

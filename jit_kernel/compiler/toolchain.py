@@ -153,7 +153,7 @@ def _wheel_roots() -> list[Path]:
 
 
 def _wheel_folders() -> list[Path]:
-    """Where NVIDIA's wheels put the compilers."""
+    """Lists the folders in which NVIDIA's wheels put the compilers."""
     return [
         folder for root in _wheel_roots() for name in ("cu[0-9]*", "cuda_nvrtc") for folder in sorted(root.glob(name))
     ]
@@ -173,7 +173,7 @@ def _toolkit_folders() -> list[Path]:
 
 
 def find_program(name: str) -> str | None:
-    """One of the toolkit's."""
+    """Finds one of the toolkit's programs."""
     folders = (str(root / "bin") for root in (*_toolkit_folders(), *_wheel_folders()))
     return shutil.which(name) or shutil.which(name, path=os.pathsep.join(folders))
 
@@ -206,7 +206,7 @@ def nvrtc_header_dirs(compiler: Cuda) -> list[Path]:
 
 
 def wheel_header_dirs(compiler: Cuda) -> list[Path]:
-    """Where torch's wheels have cuBLAS's headers and the like, which torch's own include and a toolkit may lack."""
+    """Finds cuBLAS's headers and the like in NVIDIA's wheels, since torch's need them and a toolkit may lack them."""
     if any((folder / "cublas_v2.h").is_file() for folder in compiler.include_dirs):
         return []
     names = ["cublas", "cusparse", "cusolver", "curand"] if compiler.version[0] == 12 else [f"cu{compiler.version[0]}"]
@@ -258,7 +258,8 @@ def find_cuda(arch: str, *kinds: str) -> Cuda:
     objections: list[str] = []
     for kind in kinds:
         for compiler in _candidates(kind, objections):
-            if not (objection := compiler.unfit(arch)):
+            objection = compiler.unfit(arch)
+            if not objection:
                 return compiler
             objections.append(objection)
     problem = "; ".join(dict.fromkeys(objections)) or "none was found"

@@ -117,13 +117,15 @@ class _Condition:
         if is_name(word) or word.startswith(DEFINED):
             if word == "defined":
                 raise self._fail("a macro expands to `defined`")
-            depth = int(is_called := self._takes("("))
+            is_called = self._takes("(")
+            depth = int(is_called)
             while depth and self._words:
                 depth += {"(": 1, ")": -1}.get(self._words.pop(), 0)
             return _Value(self._lookup(word + "(" * is_called) if live else 0)
         if len(word) == 3 and word[0] == word[2] == "'" and word.isascii():
             return _Value(ord(word[1]))
-        if not (found := _INTEGER.fullmatch(word.replace("'", "").lower())):
+        found = _INTEGER.fullmatch(word.replace("'", "").lower())
+        if not found:
             raise self._fail()
         number = int(found[1], 8 if found[1].isdigit() and found[1][0] == "0" else 0)
         return _wrapped(number, "u" in found[2] or number >= 2**63)

@@ -99,7 +99,8 @@ class Unit:
                 if not open_ones:
                     raise NeedsNvcc(self.tokens[index].place, f'this "{text}" closes nothing')
                 opening = open_ones.pop()
-                if (expected := _CLOSING[self.texts[opening]]) != text:
+                expected = _CLOSING[self.texts[opening]]
+                if expected != text:
                     raise NeedsNvcc(self.tokens[index].place, f'expected a "{expected}"')
                 partners[opening] = index
         if open_ones:

@@ -38,7 +38,7 @@ class Described(NamedTuple):
 
 
 class Tail(NamedTuple):
-    """What follows the sources, for any compiler."""
+    """The code that follows the sources, for any compiler."""
 
     code: str
     entries: dict[EntryName, Described]
@@ -165,15 +165,20 @@ class Candidates:
         code = "".join(self._twin(each, twin, types) for each in self.kernels)
         elements = [self._element(kind[:-1], class_for) if kind.endswith("*") else None for kind in types or ()]
         has_templates = any(each.template is not None for each in self.kernels)
-        for rank, alternatives in (("int", {}), ("long", _ALTERNATIVES)):
-            # Braces deduce nothing, so a Python float does not make a T a double.
-            arguments = [f"{kind}()" if kind in _SCALARS and not has_templates else "{}" for kind in types or ()]
-            for at, element in enumerate(elements):
-                if element:
-                    arguments[at] = f"jit_kernel_null<JitKernelLate, {alternatives.get(element, element)}>()"
-            if rank == "int" or _ALTERNATIVES.keys() & set(elements):
-                call = f"{callee}({', '.join(arguments)})"
-                code += f"template <class JitKernelLate> __device__ decltype({call}) {twin}_call({rank});\n"
+        # Braces deduce nothing, so a Python float does not make a T a double.
+        scalars = [f"{kind}()" if kind in _SCALARS and not has_templates else "{}" for kind in types or ()]
+
+        def call(alternatives: dict[str, str]) -> str:
+            arguments = (
+                f"jit_kernel_null<JitKernelLate, {alternatives.get(element, element)}>()" if element else scalar
+                for element, scalar in zip(elements, scalars, strict=True)
+            )
+            return f"decltype({callee}({', '.join(arguments)}))"
+
+        code += f"template <class JitKernelLate> __device__ {call({})} {twin}_call(int);\n"
+        if _ALTERNATIVES.keys() & set(elements):  # in a class, so that its kernel is instantiated only if it is needed
+            code += f"template <class JitKernelLate> struct {twin}_other : {call(_ALTERNATIVES)} {{}};\n"
+            code += f"template <class JitKernelLate> __device__ {twin}_other<JitKernelLate> {twin}_call(long);\n"
         code += f"typedef decltype({twin}_call<void>(0)) {result};\n"
         counts = {len(self._defaults(each, len(types))) for each in self.kernels} if types is not None else {0}
         for at in range(len(elements), len(elements) + min(counts - {0}, default=0)):
@@ -186,7 +191,8 @@ class Candidates:
             raise NeedsNvcc(place, f"no type stands for {dtype}")
         if not self.is_open:  # the launch checks the dtype
             return "void"
-        if not (element := class_for(dtype, self.name)):
+        element = class_for(dtype, self.name)
+        if not element:
             classes = " or ".join(f'"{self.name}<{each}>"' for each in DTYPES[dtype].classes[:2])
             raise NeedsNvcc(place, f"the source has several types for {dtype}, so name the instance, as in {classes}")
         return element
@@ -226,10 +232,9 @@ class Candidates:
         taken = parts[: len(parts) - len(defaults)] if types is not None else []
         members = ""
         for at, part in enumerate(defaults, len(taken)):
-            value = self._parameter_name(parts[at]) or f"({self._text(parts[at])}){{}}"  # an unnamed one is not read
-            members += (
-                f"static __device__ constexpr auto jit_kernel_default_{at}({self._text(part)}) {{ return {value}; }}"
-            )
+            value = self._parameter_name(parts[at])  # an unnamed one is not read, so any value will do
+            body = f"return {value};" if value else f"using JitKernelT = {self._text(parts[at])}; return JitKernelT();"
+            members += f"static __device__ constexpr auto jit_kernel_default_{at}({self._text(part)}) {{ {body} }}"
         deducing = ", ".join(self._deducing(part, {each for each, *_ in template}) for part in taken)
         body = f"struct jit_kernel_result : {pointer} {{ {members} }}; return jit_kernel_result();"
         function = f"{head} __device__ auto {name}({deducing}) {{ {body} }}"

@@ -99,7 +99,7 @@ def is_host_macro(macro: str) -> bool:
 
 def half_types_of(name: str) -> str:
     """Returns the #include lines for the half types that this header of the host's brings."""
-    if re.fullmatch(r"(cublas\w*|cusolver(Dn|Sp)|nccl)\.h", name):
+    if re.fullmatch(r"(cublas(_v2|_api|Lt|Xt)?|cusolver(Dn|Sp)|nccl)\.h", name):
         return "#include <cuda_fp16.h>\n#include <cuda_bf16.h>"
     return "#include <cuda_fp16.h>" if re.fullmatch(r"cusparse(_v2)?\.h", name) else ""
 
@@ -125,7 +125,7 @@ def _directives(name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 @functools.lru_cache(32)
 def brought_by(names: frozenset[str]) -> frozenset[str]:
-    """Returns the names of every header and macro that these headers of torch's may bring, whatever their conditions."""
+    """Names every header and macro that these headers of torch's may bring, whatever their conditions."""
     found, waiting = set(names), list(names)
     while waiting:
         includes, macros = _directives(waiting.pop())

@@ -85,7 +85,7 @@ def _lines(include: Include, names: set[str]) -> str:
 
 
 def with_first_learned(learned_macros: LearnedMacros, log: str) -> LearnedMacros | None:
-    """Returns None if every guess was right. What follows the first wrong guess may be code that nvcc would never see."""
+    """Returns None if every guess was right. After the first wrong one may come code that nvcc would never see."""
     found = [(int(number), name, value) for number, name, value in _LEARNED.findall(log)]
     if not found:
         return None

@@ -70,7 +70,8 @@ class Macros:
         output, stack, defined = [] if into is None else into, tokens[::-1], self.defined
         while stack or self._refilled(stack, refill):
             token = stack.pop()
-            if (macro := defined.get(token.text)) is None or type(token) is _Painted:
+            macro = defined.get(token.text)
+            if macro is None or type(token) is _Painted:
                 if type(token) is _End:
                     token.macro.is_expanding = False
                 else:
@@ -88,7 +89,8 @@ class Macros:
             else:
                 self._on_use(macro.name)
                 replacement = self._replacement(macro, token, arguments)
-                stack.append(end := _End("", "", token.place))
+                end = _End("", "", token.place)
+                stack.append(end)
                 end.macro, macro.is_expanding = macro, True
                 stack += reversed(replacement)
         return output
@@ -100,7 +102,8 @@ class Macros:
 
     def _peek(self, stack: list[Token], refill: Refill | None) -> Token | None:
         while stack or self._refilled(stack, refill):
-            if not isinstance(token := stack[-1], _End):
+            token = stack[-1]
+            if not isinstance(token, _End):
                 return token
             token.macro.is_expanding = False
             stack.pop()
@@ -112,7 +115,8 @@ class Macros:
         """Returns None if the macro takes some, and its name stands here without them."""
         if not macro.takes_arguments:
             return []
-        if not ((first := self._peek(stack, refill)) and first.text == "("):
+        first = self._peek(stack, refill)
+        if not (first and first.text == "("):
             return None
         stack.pop()
         parameters, is_variadic, _ = macro.parts
@@ -205,7 +209,8 @@ class Macros:
     def _pasted(self, left: Token, right: Token, place: Place) -> Token:
         if left is _NOTHING or right is _NOTHING:
             return right if left is _NOTHING else left
-        self.spend(len(text := left.text + right.text), place)
+        text = left.text + right.text
+        self.spend(len(text), place)
         is_one = is_name(text) or [each.text for each in tokens_of(text, place)] == [text]
         if not is_one or isinstance(left, Directive) or isinstance(right, Directive):
             raise NeedsNvcc(place, f"pasting {left.text[:40]} and {right.text[:40]} gives no token")

@@ -85,7 +85,7 @@ def _directive(line: Line) -> str | None:
 
 
 @dataclass(frozen=True)
-class Setting:
+class PreprocessorOptions:
     """All that a unit is read with, apart from its text."""
 
     search_path: tuple[str, ...]  # the user's folders and ours
@@ -101,7 +101,7 @@ class Setting:
 class Preprocessor:
     """Call `run` for each piece of a translation unit in turn. The result grows in `output`."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, reading: PreprocessorOptions) -> None:
         self.output: list[Token] = []
         self.doubts: list[NeedsNvcc] = []  # which rule NVRTC out, but leave the kernels and variables to be found
         self.uncertain: list[Uncertain] = []
@@ -112,7 +112,7 @@ class Preprocessor:
         self.library_folders: dict[str, None] = {}  # where a library lies beside the file that includes it
         self.macros = Macros(self._note_use, self._pragma_operator)
         self.has_computed_include = self.asks_for_nvrtc = False
-        self._setting, self._own_folder = setting, setting.own_folder
+        self._reading, self._own_folder = reading, reading.own_folder
         self._system_includes = ""  # the lines that include those headers of the system's which were left out
         self._undefined: set[str] = set()  # by the user since then
         self._learned: dict[str, str] = {}  # what the libraries have defined so far
@@ -141,10 +141,10 @@ class Preprocessor:
             self.uncertain.append(Uncertain(doubt, len(self.output), len(self.output)))
 
     def _host_macros(self, includes: str) -> Mapping[str, str] | None:
-        if not self._setting.ask_host:
+        if not self._reading.ask_host:
             return None
         switches = (macro for name, macro in self._users_macros().items() if name.startswith(("_", "NDEBUG")))
-        return self._setting.ask_host("".join(f"#define {spelled(each.definition)}\n" for each in switches) + includes)
+        return self._reading.ask_host("".join(f"#define {spelled(each.definition)}\n" for each in switches) + includes)
 
     def _define_as_the_host(self, of_host: Mapping[str, str], names: Iterable[str]) -> None:
         self.library_files.add((place := Place("the C++ compiler", 1)).file)
@@ -188,7 +188,8 @@ class Preprocessor:
             line = file.lines[file.next_line]
             file.next_line += 1
             is_active = not file.groups or file.groups[-1].is_active
-            if (word := _directive(line)) is None:
+            word = _directive(line)
+            if word is None:
                 if is_active:
                     return line
             elif word in (*_OPENING, "elif", "elifdef", "elifndef", "else", "endif"):
@@ -251,13 +252,14 @@ class Preprocessor:
         if tokens and tokens[0].text[0] not in '"<':
             tokens = self.macros.expand(tokens)
         text = "".join(token.space + token.text for token in tokens).strip()
-        if not (found := re.match(r'"[^"]+(?=")|<[^>]+(?=>)', text)):
+        found = re.match(r'"[^"]+(?=")|<[^>]+(?=>)', text)
+        if not found:
             raise NeedsNvcc(place, "#include needs the name of a header")
         return found[0]
 
     def _find(self, file: _File, header: str, is_next: bool = False) -> tuple[str, int] | None:
         """Looks in the user's folders and ours. Also returns the folder's place in the search path."""
-        candidates = list(enumerate(self._setting.search_path))[file.folder_index + 1 if is_next else 0 :]
+        candidates = list(enumerate(self._reading.search_path))[file.folder_index + 1 if is_next else 0 :]
         if header[0] == '"' and not is_next:
             candidates.insert(0, (file.folder_index, os.path.dirname(file.path)))
         for index, folder in candidates:
@@ -301,7 +303,7 @@ class Preprocessor:
                 self._system_includes += f"#include <{name}>\n"
                 self._undefined.clear()
         elif not (headers.CUDA_HOST.fullmatch(name) or is_torchs):
-            if folders.find(name, self._setting.cuda_folders):
+            if folders.find(name, self._reading.cuda_folders):
                 return self._include_for_nvrtc(name, file, place)
             self.doubts.append(NeedsNvcc(place, f'cannot open source file "{name}"'))
         return None
@@ -309,10 +311,10 @@ class Preprocessor:
     def _include_for_nvrtc(self, name: str, file: _File, place: Place) -> Include:
         include = Include(f"#include <{name}>", "", place)
         include.name, include.number = name, self._last_include.number + 1 if self._last_include else 0
-        include.assumed, include.is_tested = set(), include.number in self._setting.learned_macros
+        include.assumed, include.is_tested = set(), include.number in self._reading.learned_macros
         include.macros = [macro for macro in self._users_macros().values() if file.is_users or OURS.match(macro.name)]
         self.macros.spend(len(include.macros), place)
-        self._learned.update(self._setting.learned_macros.get(include.number, {}))
+        self._learned.update(self._reading.learned_macros.get(include.number, {}))
         self._last_include = include
         return include
 
@@ -335,7 +337,7 @@ class Preprocessor:
     def _define_cuda_version(self) -> None:
         place = Place(self._own_folder, 1)
         self.library_files.add(place.file)
-        major, minor = self._setting.cuda_version
+        major, minor = self._reading.cuda_version
         self.macros.defined["CUDA_VERSION"] = Macro(tokens_of(f"CUDA_VERSION {major * 1000 + minor * 10}", place))
 
     def _branch(self, file: _File, word: str, line: Line, is_active: bool) -> None:
@@ -376,21 +378,21 @@ class Preprocessor:
                 tokens[index : index + 1] = tokens_of(self._learned[name], place)
         return conditions.holds([token.text for token in tokens], place, lookup)
 
-    def _may_be_the_hosts(self, name: str) -> bool:
+    def _may_be_host_macro(self, name: str) -> bool:
         if name in self.macros.defined or name in self._undefined or headers.NEVER_DEFINED.fullmatch(name):
             return False
-        may_follow_from_flags = name.startswith("_") and self._setting.has_host_flags
+        may_follow_from_flags = name.startswith("_") and self._reading.has_host_flags
         return self._has_uncharted_header or may_follow_from_flags or headers.is_host_macro(name)
 
     def _take_from_the_host(self, words: set[str]) -> bool:
         """Defines those of the words that are the host's macros, if we may ask. Says whether there were any."""
-        names = [word for word in words if self._setting.ask_host and is_name(word) and self._may_be_the_hosts(word)]
+        names = [word for word in words if self._reading.ask_host and is_name(word) and self._may_be_host_macro(word)]
         of_host = (self._host_macros(self._system_includes) if names else None) or {}
         self._define_as_the_host(of_host, names)
         return any(name in of_host for name in names)
 
     def _supply_versions(self, names: set[str]) -> None:
-        """Defines the versions of torch and CUDA, if one of torch's headers that we left out would have defined them."""
+        """Defines the versions of torch and CUDA, if a header of torch's that we left out would have."""
         if not any(name.startswith(("TORCH_VERSION", "CUDA_VERSION")) for name in names - self.macros.defined.keys()):
             return
         brought = headers.brought_by(frozenset(self.torch_headers))
@@ -452,7 +454,7 @@ class Preprocessor:
         elif is_unknown:
             owner = "a header of torch's" if is_torchs else "the host's compiler or headers"
             self._doubt = NeedsNvcc(place, f"this condition depends on {name}, which {owner} may define")
-        elif self._may_be_the_hosts(name):
+        elif self._may_be_host_macro(name):
             # Under nvcc, CUDA's headers and torch's bring more of the system's than the compiler was asked about.
             is_answered = self._host_macros(self._system_includes) is not None and not headers.is_host_macro(name)
             if not is_answered:

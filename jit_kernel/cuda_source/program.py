@@ -14,7 +14,7 @@ from .entries import BAD_ENTRY, ENTRY_FILE, Candidates, Described, Tail
 from .functions import Functions
 from .half_types import HalfTypes
 from .names import Names
-from .preprocess import Preprocessor, Setting
+from .preprocess import Preprocessor, PreprocessorOptions
 from .reduce import DEVICE_MEMORY, FROM_LIBCUDACXX, Reduction
 from .tokens import NeedsNvcc, Place, Token, is_name, render, tokens_of
 
@@ -63,9 +63,9 @@ def _marked(size: int, parts: Iterable[range]) -> bytearray:
 class Program:
     """Raises `NeedsNvcc` if the sources cannot be read at all."""
 
-    def __init__(self, sources: Sources, setting: Setting, entry_words: str = "") -> None:
+    def __init__(self, sources: Sources, reading: PreprocessorOptions, entry_words: str = "") -> None:
         """`entry_words` are the entries that may be asked for, which can name what the sources do not."""
-        self._sources, self._setting = sources, setting
+        self._sources, self._reading = sources, reading
         self._reductions: dict[str | None, Reduction] = {}
         try:
             self._read(entry_words)
@@ -75,26 +75,26 @@ class Program:
             ) from None
 
     def _preprocessor(self, mentions: Iterable[str] = ()) -> Preprocessor:
-        sources, setting = self._sources, self._setting
-        preprocessor = Preprocessor(setting)
+        sources, reading = self._sources, self._reading
+        preprocessor = Preprocessor(reading)
         wanted = "".join(f"#define JIT_KERNEL_MENTIONS_{name} 1\n" for name in mentions)
-        wanted += standard.compiler_macros(sources.arch, setting.cuda_version, sources.flags)
+        wanted += standard.compiler_macros(sources.arch, reading.cuda_version, sources.flags)
         preprocessor.run(wanted, "nvcc", is_users=False)
-        preprocessor.run(*_own_header(setting.own_folder, "standard/macros.h"), is_users=False)
+        preprocessor.run(*_own_header(reading.own_folder, "standard/macros.h"), is_users=False)
         return preprocessor
 
     def _preprocess_sources(self, mentions: set[str]) -> Preprocessor:
         sources, user = self._sources, self._preprocessor(mentions)
         user.run(sources.early_macros, "the flags")
         for name in ("standard/assert.h", "device/half_types.cuh"):
-            user.run(*_own_header(self._setting.own_folder, name), is_users=False)
+            user.run(*_own_header(self._reading.own_folder, name), is_users=False)
         user.run(sources.late_macros, "the flags")
         for text, path in sources.texts:
             user.run(text, path)
         return user
 
     def _read(self, entry_words: str) -> None:
-        sources, own_folder = self._sources, self._setting.own_folder
+        sources, own_folder = self._sources, self._reading.own_folder
         mentions = _mentions(" ".join([*(text for text, _ in sources.texts), sources.early_macros, entry_words]))
         user = self.preprocessor = self._preprocess_sources(mentions)
         if user.torch_headers:
@@ -119,7 +119,7 @@ class Program:
         self._kernels = [each for each in defined if each.arguments is None and each.template != range(0)]
 
     def _yield_to_own_types(self) -> None:
-        """A source for NVRTC declares uint64_t and the like itself, before it uses them. Ours would clash with those."""
+        """A source for NVRTC declares uint64_t and the like before it uses them. Ours would clash with those."""
         unit = self._unit
         first_uses = {unit.texts[index]: index for index in range(len(unit.tokens) - 1, self._offset - 1, -1)}
         aliases = (each for each in unit.declarations if each.start >= self._offset and each.kind is Kind.ALIAS)

@@ -102,8 +102,8 @@ class Reduction:
             home = each.owner or each.namespace.partition("::")[0]
             if each.name in names.by_name and each.name not in names.of_std:
                 return [{each.name}]
-            is_the_hosts = each.name in _HOOKS_OF_THE_HOST if home == "std" else home in HOST_NAMESPACES
-            return [] if is_the_hosts or each.name in _HOOKS_OF_THE_HOST else [set()]
+            is_for_host = each.name in _HOOKS_OF_THE_HOST if home == "std" else home in HOST_NAMESPACES
+            return [] if is_for_host or each.name in _HOOKS_OF_THE_HOST else [set()]
         is_nameless = each.name == "operator" or not each.names
         return [set()] if is_nameless else [{name} for name in each.names]
 

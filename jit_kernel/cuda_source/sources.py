@@ -7,7 +7,7 @@ from ..specs import device_flags, folders
 from ..specs.dtypes import header_macros
 from ..specs.flags import MACRO_OPTIONS, SEARCH_OPTIONS, Option, macro_lines, values_of
 from ..specs.spec import INCLUDE_DIR, Spec
-from .preprocess import OURS, LearnedMacros, Setting
+from .preprocess import OURS, LearnedMacros, PreprocessorOptions
 from .program import Program, Sources
 from .tokens import MAX_SOURCE_BYTES
 
@@ -35,11 +35,11 @@ def read(
     learned_macros: LearnedMacros | None = None,
     ask_host: Callable[[str], Mapping[str, str] | None] | None = None,
 ) -> Program:
-    """Raises `NeedsNvcc`. `names` are what diagnostics call the strings among the sources; `Setting` has the rest."""
+    """Raises `NeedsNvcc`. `names` are what diagnostics call the strings among the sources."""
     options = spec.cuda_options
     texts = [(_text(file), file) for file in (*values_of(options, "-include"), *map(str, spec.device.files))]
     texts += zip(spec.device.texts, names or spec.names_of_texts(spec.device.texts, "cu"), strict=True)
-    setting = Setting(
+    reading = PreprocessorOptions(
         search_path=tuple(folder for folder in values_of(options, *SEARCH_OPTIONS) if not folders.is_known(folder)),
         own_folder=str(INCLUDE_DIR),
         cuda_version=cuda_version,
@@ -50,4 +50,4 @@ def read(
     )
     early, late = macros(spec)
     sources = Sources(tuple(texts), early, late, str(spec.arch), tuple(device_flags.for_nvcc(options)))
-    return Program(sources, setting, " ".join(entry.expression for entry in spec.entries))
+    return Program(sources, reading, " ".join(entry.expression for entry in spec.entries))

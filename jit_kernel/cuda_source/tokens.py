@@ -83,7 +83,8 @@ def _without_splices(text: str) -> str:
 def lines_of(text: str, file: str) -> list[list[Token]]:
     """Returns the lines that have tokens. Comments become spaces."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if (nul := text.find("\0")) >= 0:
+    nul = text.find("\0")
+    if nul >= 0:
         raise NeedsNvcc(
             Place(file, text.count("\n", 0, nul) + 1), "the file has NUL bytes; save it as UTF-8, not UTF-16"
         )
@@ -147,7 +148,8 @@ def render(tokens: Iterable[Token]) -> str:
                 parts.append(f'\n#line {place.line} "{file}"\n')
             here, last = place, ""
         parts.append(token.space or (" " if last and _would_join(last, text) else ""))
-        parts.append(last := text)
+        last = text
+        parts.append(last)
         if "\n" in text or isinstance(token, Directive):
             here = None
     return "".join(parts) + "\n"

@@ -24,7 +24,7 @@ from .cache import GrowingCache, require_filled
 from .fuse import fuse
 from .graph import Capturer, Graph
 from .record import Inputs, record
-from .tape import Call, NoGraph, PassingFailure, aten, memory_of, replay
+from .tape import NoGraph, PassingFailure, RecordedCall, aten, memory_of, replay
 
 log = logging.getLogger("jit_kernel")
 
@@ -41,7 +41,7 @@ def stay_eager(why: object) -> None:
     log.info("generate() takes its steps eagerly, since %s", why)
 
 
-def _may_look_up_positions(call: Call, state: Tensor) -> bool:
+def _may_look_up_positions(call: RecordedCall, state: Tensor) -> bool:
     """Whether it indexes a table by anything but the tokens."""
     if isinstance(call.op, Op) or call.op.overloadpacket not in _LOOKUPS:
         return False
@@ -53,7 +53,7 @@ def _may_look_up_positions(call: Call, state: Tensor) -> bool:
 class RecordedStep:
     """On a GPU it drops its calls once they are captured, so that it keeps no weight alive."""
 
-    def __init__(self, calls: Sequence[Call], logits: Tensor, inputs: Inputs, code: guards.Code) -> None:
+    def __init__(self, calls: Sequence[RecordedCall], logits: Tensor, inputs: Inputs, code: guards.CodeGuard) -> None:
         self.inputs, self.code, self.logits = inputs, code, logits
         self.ops = Counter(call.op.name for call in calls if isinstance(call.op, Op))
         self._calls, self._recorded_logits = calls, logits
@@ -92,7 +92,7 @@ class RecordedStep:
 
 class Refusal(NamedTuple):
     why: str
-    code: guards.Code
+    code: guards.CodeGuard
 
 
 class Kept:
@@ -256,7 +256,7 @@ class Decoder:
 
     def _begin(self, arguments: Mapping[str, Any]) -> GrowingCache:
         key, kept = _key_of(arguments), self._kept
-        model = guards.Fingerprint(self._model)
+        model = guards.ModelFingerprint(self._model)
         self._weights = [each.untyped_storage() for each in model.tensors]
         if model.values != kept.fingerprint:
             kept.fingerprint, kept.steps, kept.capturer = model.values, {}, None
@@ -271,11 +271,11 @@ class Decoder:
         self._cache = GrowingCache(arguments[CACHE_NAME], step.inputs.windows, step.inputs.places, self._most_steps)
         return self._cache
 
-    def _record(self, arguments: Mapping[str, Any], model: guards.Fingerprint) -> RecordedStep | Refusal:
+    def _record(self, arguments: Mapping[str, Any], model: guards.ModelFingerprint) -> RecordedStep | Refusal:
         cache = arguments[CACHE_NAME]
-        code = guards.Code(model.modules, [cache, *cache.layers])
+        code = guards.CodeGuard(model.modules, [cache, *cache.layers])
 
-        def record_and_fuse() -> tuple[list[Call], Tensor, Inputs]:
+        def record_and_fuse() -> tuple[list[RecordedCall], Tensor, Inputs]:
             calls, logits, inputs = record(self._model, CACHE_NAME, arguments, model.tensors, code)
             return fuse(calls, logits), logits, inputs
 

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from ..ops import activation, model_rope, norm  # noqa: F401  (which declare their ops)
 from ..ops.decode import attention, experts, matvec
 from ..ops.machinery.op import OPS, Op
-from .tape import Call, aten, memory_of, needed
+from .tape import RecordedCall, aten, memory_of, needed
 
 _NORMS: dict[Any, bool] = {OPS["rmsnorm"]: False, OPS["gemma_rmsnorm"]: True}  # whether it adds one to its weight
 _ADD_NORMS: dict[Any, Op] = {
@@ -21,9 +21,9 @@ _GATES = [OPS[name] for name in matvec.GATED_OPS]
 
 
 class _Step:
-    def __init__(self, calls: Sequence[Call], output: Tensor) -> None:
-        self.writers: dict[UntypedStorage, list[Call]] = defaultdict(list)
-        self.readers: dict[UntypedStorage, list[Call | None]] = defaultdict(list, {memory_of(output): [None]})
+    def __init__(self, calls: Sequence[RecordedCall], output: Tensor) -> None:
+        self.writers: dict[UntypedStorage, list[RecordedCall]] = defaultdict(list)
+        self.readers: dict[UntypedStorage, list[RecordedCall | None]] = defaultdict(list, {memory_of(output): [None]})
         for call in calls:
             for memory in call.writes:
                 self.writers[memory].append(call)
@@ -33,7 +33,7 @@ class _Step:
     def is_constant(self, tensor: Tensor | None) -> bool:
         return tensor is None or not self.writers[memory_of(tensor)]
 
-    def maker(self, tensor: Any, *ops: Any, is_shared: bool = False) -> Call | None:
+    def maker(self, tensor: Any, *ops: Any, is_shared: bool = False) -> RecordedCall | None:
         """The one call that writes it, if that is one of `ops`, and its operands hold their values to the end.
 
         Unless it `is_shared`, only one call reads it.
@@ -53,7 +53,7 @@ def _is_all_of(part: Tensor, whole: Tensor) -> bool:
     return places[0] == places[1] and part.is_contiguous() and whole.is_contiguous()
 
 
-def _if_valid(*calls: Call) -> Sequence[Call] | None:
+def _if_valid(*calls: RecordedCall) -> Sequence[RecordedCall] | None:
     for call in calls:
         assert isinstance(call.op, Op)
         try:
@@ -67,11 +67,11 @@ def _is_aligned(*tensors: Tensor) -> bool:
     return all(each.data_ptr() % 16 == 0 and all(stride % 8 == 0 for stride in each.stride()[:-1]) for each in tensors)
 
 
-def _is_plain_product(call: Call) -> bool:
+def _is_plain_product(call: RecordedCall) -> bool:
     return call.op is matvec.OP and all(call[name] is None for name in ("weight2", "residual", "experts"))
 
 
-def _product(step: _Step, call: Call) -> Sequence[Call] | None:
+def _product(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     if call.op is aten.mm.default:
         x, bias = call["self"], None
     elif call.op is aten.addmm.default and call.arguments.keys() == {"self", "mat1", "mat2"}:
@@ -81,17 +81,17 @@ def _product(step: _Step, call: Call) -> Sequence[Call] | None:
     weight = call["mat2"].t()
     if not (step.is_constant(weight) and _is_aligned(x, weight)):
         return None
-    return _if_valid(Call.of(matvec.OP, input=x, out=call.results[0], weight=weight, bias=bias))
+    return _if_valid(RecordedCall.of(matvec.OP, input=x, out=call.results[0], weight=weight, bias=bias))
 
 
-def _outer_product(step: _Step, call: Call) -> Sequence[Call] | None:
+def _outer_product(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     """As RoPE's angles are worked out. Without it a step needs no cuBLAS, and so no workspace."""
     if call.op is not aten.bmm.default or call["self"].shape[2] != 1:
         return None
-    return [Call(aten.mul.out, {"self": call["self"], "other": call["mat2"], "out": call.results[0]})]
+    return [RecordedCall(aten.mul.out, {"self": call["self"], "other": call["mat2"], "out": call.results[0]})]
 
 
-def _with_residual(step: _Step, x: Any, residual: Any, total: Tensor) -> Call | None:
+def _with_residual(step: _Step, x: Any, residual: Any, total: Tensor) -> RecordedCall | None:
     maker = step.maker(x, matvec.OP, experts.COMBINE)
     if not (maker and (maker.op is experts.COMBINE or _is_plain_product(maker)) and maker["residual"] is None):
         return None
@@ -103,7 +103,7 @@ def _with_residual(step: _Step, x: Any, residual: Any, total: Tensor) -> Call | 
     return maker.but(out=total.view_as(maker["out"]), residual=residual.view_as(maker["out"]))
 
 
-def _residual(step: _Step, call: Call) -> Sequence[Call] | None:
+def _residual(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     if call.op is aten.add.Tensor and call["alpha"] is None:
         for x, residual in ((call["other"], call["self"]), (call["self"], call["other"])):
             if fused := _with_residual(step, x, residual, call.results[0]):
@@ -111,12 +111,14 @@ def _residual(step: _Step, call: Call) -> Sequence[Call] | None:
     is_add_norm = call.op in _ADD_NORMS and all(call[name] is None for name in ("gate", "scale", "shift"))
     total = call["residual_out"]
     if is_add_norm and (fused := _with_residual(step, call["input"], call["residual"], total)):
-        alone = Call.of(_ADD_NORMS[call.op], input=total, weight=call["weight"], eps=call["eps"], out=call["out"])
+        alone = RecordedCall.of(
+            _ADD_NORMS[call.op], input=total, weight=call["weight"], eps=call["eps"], out=call["out"]
+        )
         return _if_valid(fused, alone)
     return None
 
 
-def _gate(step: _Step, call: Call) -> Sequence[Call] | None:
+def _gate(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     if call.op not in _GATES or call["up"] is None or not call["out"].is_contiguous():
         return None
     gate, up = call["input"], call["up"]
@@ -138,7 +140,7 @@ def _gate(step: _Step, call: Call) -> Sequence[Call] | None:
     )
 
 
-def _columns(product: Call, part: Tensor) -> tuple[Tensor, Tensor | None] | None:
+def _columns(product: RecordedCall, part: Tensor) -> tuple[Tensor, Tensor | None] | None:
     """The weight and the bias that give `part`, if that is a range of the product's columns."""
     out, width = product["out"], part.shape[-1]
     start, rows = part.storage_offset() - out.storage_offset(), part.squeeze()
@@ -150,7 +152,7 @@ def _columns(product: Call, part: Tensor) -> tuple[Tensor, Tensor | None] | None
     ]
 
 
-def _norm_before(step: _Step, call: Call) -> Sequence[Call] | None:
+def _norm_before(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     maker = step.maker(call["input"], *_NORMS, is_shared=True) if call.op is matvec.OP else None
     if not maker or maker["weight"] is None or maker["scale"] is not None or maker["shift"] is not None:
         return None
@@ -167,7 +169,7 @@ def _norm_before(step: _Step, call: Call) -> Sequence[Call] | None:
     )
 
 
-def _rope_before(step: _Step, call: Call) -> Sequence[Call] | None:
+def _rope_before(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     rope = step.maker(call["q"], model_rope.OP) if call.op is attention.OP else None
     if not rope or step.maker(call["k"], model_rope.OP) is not rope or not rope["is_neox"] or rope["across_heads"]:
         return None
@@ -185,7 +187,7 @@ def _rope_before(step: _Step, call: Call) -> Sequence[Call] | None:
     return [fused] if _if_valid(fused.but(cache=torch.empty(1, device=call["q"].device))) else None
 
 
-def _router(step: _Step, call: Call) -> Sequence[Call] | None:
+def _router(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     """A softmax and a top-k, whose values may be divided by their sum in place, and rounded."""
     if call.op is not aten.topk.default or call["dim"] not in (None, -1, 1) or call["largest"] is False:
         return None
@@ -201,10 +203,10 @@ def _router(step: _Step, call: Call) -> Sequence[Call] | None:
     widening = step.maker(logits, aten._to_copy.default)
     if widening and _is_all_of(logits, widening.results[0]) and logits.shape == widening["self"].shape:
         logits = widening["self"]
-    return _if_valid(Call.of(experts.ROUTE, logits=logits, shares=shares, chosen=chosen, renormalises=False))
+    return _if_valid(RecordedCall.of(experts.ROUTE, logits=logits, shares=shares, chosen=chosen, renormalises=False))
 
 
-def _rounded_shares(step: _Step, call: Call) -> Sequence[Call] | None:
+def _rounded_shares(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     """The sum of experts takes their shares as they were before they were rounded."""
     rounding = step.maker(call["shares"], aten._to_copy.default) if call.op is experts.COMBINE else None
     if not (rounding and _is_all_of(call["shares"], rounding.results[0])):
@@ -212,9 +214,9 @@ def _rounded_shares(step: _Step, call: Call) -> Sequence[Call] | None:
     return _if_valid(call.but(shares=rounding["self"]))
 
 
-def _renormalise(step: _Step, calls: Sequence[Call]) -> Iterator[Call]:
+def _renormalise(step: _Step, calls: Sequence[RecordedCall]) -> Iterator[RecordedCall]:
     """`shares /= shares.sum(-1, keepdim=True)` right after a router."""
-    skipped: list[Call] = []
+    skipped: list[RecordedCall] = []
     for index, call in enumerate(calls):
         if call.op is experts.ROUTE and [each.op for each in calls[index + 1 : index + 3]] == [
             aten.sum.dim_IntList,
@@ -232,10 +234,10 @@ def _renormalise(step: _Step, calls: Sequence[Call]) -> Iterator[Call]:
             yield call
 
 
-def _join_siblings(step: _Step, calls: Sequence[Call]) -> Iterator[Call]:
+def _join_siblings(step: _Step, calls: Sequence[RecordedCall]) -> Iterator[RecordedCall]:
     """Up to three products of one input, such as Q, K and V, run in the place of the first."""
-    groups: dict[Call, list[Call]] = {}
-    open_group: dict[Any, list[Call]] = {}
+    groups: dict[RecordedCall, list[RecordedCall]] = {}
+    open_group: dict[Any, list[RecordedCall]] = {}
     for call in calls:
         x, key = call["input"], None
         if (
@@ -265,11 +267,13 @@ def _join_siblings(step: _Step, calls: Sequence[Call]) -> Iterator[Call]:
         yield first.but(**layers) if layers else first
 
 
-def _each(rule: Callable[[_Step, Call], Sequence[Call] | None]) -> Callable[[_Step, Sequence[Call]], Iterator[Call]]:
+def _each(
+    rule: Callable[[_Step, RecordedCall], Sequence[RecordedCall] | None],
+) -> Callable[[_Step, Sequence[RecordedCall]], Iterator[RecordedCall]]:
     return lambda step, calls: (new for call in calls for new in rule(step, call) or [call])
 
 
-def _read_weights_early(step: _Step, call: Call) -> Sequence[Call] | None:
+def _read_weights_early(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     is_safe = call.op is matvec.OP and all(
         step.is_constant(call[name]) for name in ("weight", "weight2", "weight3", "gain")
     )
@@ -285,7 +289,7 @@ _PASSES = [
 ]
 
 
-def fuse(calls: Sequence[Call], output: Tensor) -> list[Call]:
+def fuse(calls: Sequence[RecordedCall], output: Tensor) -> list[RecordedCall]:
     """A rule replaces only the last call of what it fuses. The others go once nothing reads their results."""
     for each in _PASSES:
         calls = needed(list(each(_Step(calls, output), calls)), output)

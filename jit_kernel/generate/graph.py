@@ -70,7 +70,7 @@ class Capturer:
             yield
 
     def _make_workspaces(self) -> None:
-        """They go in a pool that is never freed, since torch.compile drops all workspaces while our graphs still use them."""
+        """Their pool is never freed, since torch.compile drops all workspaces while our graphs still use them."""
         with torch_internals.allocating_in(self.device, self._workspace_pool):
             square = torch.zeros(32, 32, device=self.device, dtype=torch.float16)
             torch.addmm(square[0], square @ square, square)

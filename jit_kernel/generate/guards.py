@@ -64,7 +64,7 @@ def is_eager_rope(module: nn.Module) -> bool:
     return "dynamic" in kind or "longrope" in kind
 
 
-class Fingerprint:
+class ModelFingerprint:
     """A model's structure, its attributes and the addresses of its tensors. `values` keeps none of them alive."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -76,7 +76,7 @@ class Fingerprint:
         self._add_module(model)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fingerprint) and self.values == other.values
+        return isinstance(other, ModelFingerprint) and self.values == other.values
 
     def _add_module(self, module: nn.Module) -> None:
         state, values = vars(module), self.values
@@ -145,7 +145,7 @@ def _why_watched(module: nn.Module) -> str | None:
 class Watch:
     """Tells in a fraction of a millisecond whether a new fingerprint could differ. It keeps the model's parts alive."""
 
-    def __init__(self, model: Fingerprint) -> None:
+    def __init__(self, model: ModelFingerprint) -> None:
         self._containers = [*model.containers, *torch_internals.global_hook_tables()]
         self._copies = [
             next(kind for kind in (dict, list, set) if isinstance(each, kind))(each) for each in self._containers
@@ -171,7 +171,7 @@ class Watch:
             return False
 
 
-class Code:
+class CodeGuard:
     """The functions that a recording could reach: those of the model's classes, and of each Python module that ran."""
 
     def __init__(self, modules: list[nn.Module], stood_in_for: list[object]) -> None:
@@ -203,7 +203,8 @@ class Code:
             is_collecting = phase == "start"
 
         def on_call(frame: FrameType, event: str, argument: object) -> None:
-            if id(scope := frame.f_globals) in allowed or is_collecting:
+            scope = frame.f_globals
+            if id(scope) in allowed or is_collecting:
                 return
             if is_library(frame.f_code, scope):
                 allowed[id(scope)] = scope

@@ -29,7 +29,7 @@ _PROCESSORS = (
 
 @dataclass
 class Rules:
-    """What a call's processors and criteria ask for."""
+    """The settings that a call's processors and criteria ask for."""
 
     draws: bool
     max_length: int = sys.maxsize

@@ -18,7 +18,7 @@ from ..torch_bridge import torch_internals
 from ..torch_bridge.walk import tensors_in
 from . import guards
 from .stand_ins import Opaque, StandInCache, scale_and_softcap
-from .tape import Call, NoGraph, PassingFailure, Recorder
+from .tape import NoGraph, PassingFailure, RecordedCall, Recorder
 
 _PLAIN_EXPERTS = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
 
@@ -46,7 +46,7 @@ class Inputs:
 
 
 def has_plain_experts(module: Any) -> bool:
-    """By the flags with which transformers picks among its own implementations of them."""
+    """Tells by the flags with which transformers picks among its own implementations of experts."""
     state, gate = vars(module), getattr(type(module), "_apply_gate", None)
     return (
         _PLAIN_EXPERTS.items() <= state.items()
@@ -57,7 +57,7 @@ def has_plain_experts(module: Any) -> bool:
     )
 
 
-class _Recording:
+class _StepRecording:
     def __init__(self, model: Any, cache: Any, batch: int, tensors: list[Tensor]) -> None:
         device, layers = cache.layers[0].keys.device, len(cache.layers)
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=device)
@@ -138,7 +138,8 @@ class _Recording:
             inputs.windows[stored.layer] = self.cache.window_of(attention_mask)
             unusable = {name: Opaque(name, self.recorder) for name in options if isinstance(options[name], Tensor)}
             scale, softcap = scale_and_softcap(function, module, heads, kv_heads, head_dim, options | unusable)
-            if (sizes := (batch, heads, kv_heads, head_dim)) not in self._workspaces:
+            sizes = (batch, heads, kv_heads, head_dim)
+            if sizes not in self._workspaces:
                 self._workspaces[sizes] = attention.workspace(*sizes, query.device)
                 self.recorder.give(*self._workspaces[sizes])
                 inputs.kept += self._workspaces[sizes]
@@ -148,7 +149,7 @@ class _Recording:
                 "lengths": inputs.state[sample.LENGTHS],
                 "pads": inputs.pads,
             }
-            call = Call.of(
+            call = RecordedCall.of(
                 attention.OP, q=q, k=k, v=v, out=out[:, 0], partials=partials, arrivals=arrivals, scale=scale,
                 softcap=softcap, **tables,
             )  # fmt: skip
@@ -157,11 +158,11 @@ class _Recording:
 
 
 def record(
-    model: Any, cache_name: str, arguments: Mapping[str, Any], tensors: list[Tensor], code: guards.Code
-) -> tuple[list[Call], Tensor, Inputs]:
-    """Returns the calls of `model(**arguments)`, its logits and inputs. `tensors` are the model's; `code` notes what ran."""
+    model: Any, cache_name: str, arguments: Mapping[str, Any], tensors: list[Tensor], code: guards.CodeGuard
+) -> tuple[list[RecordedCall], Tensor, Inputs]:
+    """Returns the calls of `model(**arguments)`, its logits and its inputs. `tensors` are the model's own."""
     batch = len(arguments["input_ids"])
-    recording = _Recording(model, arguments[cache_name], batch, tensors)
+    recording = _StepRecording(model, arguments[cache_name], batch, tensors)
     recorder, inputs, twin = recording.recorder, recording.inputs, recording.twin(model, "")
     given = {
         "input_ids": inputs.state[sample.TOKENS, :, None],
@@ -172,7 +173,7 @@ def record(
         given["attention_mask"] = recording.cache.padding(batch, inputs.state.device)
     if arguments.get("tokenizer") is not None:
         given["tokenizer"] = Opaque("the tokenizer", recorder)
-    before = guards.Fingerprint(twin)
+    before = guards.ModelFingerprint(twin)
     try:
         with launch.recorded_by(recording), torch_internals.intercepting(recorder.run_aten_op), code.noting(recorder):
             logits = twin(**{**arguments, **given}).logits
@@ -184,7 +185,7 @@ def record(
         raise NoGraph(recorder.refusal or f"its forward cannot be recorded ({type(error).__name__}: {error})") from None
     if recorder.refusal:
         raise NoGraph(recorder.refusal)
-    if guards.Fingerprint(twin) != before:
+    if guards.ModelFingerprint(twin) != before:
         raise NoGraph("its forward changes the model's own attributes")
     calls = recorder.calls_for(logits)
     if not len(recording.cache) == len(recording.cache.stored) == sum(call.op is attention.OP for call in calls):

@@ -51,20 +51,20 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Call:
+class RecordedCall:
     op: Op | OpOverload
     arguments: dict[str, Any]
     results: Sequence[Tensor] = ()  # those that one of torch's ops allocates
 
     @classmethod
-    def of(cls, op: Op, **given: Any) -> "Call":
+    def of(cls, op: Op, **given: Any) -> "RecordedCall":
         return cls(op, dict(zip(op.parameters, op.arguments_from(**given), strict=True)))
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)
 
-    def but(self, **changes: Any) -> "Call":
-        return Call(self.op, self.arguments | changes, self.results)
+    def but(self, **changes: Any) -> "RecordedCall":
+        return RecordedCall(self.op, self.arguments | changes, self.results)
 
     def __post_init__(self) -> None:
         if isinstance(self.op, Op):
@@ -82,7 +82,7 @@ class Recorder:
     """Takes the ops of a forward. `given` are the tensors from outside the step, which it may read but not write."""
 
     def __init__(self, device: torch.device, given: Iterable[Tensor]) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self.refusal: str | None = None  # kept, since the model's code may catch an exception
         self.literals: list[Tensor] = []  # made by `torch.tensor`
         self._device = device
@@ -102,7 +102,7 @@ class Recorder:
         self._given.update(map(memory_of, tensors))
         self._varying.update(map(memory_of, tensors))
 
-    def add(self, call: Call) -> None:
+    def add(self, call: RecordedCall) -> None:
         if not call.writes <= self._made:
             self.refuse("a step writes a tensor that outlives it")
         if call.reads & self._varying:
@@ -113,7 +113,8 @@ class Recorder:
         """It is not run, since a rule may well fuse it away."""
         with torch_internals.unwatched():
             op.checked(args)
-            self.add(call := Call(op, dict(zip(op.parameters, args, strict=True))))
+            call = RecordedCall(op, dict(zip(op.parameters, args, strict=True)))
+            self.add(call)
             for memory in call.writes:
                 torch.empty(0, dtype=torch.uint8, device=self._device).set_(memory).zero_()
 
@@ -128,7 +129,7 @@ class Recorder:
             self.refuse(f"{op.name()} {why}")
         if op.namespace not in ("aten", "prims"):
             self.refuse(f"{op.name()} is another library's op")
-        if not Call(op, arguments).writes <= self._made:
+        if not RecordedCall(op, arguments).writes <= self._made:
             self.refuse("a step writes a tensor that outlives it")
         result = op(**arguments)
         old = set(map(memory_of, inputs))
@@ -136,14 +137,14 @@ class Recorder:
         if op is aten.lift_fresh.default:
             self.literals += inputs
         self._made.update(map(memory_of, new))
-        call = Call(op, arguments, new)
+        call = RecordedCall(op, arguments, new)
         if call.writes and op.overloadpacket not in _ALLOCATORS:
             if self._device.type != "cpu" and any(each.is_cpu for each in new) and call.reads & self._varying:
                 self.refuse(f"{op.name()} reads a tensor on the host")
             self.add(call)
         return result
 
-    def calls_for(self, output: Tensor) -> list[Call]:
+    def calls_for(self, output: Tensor) -> list[RecordedCall]:
         """Returns the calls that it needs, which must not depend on anything that a replay would not see change."""
         calls, literals = needed(self.calls, output), set(map(memory_of, self.literals))
         for call in calls:
@@ -155,7 +156,7 @@ class Recorder:
         return calls
 
 
-def needed(calls: Sequence[Call], output: Tensor) -> list[Call]:
+def needed(calls: Sequence[RecordedCall], output: Tensor) -> list[RecordedCall]:
     wanted, kept = {memory_of(output)}, []
     for call in reversed(calls):
         if call.writes & wanted:
@@ -164,19 +165,20 @@ def needed(calls: Sequence[Call], output: Tensor) -> list[Call]:
     return kept[::-1]
 
 
-def _last_uses(calls: Sequence[Call]) -> Iterator[list[UntypedStorage]]:
+def _last_uses(calls: Sequence[RecordedCall]) -> Iterator[list[UntypedStorage]]:
     last = {memory: index for index, call in enumerate(calls) for memory in call.reads | call.writes}
     for index, call in enumerate(calls):
         yield [memory for memory in call.reads | call.writes if last[memory] == index]
 
 
-def replay(calls: Sequence[Call], output: Tensor, launch: Callable[[Op, Mapping[str, Any]], None]) -> Tensor:
+def replay(calls: Sequence[RecordedCall], output: Tensor, launch: Callable[[Op, Mapping[str, Any]], None]) -> Tensor:
     """Run them all, and give the new `output`. `launch` runs one of our ops."""
     temporary = {memory for call in calls for memory in call.writes}
     live: dict[UntypedStorage, UntypedStorage] = {}
 
     def current(tensor: Tensor) -> Tensor:
-        if (memory := memory_of(tensor)) not in temporary:
+        memory = memory_of(tensor)
+        if memory not in temporary:
             return tensor
         if memory not in live:
             live[memory] = UntypedStorage(memory.nbytes(), device=memory.device)

@@ -123,7 +123,7 @@ class Module:
 
 
 class _AllKernels(Template):
-    """What `prewarm` builds for a module: its plain kernels, the instances that were named, and its variables."""
+    """Lists for `prewarm` a module's plain kernels, the instances that were named, and its variables."""
 
     def __init__(self, source: DeviceSource) -> None:
         super().__init__(source.spec, {})

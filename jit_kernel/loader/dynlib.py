@@ -28,7 +28,8 @@ def _open(path: str) -> tvm_ffi.Module:
 def _memory_file(name: str) -> int | None:
     if _memfd_create and os.path.isdir("/proc/self/fd"):
         for flags in (_MFD_EXEC, 0):  # kernels before 6.3 refuse the flag
-            if (descriptor := _memfd_create(name.encode(), _MFD_CLOEXEC | flags)) < 0:
+            descriptor = _memfd_create(name.encode(), _MFD_CLOEXEC | flags)
+            if descriptor < 0:
                 continue
             try:  # with standard output closed, another thread's print would land in the library
                 return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)

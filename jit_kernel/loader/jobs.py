@@ -23,7 +23,7 @@ _MEMORY_FOR_TORCH = 512 << 20
 
 
 def memory_for(spec: Spec) -> int:
-    """What to plan for one build."""
+    """Returns the bytes of memory to plan for one build."""
     if isinstance(spec, RuntimeSpec) or not isinstance(spec, LibrarySpec):
         return _MEMORY_FOR_NVCC if (spec.compiler or settings.compiler()) == "nvcc" else _MEMORY_FOR_NVRTC
     cuda, cpp = len(spec.cuda), len(spec.cpp)
@@ -56,7 +56,7 @@ def _numbers(group: Path, *files: str) -> list[int]:
 def default_jobs(
     mount: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup"), *, specs: Iterable[Spec] = ()
 ) -> int:
-    """As many as fit even if the largest of these builds run together."""
+    """Counts how many builds fit even if the largest of these run together."""
     cpus = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _groups(mount, membership, "cpu"):
         if quota := _numbers(group, "cpu.max") or _numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
@@ -92,7 +92,8 @@ def side_by_side(build: Callable[[Spec], T], specs: Sequence[Spec], jobs: int | 
     try:
         with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, or is out of threads
             for _ in range(min(jobs or default_jobs(specs=specs), len(specs))):
-                (thread := threading.Thread(target=work, name="jit-kernel build")).start()
+                thread = threading.Thread(target=work, name="jit-kernel build")
+                thread.start()
                 threads.append(thread)
         for spec in specs:
             result, error = finished.get() if threads else (build(spec), None)

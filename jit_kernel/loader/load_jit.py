@@ -110,7 +110,10 @@ def load_jit(
         cpp_files: C++20.
         cuda_files: Ordinary CUDA C++, compiled by nvcc.
         cpp_wrappers, cuda_wrappers: (exported name, C++ expression) pairs.
+        extra_cflags: For the C++ compiler.
         extra_cuda_cflags: For `cuda_files` and `device_files`.
+        extra_ldflags: For the linker.
+        extra_include_paths: More folders in which to look for headers.
         header_only: Include the files in one unit with the wrappers. If false, each file is compiled
             as it is and exports its own functions.
         device_files: Device code only, compiled by NVRTC and launched from `cpp_files` with `jk::launch`.

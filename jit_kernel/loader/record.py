@@ -172,7 +172,7 @@ def _text(path: Path, data: bytes) -> str:
 
 
 def read(path: Path) -> list[Spec]:
-    """Each module once. A built-in kernel's spec has only its markers and architecture."""
+    """Lists each module once. A built-in kernel's spec has only its markers and architecture."""
     lines = [
         (number, line) for number, line in enumerate(_text(path, path.read_bytes()).split("\n"), 1) if line.strip()
     ]

@@ -18,7 +18,11 @@ _ROWS_AT_ONCE = 16384  # bounds the float64 scratch memory
 
 @dataclass(frozen=True, kw_only=True)
 class RopeConfig:
-    """Make one with `from_hf` or `from_axes`. The pairing is not part of it, as no config states it."""
+    """A model's rotary embedding. Make one with `from_hf` or `from_axes`. No config states the pairing, so it has none.
+
+    Example:
+        >>> table = jk.RopeConfig.from_hf(model.config).cos_sin_cache(device="cuda")
+    """
 
     head_dim: int
     base: float

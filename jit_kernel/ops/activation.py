@@ -81,7 +81,18 @@ _silu, _gelu, _gelu_tanh, _gelu_quick = map(_declare, FUNCTIONS)
 def silu_and_mul(
     input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None, up: Tensor | None = None
 ) -> Tensor:
-    """`silu(input[..., :d]) * input[..., d:]`, or `silu(input) * up`."""
+    """Computes `silu(input[..., :d]) * input[..., d:]`, or `silu(input) * up`.
+
+    Args:
+        input: `[..., D]`, with any strides in the leading dimensions.
+        out: Where to write the result; by default a new tensor.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+        up: The second factor, if it is not the second half of `input`.
+
+    Example:
+        >>> x = torch.randn(8, 256, dtype=torch.bfloat16, device=device)
+        >>> y = jk.silu_and_mul(x)
+    """
     if out is None:
         out = outputs.halved(input) if up is None else outputs.like(input)
     _silu[is_dynamo_compiling()](input, out, enable_pdl, up)
@@ -91,7 +102,18 @@ def silu_and_mul(
 def gelu_and_mul(
     input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None, up: Tensor | None = None
 ) -> Tensor:
-    """`gelu(input[..., :d]) * input[..., d:]`, or `gelu(input) * up`, with the erf form of GELU."""
+    """Computes `gelu(input[..., :d]) * input[..., d:]`, or `gelu(input) * up`, with the erf form of GELU.
+
+    Args:
+        input: `[..., D]`, with any strides in the leading dimensions.
+        out: Where to write the result; by default a new tensor.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+        up: The second factor, if it is not the second half of `input`.
+
+    Example:
+        >>> x = torch.randn(8, 256, dtype=torch.bfloat16, device=device)
+        >>> y = jk.gelu_and_mul(x)
+    """
     if out is None:
         out = outputs.halved(input) if up is None else outputs.like(input)
     _gelu[is_dynamo_compiling()](input, out, enable_pdl, up)
@@ -101,7 +123,18 @@ def gelu_and_mul(
 def gelu_tanh_and_mul(
     input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None, up: Tensor | None = None
 ) -> Tensor:
-    """`gelu(input[..., :d]) * input[..., d:]`, or `gelu(input) * up`, with the tanh form of GELU."""
+    """Computes `gelu(input[..., :d]) * input[..., d:]`, or `gelu(input) * up`, with the tanh form of GELU.
+
+    Args:
+        input: `[..., D]`, with any strides in the leading dimensions.
+        out: Where to write the result; by default a new tensor.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+        up: The second factor, if it is not the second half of `input`.
+
+    Example:
+        >>> x = torch.randn(8, 256, dtype=torch.bfloat16, device=device)
+        >>> y = jk.gelu_tanh_and_mul(x)
+    """
     if out is None:
         out = outputs.halved(input) if up is None else outputs.like(input)
     _gelu_tanh[is_dynamo_compiling()](input, out, enable_pdl, up)
@@ -109,7 +142,17 @@ def gelu_tanh_and_mul(
 
 
 def gelu_quick(input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | None = None) -> Tensor:
-    """`input * sigmoid(1.702 * input)`."""
+    """Computes `input * sigmoid(1.702 * input)`.
+
+    Args:
+        input: `[..., D]`, with any strides in the leading dimensions.
+        out: Where to write the result; by default a new tensor.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> x = torch.randn(8, 256, dtype=torch.bfloat16, device=device)
+        >>> y = jk.gelu_quick(x)
+    """
     out = outputs.like(input) if out is None else out
     _gelu_quick[is_dynamo_compiling()](input, out, enable_pdl)
     return out
@@ -117,23 +160,51 @@ def gelu_quick(input: Tensor, out: Tensor | None = None, *, enable_pdl: bool | N
 
 @probe
 def can_use_silu_and_mul(dtype: torch.dtype) -> None:
-    """Whether `silu_and_mul` runs on the current GPU."""
+    """Says whether `silu_and_mul` runs on the current GPU.
+
+    Args:
+        dtype: That of the inputs.
+
+    Example:
+        >>> jk.can_use_silu_and_mul(torch.bfloat16)
+    """
     KERNEL.load(function="silu", dtype=dtype)
 
 
 @probe
 def can_use_gelu_and_mul(dtype: torch.dtype) -> None:
-    """Whether `gelu_and_mul` runs on the current GPU."""
+    """Says whether `gelu_and_mul` runs on the current GPU.
+
+    Args:
+        dtype: That of the inputs.
+
+    Example:
+        >>> jk.can_use_gelu_and_mul(torch.bfloat16)
+    """
     KERNEL.load(function="gelu", dtype=dtype)
 
 
 @probe
 def can_use_gelu_tanh_and_mul(dtype: torch.dtype) -> None:
-    """Whether `gelu_tanh_and_mul` runs on the current GPU."""
+    """Says whether `gelu_tanh_and_mul` runs on the current GPU.
+
+    Args:
+        dtype: That of the inputs.
+
+    Example:
+        >>> jk.can_use_gelu_tanh_and_mul(torch.bfloat16)
+    """
     KERNEL.load(function="gelu_tanh", dtype=dtype)
 
 
 @probe
 def can_use_gelu_quick(dtype: torch.dtype) -> None:
-    """Whether `gelu_quick` runs on the current GPU."""
+    """Says whether `gelu_quick` runs on the current GPU.
+
+    Args:
+        dtype: That of the inputs.
+
+    Example:
+        >>> jk.can_use_gelu_quick(torch.bfloat16)
+    """
     KERNEL.load(function="gelu_quick", dtype=dtype)

@@ -101,12 +101,33 @@ _upload = declare("copy_to_gpu_no_ce(Tensor input, Tensor(a1!) output, bool? ena
 
 
 def concat_mla_k(k: Tensor, k_nope: Tensor, k_rope: Tensor, *, enable_pdl: bool | None = None) -> None:
-    """Fill `k` `[T, H, n + r]` from `k_nope` `[T, H, n]` and `k_rope` `[T, 1, r]`, repeated over the heads."""
+    """Fill `k` `[T, H, n + r]` from `k_nope` `[T, H, n]` and `k_rope` `[T, 1, r]`, repeated over the heads.
+
+    Args:
+        k: The result.
+        k_nope: Each head's own part.
+        k_rope: The part that all heads share.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> k = torch.empty(8, 2, 192, device=device)
+        >>> jk.concat_mla_k(k, torch.ones(8, 2, 128, device=device), torch.ones(8, 1, 64, device=device))
+    """
     _concat_k[is_dynamo_compiling()](k, k_nope, k_rope, enable_pdl)
 
 
 def concat_mla_absorb_q(a: Tensor, b: Tensor, *, out: Tensor | None = None, enable_pdl: bool | None = None) -> Tensor:
-    """Join `a` and `b` on the last dimension."""
+    """Join `a` and `b` on the last dimension.
+
+    Args:
+        a: The first part.
+        b: The second part, with the same leading dimensions.
+        out: Where to write the result; by default a new tensor.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> q = jk.concat_mla_absorb_q(torch.ones(8, 2, 512, device=device), torch.ones(8, 2, 64, device=device))
+    """
     out = outputs.joined(a, b) if out is None else out
     _concat_q[is_dynamo_compiling()](a, b, out, enable_pdl)
     return out
@@ -116,19 +137,35 @@ def copy_to_gpu_no_ce(input: Tensor, output: Tensor, *, enable_pdl: bool | None 
     """Copy a contiguous CPU tensor of up to 64 KiB inside kernel arguments, bypassing the copy engine.
 
     `input` may be changed or freed on return. A CUDA graph replays the values it had at capture.
+
+    Args:
+        input: A contiguous CPU tensor.
+        output: On the GPU, with the shape and dtype of `input`.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> jk.copy_to_gpu_no_ce(torch.arange(8), torch.empty(8, dtype=torch.int64, device=device))
     """
     _upload[is_dynamo_compiling()](input, output, enable_pdl)
 
 
 @probe
 def can_use_concat_mla_k() -> None:
-    """Whether `concat_mla_k` and `concat_mla_absorb_q` run on the current GPU."""
+    """Says whether `concat_mla_k` and `concat_mla_absorb_q` run on the current GPU.
+
+    Example:
+        >>> jk.can_use_concat_mla_k()
+    """
     CONCAT.load()
 
 
 @probe
 def can_use_copy_to_gpu_no_ce() -> None:
-    """Whether `copy_to_gpu_no_ce` runs on the current GPU."""
+    """Says whether `copy_to_gpu_no_ce` runs on the current GPU.
+
+    Example:
+        >>> jk.can_use_copy_to_gpu_no_ce()
+    """
     UPLOAD.load()
 
 

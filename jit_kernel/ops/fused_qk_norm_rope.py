@@ -104,6 +104,30 @@ def fused_qk_norm_rope(
     The first `rotary_dim` values of a head (by default all) turn by `position * base ** (-2i / rotary_dim)`
     and are scaled by `attention_factor`. A `factor` other than 1 applies YaRN, ramped from pair `low` to
     pair `high`. `RopeConfig.from_hf(...).fused_arguments()` gives these scalars for a model.
+
+    Args:
+        qkv: Q, K and V side by side. V is not touched.
+        num_heads_q: The number of Q's heads.
+        num_heads_k: That of K's.
+        num_heads_v: That of V's.
+        head_dim: The size of a head.
+        eps: Added under the square root.
+        q_weight: `[head_dim]`, for Q's norm.
+        k_weight: `[head_dim]`, for K's norm.
+        base: That of the frequencies.
+        is_neox: Whether a head's halves pair up, rather than its neighbours.
+        position_ids: `[tokens]`.
+        factor: YaRN's scaling factor, or 1.
+        low: The pair at which YaRN's ramp starts.
+        high: The pair at which it ends.
+        attention_factor: Scales the rotated values.
+        rotary_dim: How many values of a head turn.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> qkv = torch.randn(8, 4 * 64, dtype=torch.bfloat16, device=device)
+        >>> weight, positions = torch.ones(64, device=device), torch.arange(8, device=device)
+        >>> jk.fused_qk_norm_rope(qkv, 2, 1, 1, 64, 1e-6, weight, weight, 1e4, True, positions, 1.0, 0, 0, 1.0)
     """
     _run[is_dynamo_compiling()](
         qkv, num_heads_q, num_heads_k, num_heads_v, head_dim, eps, q_weight, k_weight, base, is_neox, position_ids,
@@ -117,7 +141,16 @@ def fused_qk_norm_rope_out(
     factor: float, low: float, high: float, attention_factor: float, rotary_dim: int | None,
     *, enable_pdl: bool | None = None,
 ) -> None:  # fmt: skip
-    """`fused_qk_norm_rope` with the tensors first."""
+    """Computes `fused_qk_norm_rope` with the tensors first.
+
+    Args:
+        qkv: As in `fused_qk_norm_rope`, like all the others.
+
+    Example:
+        >>> qkv = torch.randn(8, 4 * 64, dtype=torch.bfloat16, device=device)
+        >>> weight, positions = torch.ones(64, device=device), torch.arange(8, device=device)
+        >>> jk.fused_qk_norm_rope_out(qkv, weight, weight, positions, 2, 1, 1, 64, 1e-6, 1e4, True, 1.0, 0, 0, 1.0, 64)
+    """
     _run[is_dynamo_compiling()](
         qkv, num_heads_q, num_heads_k, num_heads_v, head_dim, eps, q_weight, k_weight, base, is_neox, position_ids,
         factor, low, high, attention_factor, rotary_dim, enable_pdl,
@@ -126,5 +159,15 @@ def fused_qk_norm_rope_out(
 
 @probe
 def can_use_fused_qk_norm_rope(head_dim: int, is_neox: bool, dtype: torch.dtype, yarn: bool = False) -> None:
-    """Whether both `fused_qk_norm_rope` functions run on the current GPU. `yarn` means `factor != 1`."""
+    """Says whether both `fused_qk_norm_rope` functions run on the current GPU. `yarn` means `factor != 1`.
+
+    Args:
+        head_dim: The size of a head.
+        is_neox: Whether a head's halves pair up, rather than its neighbours.
+        dtype: That of the inputs.
+        yarn: Whether `factor` is not 1.
+
+    Example:
+        >>> jk.can_use_fused_qk_norm_rope(128, True, torch.bfloat16)
+    """
     KERNEL.load(**variant(head_dim, is_neox, dtype, yarn))

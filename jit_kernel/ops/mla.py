@@ -116,6 +116,16 @@ def mla_norm_rope_store(
         cache: `[slots, rank + R]` or `[blocks, block size, rank + R]`, with or without a head dimension of 1.
         slots: `[tokens]`. A token whose slot is negative or past the end is not stored.
         scale: One float32 value. A float8_e4m3fn cache gets `value / scale`, saturated.
+        weight: `[rank]`.
+        eps: Added under the square root.
+        is_neox: Whether a head's halves pair up, rather than its neighbours.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> table = jk.RopeConfig.from_axes([64]).cos_sin_cache(128, device=device)
+        >>> q_pe, latent, cache = (torch.randn(8, *size, device=device).half() for size in ([2, 64], [576], [576]))
+        >>> rows = torch.arange(8, device=device)
+        >>> jk.mla_norm_rope_store(q_pe, latent, torch.ones(512, device=device), rows, table, cache, slots=rows)
     """
     _run[is_dynamo_compiling()](
         q_pe, latent, weight, positions, cos_sin_cache, cache, slots, eps, is_neox, scale, enable_pdl
@@ -124,5 +134,14 @@ def mla_norm_rope_store(
 
 @probe
 def can_use_mla_norm_rope_store(is_neox: bool, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
-    """Whether `mla_norm_rope_store` runs on the current GPU. `cache_dtype` is `dtype` by default."""
+    """Says whether `mla_norm_rope_store` runs on the current GPU. `cache_dtype` is `dtype` by default.
+
+    Args:
+        is_neox: Whether a head's halves pair up, rather than its neighbours.
+        dtype: That of the inputs.
+        cache_dtype: That of the cache.
+
+    Example:
+        >>> jk.can_use_mla_norm_rope_store(True, torch.bfloat16)
+    """
     KERNEL.load(**variant(is_neox, dtype, cache_dtype))

@@ -72,7 +72,7 @@ def rms_stages(extended: bool) -> str:
 
 
 @dataclass
-class Norm(Arguments):
+class NormArguments(Arguments):
     input: Tensor
     weight: Tensor | None
     eps: float

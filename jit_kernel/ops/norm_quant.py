@@ -8,10 +8,10 @@ from ..kernels.probes import probe
 from . import float8
 from .machinery import expect, outputs
 from .machinery.op import declare
-from .norm_kernel import KERNEL, Norm, rms_stages, variant
+from .norm_kernel import KERNEL, NormArguments, rms_stages, variant
 
 
-class QuantNorm(Norm):
+class QuantNorm(NormArguments):
     quant, any_stride = True, ("scale_out",)
 
     def stages(self) -> str:
@@ -53,9 +53,26 @@ def rmsnorm_quant(
     group_size: int | None = None, scale_layout: str = "row", weight_offset: float = 0.0,
     norm_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`quantize_fp8` of the unrounded `rmsnorm`, with the weight `weight_offset + weight`.
+    """Computes `quantize_fp8` of the unrounded `rmsnorm`, with the weight `weight_offset + weight`.
 
     `norm_out` also receives the norm in the input's dtype.
+
+    Args:
+        input: `[..., D]`, with any strides in the leading dimensions.
+        weight: `[D]`, or None for ones.
+        scale: One float32 value, or None to work out a scale for each row or group.
+        eps: Added under the square root.
+        out: Where to write the result; by default a new tensor.
+        scale_out: Where to write the scales. Its dtype then decides their layout.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+        group_size: 32, 64 or 128 values for each scale; by default a whole row.
+        scale_layout: "row", "column", "column_packed" or "ue8m0".
+        weight_offset: Added to the weight, as Gemma's 1 is.
+        norm_out: Also receives the norm, in the input's dtype.
+
+    Example:
+        >>> x = torch.randn(8, 256, dtype=torch.bfloat16, device=device)
+        >>> codes, scales = jk.rmsnorm_quant(x, group_size=128)
     """
     out = outputs.like(input, expect.FLOAT8) if out is None else out
     scales, scale_out = float8.scales_for("rmsnorm_quant", out, scale, scale_out, group_size, scale_layout)
@@ -71,7 +88,26 @@ def fused_add_rmsnorm_quant(
     group_size: int | None = None, scale_layout: str = "row", weight_offset: float = 0.0,
     norm_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Store `input + residual` in `residual`, and return `rmsnorm_quant` of the unrounded sum. `input` is kept."""
+    """Store `input + residual` in `residual`, and return `rmsnorm_quant` of the unrounded sum. `input` is kept.
+
+    Args:
+        input: `[..., D]`, with any strides in the leading dimensions.
+        residual: Like `input`, or float32.
+        weight: `[D]`, or None for ones.
+        scale: One float32 value, or None to work out a scale for each row or group.
+        eps: Added under the square root.
+        out: Where to write the result; by default a new tensor.
+        scale_out: Where to write the scales. Its dtype then decides their layout.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+        group_size: 32, 64 or 128 values for each scale; by default a whole row.
+        scale_layout: "row", "column", "column_packed" or "ue8m0".
+        weight_offset: Added to the weight, as Gemma's 1 is.
+        norm_out: Also receives the norm, in the input's dtype.
+
+    Example:
+        >>> x = torch.randn(8, 256, dtype=torch.bfloat16, device=device)
+        >>> codes, scales = jk.fused_add_rmsnorm_quant(x, residual=torch.zeros_like(x))
+    """
     out = outputs.like(input, expect.FLOAT8) if out is None else out
     scales, scale_out = float8.scales_for("fused_add_rmsnorm_quant", out, scale, scale_out, group_size, scale_layout)
     _add[is_dynamo_compiling()](
@@ -82,17 +118,33 @@ def fused_add_rmsnorm_quant(
 
 @probe
 def can_use_rmsnorm_quant(hidden_size: int, dtype: torch.dtype, *, extended: bool = False) -> None:
-    """Whether `rmsnorm_quant` runs on the current GPU.
+    """Says whether `rmsnorm_quant` runs on the current GPU.
 
     `extended` is for calls with `weight=None`, `group_size`, "ue8m0" scales, `weight_offset` or `norm_out`.
+
+    Args:
+        hidden_size: The size of the last dimension.
+        dtype: That of the inputs.
+        extended: Answer for the calls that need the second variant.
+
+    Example:
+        >>> jk.can_use_rmsnorm_quant(4096, torch.bfloat16)
     """
     KERNEL.load(**variant(hidden_size, dtype, quant=True, stages=rms_stages(extended)))
 
 
 @probe
 def can_use_fused_add_rmsnorm_quant(hidden_size: int, dtype: torch.dtype, *, extended: bool = False) -> None:
-    """Whether `fused_add_rmsnorm_quant` runs on the current GPU.
+    """Says whether `fused_add_rmsnorm_quant` runs on the current GPU.
 
     `extended` is for the same calls as in `can_use_rmsnorm_quant`, and for a wider residual.
+
+    Args:
+        hidden_size: The size of the last dimension.
+        dtype: That of the inputs.
+        extended: Answer for the calls that need the second variant.
+
+    Example:
+        >>> jk.can_use_fused_add_rmsnorm_quant(4096, torch.bfloat16)
     """
     KERNEL.load(**variant(hidden_size, dtype, add=True, quant=True, stages=rms_stages(extended)))

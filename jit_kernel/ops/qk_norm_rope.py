@@ -253,6 +253,16 @@ def qk_norm_rope(
         k_scale, v_scale: float32, one value or one per head. A float8 cache gets `value / scale`, saturated.
         norm_across_heads: Norm each of `q` and `k` over all its heads, with weights `[heads * head_dim]`.
         q_out, k_out: Written instead of `q` and `k`, whose shapes they have.
+        head_dim: The size of a head.
+        is_neox: Whether a head's halves pair up, rather than its neighbours.
+        eps: Added under the square root.
+        weight_offset: Added to the weight, as Gemma's 1 is.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> table = jk.RopeConfig.from_axes([64]).cos_sin_cache(128, device=device)
+        >>> q, k = torch.randn(2, 8, 2, 64, dtype=torch.bfloat16, device=device)
+        >>> jk.qk_norm_rope(q, k, torch.arange(8, device=device), table)
     """
     _run[is_dynamo_compiling()](
         q, k, positions, cos_sin_cache, head_dim, is_neox, norm, eps, q_weight, k_weight, weight_offset, axis_map,
@@ -265,8 +275,19 @@ def can_use_qk_norm_rope(
     head_dim: int, is_neox: bool, dtype: torch.dtype, cache_dtype: torch.dtype | None = None,
     *, extended: bool = False, norm_across_heads: bool = False,
 ) -> None:  # fmt: skip
-    """Whether `qk_norm_rope` runs on the current GPU. `cache_dtype` is None for calls with no KV store.
+    """Says whether `qk_norm_rope` runs on the current GPU. `cache_dtype` is None for calls with no KV store.
 
     `extended` is for calls with `q_out`, `k_out`, `positions=None` or a V with smaller heads.
+
+    Args:
+        head_dim: The size of a head.
+        is_neox: Whether a head's halves pair up, rather than its neighbours.
+        dtype: That of the inputs.
+        cache_dtype: That of the cache.
+        extended: Answer for the calls that need the second variant.
+        norm_across_heads: Whether Q and K are each normed over all their heads.
+
+    Example:
+        >>> jk.can_use_qk_norm_rope(128, True, torch.bfloat16)
     """
     KERNEL.load(**variant(head_dim, is_neox, dtype, cache_dtype, extended=extended, across_heads=norm_across_heads))

@@ -69,10 +69,23 @@ def quantize_fp8(
     input: Tensor, scale: Tensor | None = None, *, out: Tensor | None = None, scale_out: Tensor | None = None,
     group_size: int | None = None, scale_layout: str = "row", enable_pdl: bool | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`input / scale` as saturated float8_e4m3fn. Returns that and the scale.
+    """Computes `input / scale` as saturated float8_e4m3fn. Returns that and the scale.
 
     `scale` is one float32 value. If None, each row, or each `group_size` values of it, gets `max(|values|) / 448`.
     `scale_layout` is "row", "column", "column_packed" or "ue8m0", and matters only where no `scale_out` is given.
+
+    Args:
+        input: `[..., D]`, with any strides in the leading dimensions.
+        scale: One float32 value, or None to work out a scale for each row or group.
+        out: Where to write the result; by default a new tensor.
+        scale_out: Where to write the scales. Its dtype then decides their layout.
+        group_size: 32, 64 or 128 values for each scale; by default a whole row.
+        scale_layout: "row", "column", "column_packed" or "ue8m0".
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> x = torch.randn(8, 256, dtype=torch.bfloat16, device=device)
+        >>> codes, scales = jk.quantize_fp8(x, group_size=128)
     """
     out = outputs.like(input, expect.FLOAT8) if out is None else out
     scales, scale_out = float8.scales_for("quantize_fp8", out, scale, scale_out, group_size, scale_layout)
@@ -84,7 +97,21 @@ def silu_and_mul_quant(
     input: Tensor, scale: Tensor | None = None, *, out: Tensor | None = None, scale_out: Tensor | None = None,
     group_size: int | None = None, scale_layout: str = "row", enable_pdl: bool | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`quantize_fp8` of the unrounded `silu_and_mul(input)`."""
+    """Computes `quantize_fp8` of the unrounded `silu_and_mul(input)`.
+
+    Args:
+        input: `[..., D]`, with any strides in the leading dimensions.
+        scale: One float32 value, or None to work out a scale for each row or group.
+        out: Where to write the result; by default a new tensor.
+        scale_out: Where to write the scales. Its dtype then decides their layout.
+        group_size: 32, 64 or 128 values for each scale; by default a whole row.
+        scale_layout: "row", "column", "column_packed" or "ue8m0".
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> x = torch.randn(8, 256, dtype=torch.bfloat16, device=device)
+        >>> codes, scales = jk.silu_and_mul_quant(x, group_size=128)
+    """
     out = outputs.halved(input, expect.FLOAT8) if out is None else out
     scales, scale_out = float8.scales_for("silu_and_mul_quant", out, scale, scale_out, group_size, scale_layout)
     _gated[is_dynamo_compiling()](input, scale, out, scale_out, group_size, enable_pdl)
@@ -93,11 +120,25 @@ def silu_and_mul_quant(
 
 @probe
 def can_use_quantize_fp8(dtype: torch.dtype) -> None:
-    """Whether `quantize_fp8` runs on the current GPU, with any kind of scale."""
+    """Says whether `quantize_fp8` runs on the current GPU, with any kind of scale.
+
+    Args:
+        dtype: That of the inputs.
+
+    Example:
+        >>> jk.can_use_quantize_fp8(torch.bfloat16)
+    """
     KERNEL.load(gated=False, dtype=dtype)
 
 
 @probe
 def can_use_silu_and_mul_quant(dtype: torch.dtype) -> None:
-    """Whether `silu_and_mul_quant` runs on the current GPU, with any kind of scale."""
+    """Says whether `silu_and_mul_quant` runs on the current GPU, with any kind of scale.
+
+    Args:
+        dtype: That of the inputs.
+
+    Example:
+        >>> jk.can_use_silu_and_mul_quant(torch.bfloat16)
+    """
     KERNEL.load(gated=True, dtype=dtype)

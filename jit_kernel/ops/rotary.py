@@ -162,6 +162,20 @@ def rotary_embedding(
 
     They have those leading dimensions, then `[heads, head_size]` or `[heads * head_size]`. The table is
     `[max_position, rotary_dim]`, cosines then sines. A position outside it gives NaN.
+
+    Args:
+        positions: The row of the table for each token.
+        query: The queries.
+        key: The keys, or None.
+        head_size: The size of a head.
+        cos_sin_cache: `[max_position, rotary_dim]`, cosines then sines.
+        is_neox: Whether a head's halves pair up, rather than its neighbours.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> table = jk.RopeConfig.from_axes([64]).cos_sin_cache(128, device=device)
+        >>> q = torch.randn(8, 2, 64, device=device)
+        >>> jk.rotary_embedding(torch.arange(8, device=device), q, None, 64, table)
     """
     _by_position[is_dynamo_compiling()](positions, query, key, head_size, cos_sin_cache, is_neox, enable_pdl)
 
@@ -174,6 +188,18 @@ def apply_rotary_embedding(
 
     `interleaved` does not change the pairing. It also allows tables `[S, D]`, of which the even columns are used.
     Tables may also be `[B or 1, S, ·]` or `[B or 1, S, 1, ·]`.
+
+    Args:
+        x: The heads to rotate.
+        cos: The table of cosines.
+        sin: The table of sines, like `cos`.
+        interleaved: Also allow tables as wide as a head.
+        out: Where to write the result; by default a new tensor.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> x, angles = torch.randn(8, 2, 64, device=device), torch.rand(8, 32, device=device)
+        >>> y = jk.apply_rotary_embedding(x, angles.cos(), angles.sin())
     """
     out = outputs.like(x) if out is None else out
     _adjacent[is_dynamo_compiling()](x, cos, sin, interleaved, out, enable_pdl)
@@ -183,9 +209,20 @@ def apply_rotary_embedding(
 def apply_rotary_emb(
     x: Tensor, cos: Tensor, sin: Tensor, *, out: Tensor | None = None, enable_pdl: bool | None = None
 ) -> Tensor:
-    """`x * cos + concat(-x[D/2:], x[:D/2]) * sin` for `x` `[B, S, H, D]`.
+    """Computes `x * cos + concat(-x[D/2:], x[:D/2]) * sin` for `x` `[B, S, H, D]`.
 
     Tables are `[≥S, D]`, `[B or 1, ≥S, D]` or `[B or 1, ≥S, 1, D]`.
+
+    Args:
+        x: The heads to rotate.
+        cos: The table of cosines.
+        sin: The table of sines, like `cos`.
+        out: Where to write the result; by default a new tensor.
+        enable_pdl: Whether the kernel may start while the one before it ends; by default it may from sm_90 on.
+
+    Example:
+        >>> x, angles = torch.randn(1, 8, 2, 64, device=device), torch.rand(8, 32, device=device).repeat(1, 2)
+        >>> y = jk.apply_rotary_emb(x, angles.cos(), angles.sin())
     """
     out = outputs.like(x) if out is None else out
     _halves[is_dynamo_compiling()](x, cos, sin, out, enable_pdl)
@@ -194,17 +231,39 @@ def apply_rotary_emb(
 
 @probe
 def can_use_rotary_embedding(is_neox: bool, dtype: torch.dtype) -> None:
-    """Whether `rotary_embedding` runs on the current GPU."""
+    """Says whether `rotary_embedding` runs on the current GPU.
+
+    Args:
+        is_neox: Whether a head's halves pair up, rather than its neighbours.
+        dtype: That of the inputs.
+
+    Example:
+        >>> jk.can_use_rotary_embedding(True, torch.bfloat16)
+    """
     KERNEL.load(**variant(is_neox, dtype))
 
 
 @probe
 def can_use_apply_rotary_embedding(dtype: torch.dtype) -> None:
-    """Whether `apply_rotary_embedding` runs on the current GPU."""
+    """Says whether `apply_rotary_embedding` runs on the current GPU.
+
+    Args:
+        dtype: That of the inputs.
+
+    Example:
+        >>> jk.can_use_apply_rotary_embedding(torch.bfloat16)
+    """
     KERNEL.load(**variant(False, dtype))
 
 
 @probe
 def can_use_apply_rotary_emb(dtype: torch.dtype) -> None:
-    """Whether `apply_rotary_emb` runs on the current GPU."""
+    """Says whether `apply_rotary_emb` runs on the current GPU.
+
+    Args:
+        dtype: That of the inputs.
+
+    Example:
+        >>> jk.can_use_apply_rotary_emb(torch.bfloat16)
+    """
     KERNEL.load(**variant(True, dtype))

@@ -31,7 +31,13 @@ _logged: set[str] = set()
 
 @contextlib.contextmanager
 def explain() -> Iterator[Explanation]:
-    """Count what patched models do inside this block, in any thread. Print the result for a summary."""
+    """Count what patched models do inside this block, in any thread. Print the result for a summary.
+
+    Example:
+        >>> with jk.explain() as seen:
+        ...     model.generate(**inputs)
+        >>> print(seen)
+    """
     watching.append(seen := Explanation())
     try:
         yield seen

@@ -46,7 +46,8 @@ def _build(spec: Spec) -> str | None:
 
 @contextlib.contextmanager
 def _turn() -> Iterator[None]:
-    (store := writable_cache().store(FORMATS[-1])).create()
+    store = writable_cache().store(FORMATS[-1])
+    store.create()
     with turn_lock(store.lock_file(f"prewarm-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:32]}")):
         yield
 
@@ -73,7 +74,8 @@ def _prewarm(record: Path, stopped: threading.Event) -> None:
 def start() -> None:
     """Never waits, and never raises."""
     try:
-        if not (record := settings.prewarm_file()):
+        record = settings.prewarm_file()
+        if not record:
             return
         stopped = threading.Event()
         thread = threading.Thread(target=_prewarm, args=(record, stopped), name="jit-kernel prewarm", daemon=True)

@@ -29,7 +29,7 @@ def _empty_model(config: Mapping[str, Any]) -> torch.nn.Module:
 
 
 def kernels_for(config: Mapping[str, Any], dtypes: list[torch.dtype]) -> list[Need] | None:
-    """None if the model's library is not installed, or cannot build it."""
+    """Returns None if the model's library is not installed, or cannot build it."""
     try:
         with torch.device("meta"), warnings.catch_warnings():
             warnings.simplefilter("ignore")

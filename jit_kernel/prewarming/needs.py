@@ -86,7 +86,7 @@ def _rope_needs(config: ModelConfig, size: int, scalars: dict[str, float] | None
 
 
 def _norm_widths(config: ModelConfig, head_dims: list[int]) -> list[int]:
-    """Of the norms inside attention."""
+    """Returns the widths of the norms inside attention."""
     if config.get("kv_lora_rank"):
         return [config.count(name) for name in ("kv_lora_rank", "q_lora_rank") if config.get(name)]
     if config.family in families.NO_QK_NORM:
@@ -123,7 +123,8 @@ def _of_servers(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
         log.warning("this model's RoPE kernels may be incomplete: %s", error)
         ropes = [(head_dim(config), {"factor": factor}) for factor in (1.0, 2.0)]
     activation_name = config.text("hidden_activation", "hidden_act", default="silu")
-    if not (function := _ACTIVATIONS.get(activation_name)):
+    function = _ACTIVATIONS.get(activation_name)
+    if not function:
         log.warning("no kernel is known for this model's activation, %r", activation_name)
     quantization = str(config.whole.get("quantization_config")).lower()
     is_float8 = "fp8" in quantization or "float-quantized" in quantization
@@ -139,7 +140,7 @@ def _of_servers(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
 
 
 def _usual_of_patch(of_servers: list[Need]) -> Iterator[Need]:
-    """Where transformers is not there to build the model: each of these kernels has a counterpart among a server's."""
+    """Guesses the kernels of `patch` from a server's, for when transformers is not there to build the model."""
     for kernel, variant in of_servers:
         if kernel is norm_kernel.KERNEL and variant["add"] and not variant["quant"] and variant["stages"] == "basic":
             yield kernel, variant | {"stages": "extended"}
@@ -157,7 +158,8 @@ def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
         from .from_config import kernels_for
 
     if "_class_name" in config.source:
-        if (needs := kernels_for(config.source, dtypes)) is None:
+        needs = kernels_for(config.source, dtypes)
+        if needs is None:
             raise ValueError(f"diffusers is not installed, or cannot build this {config.source['_class_name']}")
         return needs
     needs, of_patch = _of_servers(config, dtypes), kernels_for(config.source, dtypes)

@@ -105,7 +105,7 @@ def select(names: Iterable[Named], where: Filters, model: object = None) -> list
 
 
 def architectures(arch: Any) -> list[str]:
-    """Those named, or else those of the visible GPUs."""
+    """Returns the architectures that are named, or else those of the visible GPUs."""
     if arch is not None and _several(arch):
         return list(dict.fromkeys(map(parse_arch, _several(arch))))
     if not gpu.available():

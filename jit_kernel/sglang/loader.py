@@ -24,13 +24,13 @@ _SETTINGS = ("SGLANG_JIT_FORCE_RECOMPILE", "SGLANG_JIT_DEBUG_TRACE", "SGLANG_JIT
 _is_describing = ContextVar("is_describing", default=False)
 
 
-class _Described(BaseException):
+class _BuildSpecFound(BaseException):
     """Carries SGLang's `BuildSpec` out of its `load_jit`."""
 
 
 def intercept(original: Original, build: Any) -> Any:
     if _is_describing.get():
-        raise _Described(build)
+        raise _BuildSpecFound(build)
     return original(build)
 
 
@@ -39,7 +39,7 @@ def describe(original: Original, *markers: Any, **options: Any) -> Any:
     token = _is_describing.set(True)
     try:
         return original(*markers, **options)
-    except _Described as described:
+    except _BuildSpecFound as described:
         return described.args[0]
     finally:
         _is_describing.reset(token)

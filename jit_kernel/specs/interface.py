@@ -39,7 +39,7 @@ class EntryPoint(NamedTuple):
     syncs_grid: bool = False
 
 
-class Variable(NamedTuple):
+class DeviceVariable(NamedTuple):
     symbol: str
     dtype: str
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class Variable(NamedTuple):
 
 class Interface(NamedTuple):
     entries: dict[str, EntryPoint]  # by label
-    variables: dict[str, Variable]  # only of a whole module
+    variables: dict[str, DeviceVariable]  # only of a whole module
     state: dict[str, bool]  # the variables that the entries may use, each with whether they may write it
 
     def to_json(self) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class Interface(NamedTuple):
             for label, entry in fields["entries"].items()
         }
         variables = {
-            name: Variable(**each | {"shape": tuple(each["shape"])}) for name, each in fields["variables"].items()
+            name: DeviceVariable(**each | {"shape": tuple(each["shape"])}) for name, each in fields["variables"].items()
         }
         return cls(entries, variables, fields["state"])
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pytest
 
 from ..torch_bridge import gpu
-from . import emulate
+from .emulation import emulate
 
 
 @pytest.fixture

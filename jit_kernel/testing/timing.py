@@ -47,7 +47,7 @@ def _captured(count: int, *calls: Call) -> torch.cuda.CUDAGraph:
 
 
 def _cold_microseconds(call: Call) -> float:
-    """Times what each call adds to a graph that empties L2 before it, by reading, which leaves nothing to write back."""
+    """Times what a call adds to a graph that empties L2 before it. Reading does that, and leaves nothing dirty."""
     size = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     sweep, total = torch.zeros(3 * size // 4, device="cuda"), torch.zeros((), device="cuda")
 

@@ -156,11 +156,17 @@ def register_custom_op(  # type: ignore[misc]
     """Make an annotated function opaque to `torch.compile`. Eager calls on plain tensors go straight to it.
 
     Args:
+        fn: The function, whose parameters and result have type annotations.
         op_name: "name", which goes into the namespace `jit_kernel`, or "namespace::name".
         mutates_args: The arguments that it writes.
         out_shape: The argument `x` for which the result is like `torch.empty_like(x)`.
         fake_impl: For any other result, a function that makes it from fake tensors.
         backward, setup_context: As in `torch.library.register_autograd`.
+
+    Example:
+        >>> @jk.register_custom_op(mutates_args=["x"])
+        ... def twice_(x: torch.Tensor) -> None:
+        ...     TWICE[1, x.numel()](x)
     """
     if fn is None:
         options = {"op_name": op_name, "mutates_args": mutates_args, "out_shape": out_shape, "fake_impl": fake_impl}

@@ -38,7 +38,7 @@ class Passed(NamedTuple):
 
 
 class Emulator(Protocol):
-    """What stands in for the driver. CPU tensors are on it."""
+    """An emulator stands in for the driver. CPU tensors are on it."""
 
     index: int
 
@@ -119,7 +119,8 @@ def device_index(device: Device = None) -> int:
 
 
 def device_arch(device: Device = None) -> str:
-    if (index := device_index(device)) in EMULATED:
+    index = device_index(device)
+    if index in EMULATED:
         return "90"
     major, minor = torch.cuda.get_device_capability(index)
     return f"{major}{minor}"

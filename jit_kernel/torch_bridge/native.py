@@ -25,7 +25,8 @@ set_emulated_device: Callable[[int], object] = _unknown
 def bind(functions_address: int) -> SimpleNamespace:
     """The runtime's functions, as built-in Python functions."""
     global is_plain, set_emulated_device
-    if not (exchange := getattr(Tensor, "__dlpack_c_exchange_api__", None)):
+    exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+    if not exchange:
         raise ToolchainError(f"torch {torch.__version__} lacks DLPack's exchange API; install torch 2.10 or later")
     runtime = SimpleNamespace(**ctypes.PYFUNCTYPE(ctypes.py_object)(functions_address)())
     type_offset = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)
@@ -61,7 +62,7 @@ def refuse_tangents(op: str, args: Iterable[object]) -> None:
 
 
 def byte_span(tensor: Tensor) -> int:
-    """From a tensor's first byte to one past its last."""
+    """Counts the bytes from a tensor's first to its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

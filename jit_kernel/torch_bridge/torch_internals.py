@@ -9,7 +9,7 @@ import os
 import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -67,6 +67,24 @@ class WriteWatcher(Protocol):
     def has_allocated(self, tensors: Sequence[Tensor], *, are_blank: bool) -> None: ...
 
 
+class SchemaParameter(NamedTuple):
+    name: str
+    type: str
+    written: bool
+    optional: bool
+    default: Any
+
+
+def schema_parameters(schema: str) -> list[SchemaParameter]:
+    found = []
+    for each in torch._C.parse_schema(schema).arguments:
+        optional = isinstance(each.type, torch._C.OptionalType)
+        kind = each.type.getElementType() if isinstance(each.type, torch._C.OptionalType) else each.type
+        is_written = bool(each.alias_info and each.alias_info.is_write)
+        found.append(SchemaParameter(each.name, str(kind), is_written, optional, each.default_value))
+    return found
+
+
 def written_arguments(op: OpOverload, given: Mapping[str, Any]) -> list[Any]:
     return [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
 
@@ -116,7 +134,7 @@ class _WriteMode(_Intercepting):
 
 @contextlib.contextmanager
 def _inside(mode: _Intercepting) -> Iterator[None]:
-    """For this thread alone. Entering the mode would also set flags for the whole process."""
+    """Turns the mode on for this thread alone. Entering it would also set flags for the whole process."""
     python_dispatch._push_mode(mode)
     try:
         yield
@@ -216,12 +234,12 @@ children_of = operator.attrgetter("_modules")
 
 
 def has_tensors(module: torch.nn.Module) -> bool:
-    """Of its own."""
+    """Whether it has parameters or buffers of its own."""
     return bool(module._parameters or module._buffers)
 
 
 def leaf_parameters(module: Any) -> dict[str, Any] | None:
-    """None unless it is a module with no submodule and no buffer."""
+    """Returns None unless it is a module with no submodule and no buffer."""
     is_leaf = isinstance(module, torch_module.Module) and not (module._modules or module._buffers)
     return module._parameters if is_leaf else None
 
@@ -234,7 +252,7 @@ def twin_of(module: Any, kind: type, parameters: Any, buffers: Any = (), childre
 
 
 def state_to_copy(owner: object) -> dict[str, Any]:
-    """As `nn.Module.__getstate__` gives it."""
+    """Returns its attributes, as `nn.Module.__getstate__` gives them."""
     return {name: value for name, value in vars(owner).items() if name != "_compiled_call_impl"}
 
 
@@ -278,7 +296,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
-    """What autocast is on for, on this tensor's kind of device."""
+    """Returns the dtype to which autocast converts on this tensor's kind of device, if it is on."""
     kind = "cuda" if tensor.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
@@ -302,7 +320,7 @@ def _try_thread_keys(c10: ctypes.CDLL) -> None:
 
 
 def native_internals() -> dict[str, Any] | None:
-    """What include/jit_kernel/runtime/torch.h needs, found in the running torch rather than assumed.
+    """Finds in the running torch what include/jit_kernel/runtime/torch.h needs, rather than assume it.
 
     None if this torch is laid out otherwise. Python then checks every call, which is slower but as right.
     """
@@ -364,7 +382,7 @@ def constant_when_traced(fn: F) -> F:
 
 
 def undecidable_when_traced() -> type[Exception]:
-    """What a comparison raises if a size depends on data."""
+    """Returns the exception that a comparison raises if a size depends on data."""
     with no_fork:
         from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -380,7 +398,8 @@ def keep_view_offsets(written: Iterable[object]) -> None:
     if not any(isinstance(view, Tensor) and isinstance(view.storage_offset(), torch.SymInt) for view in written):
         return
     # Its disk caches may hold graphs that were compiled without the lowering.
-    if not (tag := torch.compiler.config.cache_key_tag).endswith("+view-offsets"):
+    tag = torch.compiler.config.cache_key_tag
+    if not tag.endswith("+view-offsets"):
         torch.compiler.config.cache_key_tag = f"{tag}+view-offsets"
     # If Inductor is to compile this graph, it is imported by the time the op is traced again.
     if lowering := sys.modules.get("torch._inductor.lowering"):

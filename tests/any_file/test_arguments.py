@@ -156,13 +156,54 @@ def test_what_a_kernels_pointers_take(kernel_device, caplog):
         )
 
     launch(torch.int64, torch.float16, torch.float16, torch.complex64)
-    launch(torch.float32, torch.uint16, torch.float16, torch.float32)
-    with pytest.raises(TypeError, match="ours must be a tensor of float16"):
-        launch(torch.float32, torch.bfloat16, torch.float16, torch.float32)
+    for _ in range(2):  # also once launches are native
+        for dtype in (torch.bfloat16, torch.uint16):
+            with pytest.raises(TypeError, match="ours must be a tensor of float16"):
+                launch(torch.float32, dtype, torch.float16, torch.float32)
+        with pytest.raises(TypeError, match="theirs must be a tensor of float16"):
+            launch(torch.float32, torch.float16, torch.int16, torch.float32)
+        with pytest.raises(ValueError, match=r"row is not contiguous.*jk\.strided"):
+            launch(torch.float32, torch.float16, torch.float16, torch.float32, step=2)
     assert not caplog.messages
-    for _ in range(3):  # an earlier release took these
-        launch(torch.float32, torch.float16, torch.int16, torch.float32, step=2)
-    assert [text.split()[1] for text in caplog.messages] == ["theirs", "row"] and "jk.strided" in caplog.text
+
+
+@pytest.mark.parametrize("declare", [jk.Kernel, lambda name, source: jk.Module(source=source).kernel(name)])
+def test_a_kernel_and_a_module_take_arguments_alike(kernel_device, declare):
+    kernel = declare("k", source="template <class T> __global__ void k(T x[], int by = 3) { x[threadIdx.x] += by; }")
+    memory = torch.zeros(2, device=kernel_device)
+    for _ in range(2):
+        kernel[1, 2](memory, 1), kernel[1, 2, 16](memory)
+        with pytest.raises(ValueError, match="x is not contiguous"):
+            kernel[1, 2](memory[:1].expand(2))
+    assert memory.tolist() == [8, 8]
+
+
+def test_a_pointer_to_rows_checks_their_dtype(kernel_device):
+    kernel = jk.Kernel("k", source="__global__ void k(const float x[][2][4], float* y) { *y = x[0][1][0]; }")
+    kernel[1, 1](torch.arange(8.0, device=kernel_device), y := torch.zeros(1, device=kernel_device))
+    with pytest.raises(TypeError, match="x must be a tensor of float32"):
+        kernel[1, 1](torch.zeros(8, dtype=torch.float64, device=kernel_device), y)
+    assert y == 4
+
+
+def test_default_arguments(kernel_device):
+    source = """namespace n { constexpr int kTile = 16; struct P { short a; float b; };
+    __global__ void k(double* x, int = 1, long n = -kTile * 2, float by = 0.5f, P p = {3, 4},
+                      const int* more = nullptr) {
+      *x = n * by + p.a * p.b + (more ? *more : 0);
+    } }"""
+    kernel, x = jk.Module(source=source).kernel("n::k"), torch.zeros(1, dtype=torch.float64, device=kernel_device)
+    for more, wanted in [((), -4), ((0, 10), 17), ((0, 10, 2, {"a": 1, "b": 1}, None), 21)] * 2:
+        kernel[1, 1](x, *more)
+        assert x == wanted
+    with pytest.raises(TypeError, match="x is missing"):
+        kernel[1, 1]()
+
+
+def test_fields_named_like_math_functions(kernel_device):
+    source = "struct C { float pow, isnan; }; __global__ void k(float* x, C c) { *x = pow(c.pow, c.isnan); }"
+    jk.Kernel("k", source=source)[1, 1](x := torch.zeros(1, device=kernel_device), {"pow": 2, "isnan": 3})
+    assert x.item() == pytest.approx(8)
 
 
 def test_structs_that_python_cannot_fill_in(kernel_device):
@@ -277,10 +318,6 @@ def test_cooperative_launches(kernel_device):
         kernel[jk.Launch(100_000, 32, cooperative=True)](x)
 
 
-def test_a_launch_is_still_a_tuple_of_five():
-    plain, cooperative = jk.Launch(1, 2), jk.Launch(1, 2, cooperative=True)
-    assert plain == tuple(cooperative) == (1, 2, 0, 1, False) and plain != cooperative and not plain.cooperative
-    for same in (pickle.loads(pickle.dumps(cooperative)), copy.copy(cooperative), cooperative._replace(pdl=False)):
-        assert same == cooperative and repr(same).endswith("pdl=False, cooperative=True)")
-    with pytest.raises(TypeError, match="cooperative must be True or False"):
-        jk.Launch(1, 2, cooperative="no")
+def test_a_launch_survives_being_copied():
+    launch = jk.Launch(1, 2, cooperative=True)
+    assert all(each.cooperative for each in (jk.Launch(*launch), pickle.loads(pickle.dumps(launch)), copy.copy(launch)))

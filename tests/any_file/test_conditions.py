@@ -41,13 +41,29 @@ def test_the_version_of_a_library_for_the_host_is_a_doubt(header, macro):
 
 
 @pytest.mark.parametrize(
-    ("header", "macro"),
-    [("climits", "MAX_INPUT"), ("ctime", "CLOCKS_PER_SEC"), ("unistd.h", "R_OK"), ("linux/fs.h", "BLOCK_SIZE")],
+    ("header", "macro", "value"),
+    [
+        ("climits", "MAX_INPUT", 255),
+        ("unistd.h", "R_OK", 4),
+        ("linux/fs.h", "BLOCK_SIZE", 1024),
+        ("linux/fs.h", "ROWS", 64),
+    ],
 )
-def test_a_default_for_a_macro_that_the_host_may_have_is_a_doubt(header, macro):
-    source = f"#include <{header}>\n#ifndef {macro}\n#define {macro} 64\n#endif\n#define VALUE {macro}\n{KERNEL}"
+def test_a_macro_that_the_host_may_have_is_asked_of_its_compiler(header, macro, value, cache, monkeypatch):
+    source = f"#include <{header}>\n#ifndef {macro}\n#define {macro} 64\n#endif\n#define VALUE {macro} + 7000\n{KERNEL}"
+    assert f", {7000 + value};" in load(source, compiler="nvrtc").ptx
+    monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(jk.CompileError, match=rf"\(2\): error: this condition depends on {macro}"):
-        load(source, compiler="nvrtc")
+        load(source + " ", compiler="nvrtc")
+
+
+def test_the_version_of_gcc_is_never_guessed(cache, monkeypatch):
+    major = int(subprocess.check_output(["c++", "-dumpversion"], text=True).partition(".")[0])
+    assert f", {7000 + major};" in load(f"#define VALUE 7000 + __GNUC__\n{KERNEL}", compiler="nvrtc").ptx
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert ", 71;" in load(f"#ifdef __GNUC__\n{SETS}{KERNEL}", compiler="nvrtc").ptx
+    with pytest.raises(jk.CompileError, match=r"\(1\): error: __GNUC__ depends on the host's compiler"):
+        load(f"#if __GNUC__ > 11\n{SETS}{KERNEL}", compiler="nvrtc")
 
 
 def test_a_default_for_a_macro_of_the_users_is_none():

@@ -82,7 +82,7 @@ TRAPS = {
     "shadow": "constexpr int n = 1; namespace a { constexpr int n = 2, m = n; } using a::m;\n#define VALUE m",
 }
 NEEDS_NVCC = (
-    "#include <vector>\n#include <features.h>\n__global__ void k(int* out) {\n#ifdef __GLIBC__\n*out = 12;\n#endif\n}"
+    "#include <vector>\n\n__global__ void k(int* out) {\n#if __has_builtin(__builtin_trap)\n*out = 12;\n#endif\n}"
 )
 
 
@@ -121,23 +121,23 @@ def test_torchs_version_is_known():
 
 
 def test_a_doubt_goes_to_nvcc_with_one_line(cache, caplog, nvcc):
-    source = NEEDS_NVCC.replace("#include <features.h>", "")
+    source = NEEDS_NVCC
     assert ", 12;" in load(source).ptx
     [line] = caplog.messages
-    assert re.fullmatch(r"module k sm_90 is built by nvcc, because .*cu\(4\).*depends on __GLIBC__.*", line)
+    assert re.fullmatch(r"module k sm_90 is built by nvcc, because .*cu\(4\).*depends on __has_builtin.*", line)
     assert jk.prewarm(jk.Module(source=source), arch=90) == {"module k sm_90": "cached"}
 
 
 def test_a_doubt_is_an_error_without_nvcc(cache, monkeypatch):
-    source = NEEDS_NVCC.replace("#include <features.h>", "")
-    with pytest.raises(jk.CompileError, match=r"^module.source.cu\(4\): error: .*__GLIBC__"):
+    source = NEEDS_NVCC
+    with pytest.raises(jk.CompileError, match=r"^module.source.cu\(4\): error: .*__has_builtin"):
         load(source, compiler="nvrtc")
 
     def none(spec):
         raise ToolchainError("none was found")
 
     monkeypatch.setattr(run, "find_toolchain", none)
-    with pytest.raises(jk.CompileError, match=r"(?s)cu\(4\).*__GLIBC__.*needs nvcc, but: none was found"):
+    with pytest.raises(jk.CompileError, match=r"(?s)cu\(4\).*__has_builtin.*needs nvcc, but: none was found"):
         load(source)
 
 
@@ -158,12 +158,13 @@ def test_the_limits_of_a_128_bit_integer_are_not_guessed(nvcc):
 @pytest.mark.parametrize(
     ("source", "value"),
     [
-        (f"{TRAIT} template <> struct N<std::intmax_t> {{ enum {{ v = 7 }}; }};", "N<long>::v"),
-        ("__host__ __device__ int f(std::uint_fast32_t) { return 7; } __device__ int f(int) { return 1; }", "f(1ul)"),
+        (f"{TRAIT} template <> struct N<std::streamsize> {{ enum {{ v = 7 }}; }};", "N<long>::v"),
+        ("__host__ __device__ int f(std::streamoff) { return 7; } __device__ int f(int) { return 1; }", "f(1l)"),
         (
             "__host__ __device__ int f(int, std::string* = 0) { return 7; } __device__ int f(float) { return 1; }",
             "f(1)",
         ),
+        ("char (&f(std::string))[3]; __device__ double f(...);", "sizeof(f(nullptr))"),
         ("struct S { S(int, std::string = {}); };", "std::is_convertible_v<int, S>"),
         ("struct S {}; std::string operator+(S, S); template <class T> concept C = requires(T a) { a + a; };", "C<S>"),
         (
@@ -247,9 +248,49 @@ def test_no_macro_of_the_users_reaches_our_code(compiler, nvcc):
     assert jk.Kernel("k", source=source, compiler=compiler, **options).load(arch=90, dtype=torch.bfloat16)
 
 
-def test_a_source_written_for_nvrtc_builds_as_it_did():
-    source = "__global__ void k(int* x) {\n#if defined(__CUDACC_RTC__) && !defined(__GLIBC__)\n*x = 31;\n#endif\n}"
-    assert ", 31;" in jk.Kernel("k", source=source, compiler="nvrtc").load(arch=90).ptx
+@pytest.mark.parametrize("declare", [jk.Kernel, lambda name, **options: jk.Module(**options).kernel(name)])
+def test_a_source_is_read_as_nvcc_reads_it_unless_it_builds_only_as_plain_nvrtc_code(declare, cache, caplog):
+    def ptx(source):
+        return declare("k", source=source, compiler="nvrtc").load(arch=90).ptx
+
+    assert ", 32;" in ptx("__global__ void k(int* x) {\n#ifdef __CUDACC_RTC__\n*x = 31;\n#else\n*x = 32;\n#endif\n}")
+    assert ", 34;" in ptx("typedef unsigned long long uint64_t;\n__global__ void k(uint64_t* x) { *x = 34; }")
+    assert not caplog.messages
+    assert ", 33;" in ptx("#ifndef __CUDACC_RTC__\n#error\n#endif\n__global__ void k(int* x) { *x = 33; }")
+    assert "as plain NVRTC code" in caplog.text
+
+
+@pytest.mark.parametrize("header", ['"cuda_utils.h"', "<device_helpers.h>", '"config"', '"cublas_wrapper.h"'])
+def test_a_header_that_is_not_found_is_an_error(header):
+    with pytest.raises(jk.CompileError, match=rf'\(1\): error: cannot open source file "{header[1:-1]}"'):
+        load(f"#include {header}\n__global__ void k() {{}}", compiler="nvrtc")
+
+
+def test_when_nvcc_fails_too_both_errors_are_shown(nvcc):
+    source = "void host() { typo_in_host_code; }\n__global__ void k(int* x) { *x = typo_in_kernel; }"
+    with pytest.raises(jk.CompileError, match=r"(?s)^\S+\(2\): error.*typo_in_kernel.*nvcc fails too.*typo_in_host"):
+        load(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "#include <cooperative_groups.h>\n#include <cooperative_groups/memcpy_async.h>\n__global__ void k(int* x) {"
+        "__shared__ int s[8]; auto g = cooperative_groups::this_thread_block();"
+        "memcpy_async(g, s, x, 32); wait(g); *x = *s; }",
+        "#include <c10/util/bit_cast.h>\n__global__ void k(unsigned* y, float x) { *y = c10::bit_cast<unsigned>(x); }",
+        "#include <arpa/inet.h>\n#ifdef MY_OWN\n#error\n#endif\n__global__ void k() {}",
+        "template <int N = 2, class T = float> __global__ void k(T* x) { *x = N; }",
+        "#include <string>\n__global__ void k(int*) {}\nvoid k(int* x, int) { k<<<1, 1>>>(x); }\nvoid k(std::string);",
+    ],
+    ids=["memcpy_async", "bit_cast", "a system header", "default template arguments", "a host namesake"],
+)
+def test_valid_sources_build_under_nvrtc(source, cccl):
+    assert ".entry _Z1k" in load(source, compiler="nvrtc").ptx
+
+
+def test_a_kernel_may_be_named_like_a_function_of_cudas():
+    assert ".entry _Z4normPf" in load("__global__ void norm(float* x) { *x = 1; }", "norm", compiler="nvrtc").ptx
 
 
 def test_device_files_beside_a_launcher_take_any_source(tmp_path):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jit_kernel.cuda_source import sources, tokens
-from jit_kernel.cuda_source.preprocess import Preprocessor, Setting
+from jit_kernel.cuda_source.preprocess import Preprocessor, PreprocessorOptions
 from jit_kernel.cuda_source.tokens import NeedsNvcc
 from jit_kernel.specs.spec import INCLUDE_DIR, CubinSpec, EntryName, SourceCode
 
@@ -45,7 +45,7 @@ def texts(text):
 
 
 def ours(text):
-    (preprocessor := Preprocessor(Setting((), str(INCLUDE_DIR), (13, 0)))).run(text, "file")
+    (preprocessor := Preprocessor(PreprocessorOptions((), str(INCLUDE_DIR), (13, 0)))).run(text, "file")
     return texts(tokens.spelled(preprocessor.output))
 
 

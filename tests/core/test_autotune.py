@@ -1,17 +1,18 @@
 """The autotuner: its choices and its stored results with a scripted clock, and the real thing on a GPU."""
 
 import contextlib
+import ctypes
 import json
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 
 import jit_kernel as jk
 from jit_kernel.cache import upkeep
 from jit_kernel.cache.store import writable_cache
-from jit_kernel.kernels.autotune import journal
-from jit_kernel.kernels.autotune import tuner
+from jit_kernel.kernels.autotune import journal, tuner
 
 from .support import in_processes, only_entry
 
@@ -194,7 +195,7 @@ def test_with_no_room_for_a_copy_the_first_config_runs_once(scripted, monkeypatc
     monkeypatch.setattr(journal, "_Copy", no_room)
     assert tune(lambda x: x.mul_(2))(x := torch.ones(1)) == 30 and x == 2
     assert "too large to copy" in caplog.text and not writable_cache().entries()
-    assert tune(lambda x: x * 2)(x) == 10  # what is only read needs no copy
+    assert tune(lambda x: x * 2)(x) == 30  # nothing says that it is only read
 
 
 def failing(errors):
@@ -325,3 +326,92 @@ def test_the_fastest_right_config_is_stored(scripted, caplog):
         tuned(calls := [], check=lambda x: None)(torch.ones(2))
     double_(x := torch.ones(2))
     assert calls[-1] == 4 and x.tolist() == [2, 2] and "passed over" in caplog.text
+
+
+def add_unannounced(x):
+    """As another library's kernel writes."""
+    ctypes.c_float.from_address(x.data_ptr()).value += 1
+
+
+class Holder:
+    shared = torch.zeros(1)
+
+    def add(self):
+        add_unannounced(self.shared)
+
+
+TOTAL = torch.zeros(1)
+
+
+def add_to_the_global():
+    add_unannounced(TOTAL)
+
+
+def test_writes_that_nothing_announces_are_undone_wherever_the_tensor_lies(scripted):
+    state, enclosed, array = SimpleNamespace(parts={"x": [torch.zeros(1)]}), torch.zeros(1), numpy.zeros(1)
+    TOTAL.zero_(), Holder.shared.zero_()
+
+    def body(state, holder):
+        add_unannounced(state.parts["x"][0]), add_unannounced(enclosed), add_to_the_global(), holder.add()
+        array[0] += 1
+
+    assert tune(body)(state, Holder()) == 10
+    assert state.parts["x"][0] == enclosed == TOTAL == Holder.shared == 1 and array[0] == 1
+
+
+def test_with_no_room_it_runs_untimed_unless_restore_says_what_is_written(scripted, monkeypatch, caplog):
+    monkeypatch.setattr(journal, "_room_on", lambda device: 1000)
+    weights = torch.zeros(1000)
+
+    def declared(**options):
+        @jk.autotune(configs=[{"unroll": n} for n in COSTS], key=lambda *args: 0, **options)
+        def step(x, weights, *, unroll):
+            add_unannounced(x)
+            return COSTS[unroll]
+
+        return step
+
+    assert declared()(x := torch.zeros(1000), weights) == 30 and x[0] == 1 and "restore=" in caplog.text
+    assert declared(restore=["x"])(x, weights) == 10 and x[0] == 2
+
+
+def test_a_generator_and_a_kernels_variable_are_as_after_one_call(scripted, emulated):
+    module = jk.Module(source="__device__ int calls; __global__ void k() { static int n; calls = ++n; }")
+    generator, x = torch.Generator().manual_seed(1), torch.zeros(4)
+    assert tune(lambda x: (x.normal_(generator=generator), module.kernel("k")[1, 1]()))(x) == 10
+    assert torch.equal(x, torch.zeros(4).normal_(generator=generator.manual_seed(1)))
+    assert module.symbol("calls", device="cpu") == 1
+
+
+def test_a_sum_that_the_first_call_begins_is_added_to_once_for_each_call(scripted):
+    state = {}
+    function = tune(lambda x: state.setdefault("sum", torch.zeros(1)).add_(x))
+    assert [function(torch.ones(1)) for _ in range(3)] == [30, 10, 10] and state["sum"] == 3
+
+
+@pytest.mark.parametrize("checks", [False, True])
+def test_an_edit_to_a_kernel_tunes_again(scripted, emulated, checks):
+    def run(code):
+        kernel, calls = jk.Kernel("k", source=f"__global__ void k(float* x, int n) {{ {code} }}"), []
+
+        def reference(x):
+            x.fill_(1)
+
+        @jk.autotune(configs=[{"n": n} for n in COSTS], key=lambda x: 0, check=reference if checks else None)
+        def step(x, *, n):
+            kernel[1, 1](x, n), calls.append(n)
+            return COSTS[n]
+
+        return step(x := torch.zeros(1)), x.item(), len(set(calls))
+
+    assert [run("*x = 1;"), run("*x = 1;")] == [(10, 1, 3), (10, 1, 1)]
+    assert run("*x = n == 2 ? 5 : 1;") == ((20, 1, 3) if checks else (10, 5, 3))
+
+
+@pytest.mark.gpu
+def test_variables_and_generators_on_the_gpu(cache):
+    module = jk.Module(source="__device__ int calls; __global__ void k() { static int n; calls = ++n; }")
+    generator, x = torch.Generator("cuda").manual_seed(1), torch.zeros(4, device="cuda")
+    tune(lambda x: (x.normal_(generator=generator), module.kernel("k")[1, 1]()))(x)
+    assert torch.equal(x, x.clone().normal_(generator=generator.manual_seed(1))) and module.symbol("calls") == 1
+    assert any("tuning" in entry.name for entry in writable_cache().entries())

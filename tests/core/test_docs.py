@@ -1,17 +1,26 @@
 """The manual's examples run, its links lead somewhere, and it covers the public surface."""
 
+import doctest
+import inspect
 import re
 
 import pytest
+import torch
 
 import jit_kernel as jk
-from jit_kernel import cli
+from jit_kernel import cli, testing
 
 from ..conftest import ROOT
 from .support import python
 
 PAGES = {
-    page.name: page for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+    page.name: page
+    for page in [
+        ROOT / "README.md",
+        ROOT / "CONTRIBUTING.md",
+        ROOT / "CHANGELOG.md",
+        *sorted((ROOT / "docs").glob("*.md")),
+    ]
 }
 EXAMPLES = {name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for name, page in PAGES.items()}
 
@@ -61,6 +70,31 @@ def test_links(name):
 
 
 def test_every_public_name_and_setting_is_documented():
-    manual = "".join(page.read_text() for page in PAGES.values())
-    variables = re.findall(r'"(JIT_KERNEL_\w+)"', (ROOT / "jit_kernel" / "settings.py").read_text())
-    assert [name for name in (*jk.__all__, *variables) if name.removeprefix("can_use_") not in manual] == []
+    """An op or a probe must be on the page of the ops, and each name must be a whole word in code."""
+
+    def code_words(pages):
+        pieces = re.findall(r"```.*?```|`.*?`", "".join(page.read_text() for page in pages), re.DOTALL)
+        return set(re.findall(r"\w+", " ".join(pieces)))
+
+    manual, of_ops = code_words(PAGES.values()), code_words([PAGES["ops.md"]])
+    variables = re.findall(r'"((?:JIT_KERNEL|NVCC)_\w+)"', (ROOT / "jit_kernel" / "settings.py").read_text())
+    names = [name.removeprefix("can_use_") for name in (*jk.__all__, *testing.__all__, *variables)]
+    assert [name for name in names if name not in (of_ops if name in jk.reference.__all__ else manual)] == []
+
+
+PUBLIC = {name: getattr(module, name) for module in (jk, testing) for name in module.__all__}
+PUBLIC = {name: each for name, each in PUBLIC.items() if name not in ("reference", "kernel_device")}
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if not name.endswith(("Error", "Fault"))])
+def test_a_docstring_has_the_parameters_and_an_example(name):
+    text = inspect.getdoc(PUBLIC[name])
+    examples = doctest.DocTestParser().get_examples(text)
+    assert examples and all(compile(each.source, name, "exec") for each in examples)
+    if name not in ("RopeConfig", "fused_qk_norm_rope_out"):  # made by its class methods; like its sibling
+        described = re.findall(r"\w+", " ".join(re.findall(r"(?m)^    ([\w, ]+):", text)))
+        assert [each for each in inspect.signature(PUBLIC[name]).parameters if each not in described] == []
+    if name.removeprefix("can_use_") in jk.reference.__all__:
+        exec("".join(each.source for each in examples), {"jk": jk, "torch": torch, "device": "cpu"})
+    if name.startswith("can_use_"):
+        assert inspect.signature(PUBLIC[name]).return_annotation is bool

@@ -1,7 +1,9 @@
 """What importing does not do, and which layer may import which."""
 
 import ast
+import graphlib
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from jit_kernel.specs.spec import INCLUDE_DIR
 from .support import python
 
 PACKAGE = Path(jk.__file__).parent
-# A module may import from its own package and from the rows below it.
+# A module may import from its own folder and from the rows below it. Folders in one row know nothing of each other.
 LAYERS = [
     ["__main__"],
     ["cli"],
@@ -26,35 +28,83 @@ LAYERS = [
     ["ops"],
     ["kernels"],
     ["loader"],
-    ["compiler", "cuda_source"],
-    ["cache"],
-    ["specs"],
-    ["torch_bridge"],
-    ["ffi"],
+    ["cache", "compiler"],
+    ["cuda_source", "torch_bridge"],
+    ["specs", "ffi"],
     ["arch", "settings"],
     ["errors", "once"],
 ]
 ROW = {name: index for index, row in enumerate(LAYERS) for name in row}
+SOURCES = {file.relative_to(PACKAGE).with_suffix("").parts: file.read_text() for file in PACKAGE.rglob("*.py")}
 
 
-def imported_layers(file):
-    parts = file.relative_to(PACKAGE).parts
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-            names = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
-            yield from (name if name in ROW else "__init__" for name in names)
-        elif isinstance(node, (ast.Import, ast.ImportFrom)) and not getattr(node, "level", 0):
+def imported_by(parts, text):
+    """The modules of ours that a module imports anywhere, each as the parts of its path."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = (*parts[: len(parts) - node.level], *filter(None, (node.module or "").split(".")))
+            for alias in node.names:
+                paths = [(*base, alias.name), (*base, alias.name, "__init__"), base, (*base, "__init__")]
+                yield next(path for path in paths if path in SOURCES)
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
             for name in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
-                assert name.split(".")[0] not in ("jit_kernel", "tools", "tests", "examples"), file
-                assert not name.startswith("transformers") or parts[0] == "generate", file
+                assert name.split(".")[0] not in ("jit_kernel", "tools", "tests", "examples"), parts
+                assert not name.startswith("transformers") or parts[0] == "generate", parts
+
+
+def upward_imports(sources):
+    edges = ((parts, other) for parts, text in sources.items() for other in imported_by(parts, text))
+    return [(parts, other) for parts, other in edges if parts[0] != other[0] and ROW[other[0]] <= ROW[parts[0]]]
 
 
 def test_python_imports_run_one_way():
-    for file in PACKAGE.rglob("*.py"):
-        layer = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for imported in imported_layers(file):
-            assert ROW[imported] >= ROW[layer], f"{file} imports {imported}"
-        assert layer == "settings" or "os.environ" not in file.read_text(), file
+    assert upward_imports(SOURCES) == []
+    assert [parts for parts, text in SOURCES.items() if "os.environ" in text] == [("settings",)]
+
+
+@pytest.mark.parametrize(
+    ("where", "line"),
+    [
+        ("cache/store", "from ..compiler import nvrtc"),
+        ("compiler/build", "def late():\n    from ..cache.store import Cache"),
+        ("cuda_source/tokens", "from .. import kernels"),
+        ("patching/steps/norms", "from ...generate import loop"),
+    ],
+)
+def test_a_planted_upward_import_is_found(where, line):
+    assert len(upward_imports({tuple(where.split("/")): line})) == 1
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Not even for their types."""
+    graph = {parts: set(imported_by(parts, text)) - {parts} for parts, text in SOURCES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
+
+
+def test_a_fork_cannot_fall_inside_a_late_import():
+    """The child would inherit a module's import lock, held by a thread that it does not have."""
+    late = []
+    for parts, text in SOURCES.items():
+        tree = ast.parse(text)
+        guards = (
+            each for each in ast.walk(tree) if isinstance(each, ast.With) and "no_fork" in ast.unparse(each.items)
+        )
+        guarded = {node for guard in guards for node in ast.walk(guard)}
+        functions = (each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef))
+        imports = (
+            node for each in functions for node in ast.walk(each) if isinstance(node, (ast.Import, ast.ImportFrom))
+        )
+        # SGLang has imported its own modules before it calls a hook.
+        late += [(parts, node.lineno) for node in imports if node not in guarded and parts[0] != "sglang"]
+    assert late == []
+
+
+def test_no_two_classes_share_a_name():
+    trees = map(ast.parse, SOURCES.values())
+    names = Counter(
+        node.name.lstrip("_") for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_host_and_device_headers_stay_apart():

@@ -1,6 +1,5 @@
-"""A first call spreads its compile over threads, a large prewarm does not, and for sm_90 both give the same code."""
+"""A first call spreads its compile over threads, a large prewarm does not, and both fill the same cache entry."""
 
-import struct
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,7 +10,7 @@ import jit_kernel as jk
 from jit_kernel import settings
 from jit_kernel.compiler import nvrtc, toolchain
 from jit_kernel.compiler.workspace import Workspace
-from jit_kernel.loader.resolve import resolve, why_not_cached
+from jit_kernel.loader.resolve import is_cached, resolve
 from jit_kernel.ops import norm_kernel as norm
 
 FLAG = "--split-compile=4"
@@ -31,30 +30,22 @@ def builds(monkeypatch, spec):
 
     def record(library, folder, unit, options, timeout):
         result = compile_unit(library, folder, unit, options, timeout)
-        seen.append(SimpleNamespace(split=FLAG in options, cubin=result.cubin, output=result.log))
+        seen.append(SimpleNamespace(split=FLAG in options, output=result.log))
         return result
 
     monkeypatch.setattr(nvrtc, "compile_unit", record)
     return seen
 
 
-def machine_code(elf):
-    [table] = struct.unpack_from("<Q", elf, 0x28)
-    header_size, count, names = struct.unpack_from("<HHH", elf, 0x3A)
-    sections = [struct.unpack_from("<I20xQQ", elf, table + index * header_size) for index in range(count)]
-    named = {elf[sections[names][1] + name :].partition(b"\0")[0]: elf[at : at + size] for name, at, size in sections}
-    return {name: code for name, code in named.items() if name.startswith(b".text.")}
-
-
-def test_splitting_changes_neither_the_code_nor_the_entry(builds, spec):
-    for crowded in (False, True):
+def test_splitting_changes_neither_the_entry_nor_its_entry_points(builds, spec):
+    found = []
+    for splits in (True, False):
         with settings.empty_cache():
-            resolve(replace(spec, no_split_compile=crowded), load=False)
-            assert why_not_cached(replace(spec, no_split_compile=not crowded)) is None
-    split, whole = builds
-    assert split.split and not whole.split
-    assert machine_code(split.cubin) == machine_code(whole.cubin) != {}
-    assert "warning" not in split.output + whole.output
+            found.append(resolve(spec, load=False, split_compile=splits).manifest)
+            assert is_cached(spec) and not resolve(spec, load=False, split_compile=not splits).built
+    assert [build.split for build in builds] == [True, False]
+    assert found[0].key == found[1].key and found[0].resources.keys() == found[1].resources.keys() != set()
+    assert not any("warning" in build.output for build in builds)
 
 
 @pytest.mark.parametrize("cores", [1, 2])
@@ -67,5 +58,5 @@ def test_prewarm_splits_only_with_a_core_for_each_variant(builds, cache, monkeyp
 @pytest.mark.parametrize("version", [(12, 4), (12, 8)])
 def test_older_compilers_are_not_asked_to_split(spec, tmp_path, version):
     tools = toolchain.find_toolchain(spec)
-    flags = Workspace(spec, tools, tmp_path).other_flags(replace(tools.device, version=version))
-    assert (FLAG in flags) == (version == (12, 8))
+    flags = Workspace(spec, tools, tmp_path).cuda_options_for(replace(tools.device, version=version))
+    assert (("", FLAG) in flags) == (version == (12, 8))

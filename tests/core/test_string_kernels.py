@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import jit_kernel as jk
 from jit_kernel.cache import upkeep
 from jit_kernel.cache.key import fingerprint
+from jit_kernel.loader import resolve
 
 from .support import only_entry
 
@@ -122,7 +123,7 @@ def test_a_bad_argument_is_named_and_nothing_is_launched(echo, name, change, err
     ("shape", "words"),
     [
         (1, r"kernel\[grid, block\]"),
-        ((1, 1, 1024), r"kernel\[grid, block\]"),
+        ((1, 1, 1024, 0), r"kernel\[grid, block\]"),
         ((-1, 1), "grid must be from 0"),
         ((2**32 + 1, 1), "grid must be from 0"),
         (((1, 65536), 1), "grid.y must be"),
@@ -357,7 +358,8 @@ def test_architecture_specific_instructions(cache):
 
 def test_a_compatible_cubin_serves_where_nothing_can_be_compiled(cache, monkeypatch):
     def served(gpu_arch):
-        return jk.Kernel("count", source=COUNT)._loader.for_arch(gpu_arch, (), True)._arch
+        spec = jk.Kernel("count", source=COUNT)._entry_spec(gpu_arch, ())
+        return resolve.load(spec, or_compatible=True).manifest.arch
 
     jk.prewarm(jk.Kernel("count", source=COUNT), arch=80)
     monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")

@@ -142,7 +142,7 @@ def test_the_compiler_setting_is_obeyed(cache, monkeypatch, request, choice, kin
         request.getfixturevalue("nvcc")
     monkeypatch.setenv("JIT_KERNEL_COMPILER", choice)
     jk.prewarm("upload", arch=90)
-    assert read_manifest(only_entry()).toolchain.startswith(kind)
+    assert read_manifest(only_entry()).toolchain.compilers.startswith(kind)
 
 
 def test_the_virtual_environments_ninja_is_found_without_activating_it(monkeypatch, tmp_path):

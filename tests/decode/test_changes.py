@@ -1,10 +1,16 @@
 """A recorded step never outlives what it took for granted."""
 
+import contextlib
+import functools
 import gc
+import operator
 import pickle
 import signal
 import sys
+import threading
+import time
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +22,17 @@ from jit_kernel.loader.record import read as read_record
 
 from ..core.support import python
 from ..patching import tiny
-from .support import GREEDY, STEPS, assert_like_stock, models, prompt, reasons, transformers
+from .support import (
+    CACHE_NAME,
+    GREEDY,
+    STEPS,
+    assert_like_stock,
+    assert_same_cache,
+    models,
+    prompt,
+    reasons,
+    transformers,
+)
 
 
 @pytest.fixture
@@ -91,19 +107,132 @@ def test_code_that_is_replaced_between_calls_runs(what, both, given, seen, monke
     assert seen.graph_steps == 4
 
 
-def test_a_processor_that_changes_the_model_in_mid_text(both, given, seen):
-    def generate(model):
-        def change(ids, scores):
-            layer(model).self_attn.scaling = 1.0 if ids.shape[1] > 13 else layer(model).self_attn.scaling
-            return scores
+IN_MID_CALL = {
+    **{name: change for name, (change, _) in CHANGES.items() if name not in ("the dtype", "float32", "the config")},
+    "a weight's values": lambda model: layer(model).self_attn.o_proj.weight.data.neg_(),
+    "an item of a dict": lambda model: layer(model).mlp.factors.update(all=3.0),
+    "a class": lambda model: setattr(layer(model).mlp.act_fn, "__class__", torch.nn.Tanh),
+    "a global hook": lambda model: torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, out: -out if module is layer(model).mlp else None
+    ),
+}
 
-        return model.generate(
-            **given, **GREEDY, logits_processor=[change], output_logits=True, return_dict_in_generate=True
-        )
+
+@pytest.mark.parametrize("caller", ["processor", "streamer"])
+@pytest.mark.parametrize("name", IN_MID_CALL)
+def test_a_change_in_mid_call_takes_effect_at_the_next_step(name, caller, both, given, seen):
+    def generate(model):
+        layer(model).mlp.factors = {"all": 1.0}
+        calls, results = [], []
+
+        def tick(*args):
+            calls.append(None)
+            results.append(IN_MID_CALL[name](model) if len(calls) == 3 else None)
+            return args[-1]
+
+        streamer = SimpleNamespace(put=tick, end=lambda: None)
+        options = {"logits_processor": [tick]} if caller == "processor" else {"streamer": streamer}
+        try:
+            return model.generate(**given, **GREEDY, **options, return_dict_in_generate=True)
+        finally:
+            [each.remove() for each in results if isinstance(each, torch.utils.hooks.RemovableHandle)]
 
     wanted, got = map(generate, both)
-    tiny.assert_close(torch.stack(got.logits).half(), torch.stack(wanted.logits).half())
-    assert seen.graph_steps == 2 and "the model changed" in reasons(seen)
+    assert torch.equal(got.sequences, wanted.sequences)
+    assert_same_cache(got, wanted)
+    is_in_place = name in ("a weight in place", "a weight's values")
+    assert seen.graph_steps == (STEPS if is_in_place else 2 if caller == "processor" else 1)
+    assert is_in_place or "the model changed" in reasons(seen)
+
+
+def test_a_streamer_that_changes_the_cache(both, given, seen):
+    def generate(model):
+        held = transformers.DynamicCache(config=model.config)
+
+        def put(tokens):
+            if held.get_seq_length() == 14:
+                held.layers[0].values = held.layers[0].values * -6
+
+        options = {CACHE_NAME: held, "streamer": SimpleNamespace(put=put, end=lambda: None)}
+        return model.generate(**given, **GREEDY, **options, return_dict_in_generate=True)
+
+    wanted, got = map(generate, both)
+    assert torch.equal(got.sequences, wanted.sequences) and seen.graph_steps == 2
+    assert_same_cache(got, wanted)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "options"),
+    [
+        ("DynamicCache", "update", {}),
+        ("cache_utils.DynamicSlidingWindowLayer", "update", {}),
+        ("RepetitionPenaltyLogitsProcessor", "__call__", {"repetition_penalty": 1.3}),
+        ("MaxLengthCriteria", "__call__", {}),
+        ("LogitsProcessorList", "__call__", {}),
+        ("GenerationMixin", "_update_model_kwargs_for_generation", {}),
+    ],
+)
+def test_a_replaced_method_of_a_class_that_we_stand_in_for_runs(owner, name, options, both, given, monkeypatch):
+    kind = operator.attrgetter(owner)(transformers)
+    stock, calls = getattr(kind, name), []
+    both[1].generate(**given, **GREEDY, **options)
+    monkeypatch.setattr(kind, name, functools.wraps(stock)(lambda *a, **k: calls.append(None) or stock(*a, **k)))
+    both[1].generate(**given, **GREEDY, **options)
+    assert len(calls) == STEPS + 1
+
+
+def test_an_exception_from_a_signal_handler_reaches_the_caller_and_is_not_remembered(both, given, seen, monkeypatch):
+    def time_out(*args):
+        raise TimeoutError
+
+    def interrupted(self, *args):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        time.sleep(0.2)
+        monkeypatch.undo()
+        return self.add(*args)
+
+    before = signal.signal(signal.SIGUSR1, time_out)
+    monkeypatch.setattr(Recorder, "add", interrupted)
+    monkeypatch.setattr(guards, "is_library", lambda code, scope: True)
+    with pytest.raises(TimeoutError):
+        both[1].generate(**given, **GREEDY)
+    signal.signal(signal.SIGUSR1, before)
+    assert float(torch.ones(2).sum()) == 2 and "jit-kernel recording" not in str(threading.enumerate())
+    assert_like_stock(*both, given)
+    assert seen.graph_steps == 2 * STEPS
+
+
+@pytest.mark.gpu
+def test_a_capture_that_another_thread_disturbs_is_tried_again(seen, monkeypatch):
+    replay = decoder.replay
+
+    def synchronise():
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.synchronize()
+
+    def disturbed(*args):
+        (thread := threading.Thread(target=synchronise)).start()
+        thread.join()
+        return replay(*args)
+
+    stock, patched = models("cuda")
+    with monkeypatch.context() as patch:
+        patch.setattr(decoder, "replay", disturbed)
+        assert torch.equal(*(model.generate(**prompt("cuda"), **GREEDY) for model in (stock, patched)))
+    assert seen.graph_steps == 0
+    assert_like_stock(stock, patched, prompt("cuda"))
+    assert seen.graph_steps == 2 * STEPS
+
+
+@pytest.mark.gpu
+def test_with_torchs_memory_caching_off_there_is_no_graph():
+    code = """if True:
+        import torch, jit_kernel as jk
+        from tests.decode import support
+        with jk.explain() as seen:
+            support.assert_like_stock(*support.models("cuda"), support.prompt("cuda"))
+        print(seen.graph_steps, support.reasons(seen))"""
+    assert python(code, PYTORCH_NO_CUDA_MEMORY_CACHING=1).startswith("0 no graph, since torch does not keep")
 
 
 @pytest.mark.parametrize("failing", [1, 2])
@@ -204,7 +333,7 @@ def test_a_capture_that_fails_falls_back(seen, monkeypatch):
     assert seen.graph_steps == 2 * STEPS
 
 
-def test_a_recording_lets_signal_handlers_and_finalizers_run_but_no_other_code():
+def test_a_recording_lets_finalizers_run_but_no_other_code():
     ran, recorder = [], Recorder(torch.device("cpu"), [])
 
     class Garbage:
@@ -213,11 +342,8 @@ def test_a_recording_lets_signal_handlers_and_finalizers_run_but_no_other_code()
 
     garbage = Garbage()
     garbage.cycle = garbage
-    before = signal.signal(signal.SIGUSR1, lambda *args: ran.append("handler"))
-    with pytest.raises(NoGraph, match=r"test_changes\.layer"), guards.Code([]).noting(recorder):
+    with pytest.raises(NoGraph, match=r"test_changes\.layer"), guards.CodeGuard([], []).noting(recorder):
         del garbage
         gc.collect()
-        signal.raise_signal(signal.SIGUSR1)
         layer(None)
-    signal.signal(signal.SIGUSR1, before)
-    assert ran == ["finalizer", "handler"]
+    assert ran == ["finalizer"]

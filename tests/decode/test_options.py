@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
+from jit_kernel.generate import loop
 from jit_kernel.generate.decoder import CACHE_NAME
 
 from ..patching import tiny
@@ -33,7 +34,8 @@ class Streamer:
         self.parts.append("end")
 
 
-def test_rows_stop_one_by_one_and_the_step_ahead_leaves_no_trace(both, given, seen):
+@pytest.mark.parametrize("streams", [False, True])
+def test_rows_stop_one_by_one_and_the_step_ahead_leaves_no_trace(both, given, seen, streams):
     free = both[0].generate(**given, **GREEDY)[:, 12:]
     options = GREEDY | {
         "eos_token_id": [free[0, 1].item(), free[1, 3].item()],
@@ -42,11 +44,11 @@ def test_rows_stop_one_by_one_and_the_step_ahead_leaves_no_trace(both, given, se
     }
     streamers = Streamer(), Streamer()
     wanted, got = (
-        model.generate(**given, **options, streamer=streamer, return_dict_in_generate=True)
+        model.generate(**given, **options, streamer=streamer if streams else None, return_dict_in_generate=True)
         for model, streamer in zip(both, streamers, strict=True)
     )
     assert torch.equal(got.sequences, wanted.sequences) and got.keys() == wanted.keys() and got.sequences[0, -1] == 0
-    assert streamers[0].parts == streamers[1].parts and seen.graph_steps == seen_steps(got) + 1
+    assert streamers[0].parts == streamers[1].parts and seen.graph_steps == seen_steps(got) + (not streams)
     assert_same_cache(got, wanted)
 
 
@@ -175,3 +177,61 @@ def test_a_streamer_that_raises_leaves_a_right_cache(both, given):
             model.generate(**given, **GREEDY, **cache, streamer=Failing())
     assert_same_cache(*reversed(caches))
     tiny.assert_close(*(each.logits[-1].half() for each in assert_like_stock(*both, given)))
+
+
+def test_a_tokenizer_and_stop_strings_keep_the_graph(kernel_device, seen):
+    tokenizers = pytest.importorskip("tokenizers", reason="needs tokenizers")
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({chr(32 + at): at for at in range(96)}, []))
+    inner.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token=" ")
+    both = models(kernel_device, num_hidden_layers=1)
+    for options in ({}, {"stop_strings": ["~~"]}):
+        assert torch.equal(
+            *(each.generate(**prompt(kernel_device), **GREEDY, tokenizer=tokenizer, **options) for each in both)
+        )
+    assert seen.graph_steps == 2 * STEPS
+
+
+def test_a_padded_batch_with_a_repetition_penalty_takes_our_loop(kernel_device, monkeypatch):
+    stock, patched = models(kernel_device, num_hidden_layers=1)
+    given, runs, run = prompt(kernel_device), [], loop.run
+    given["input_ids"][1, :3] = stock.generate(**given, **GREEDY, repetition_penalty=9.0)[
+        1, 12
+    ]  # which padding may hide
+    monkeypatch.setattr(loop, "run", lambda *args: runs.append(None) or run(*args))
+    assert (
+        torch.equal(*(each.generate(**given, **GREEDY, repetition_penalty=9.0) for each in (stock, patched))) and runs
+    )
+
+
+def test_a_temperature_that_overflows_is_left_to_the_stock_loop(emulated):
+    for model in models("cpu", num_hidden_layers=1):
+        with pytest.raises(RuntimeError, match="inf"):
+            model.generate(**prompt("cpu"), **GREEDY | {"do_sample": True, "temperature": 1e-40})
+
+
+def test_going_past_the_trained_length_warns_as_stock_does(kernel_device, monkeypatch):
+    warned = []
+    monkeypatch.setattr(transformers.generation.stopping_criteria.logger, "warning_once", warned.append)
+    patched = models(kernel_device, num_hidden_layers=1)[1]
+    for length, count in ((59, 0), (62, 1)):
+        patched.generate(**prompt(kernel_device, 1, length), **GREEDY)
+        assert len(warned) == count
+
+
+def test_a_step_ahead_stays_inside_the_table_of_positions(kernel_device, seen):
+    """The prompt is embeddings, so its ids count no positions. The text ends at the table's last row."""
+    both = models(kernel_device, "gpt2", num_hidden_layers=1)
+    given = {"inputs_embeds": torch.randn(1, 61, 128, device=kernel_device).half(), "pad_token_id": 0}
+    options = {"min_new_tokens": 3, "max_new_tokens": 20, "eos_token_id": list(range(1, 96)), "do_sample": False}
+    for model in both:
+        model.lm_head.weight.data[0] = 0
+    assert torch.equal(*(model.generate(**given, **options) for model in both)) and seen.graph_steps == 3
+
+
+@pytest.mark.gpu
+def test_logits_on_another_device_than_the_prompt():
+    both = models("cuda")
+    for model in both:
+        model.lm_head.cpu().register_forward_pre_hook(lambda module, args: (args[0].cpu(),))
+    assert torch.equal(*(model.generate(**prompt("cuda"), **GREEDY) for model in both))

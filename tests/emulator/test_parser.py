@@ -34,7 +34,9 @@ INSTRUCTIONS = st.tuples(
 
 def body_of(text):
     return (
-        ptx.Module(f".version 8.0\n.target sm_90\n.visible .entry k(.param .u64 p)\n{{\n{text}\n}}").functions["k"].body
+        ptx.PtxModule(f".version 8.0\n.target sm_90\n.visible .entry k(.param .u64 p)\n{{\n{text}\n}}")
+        .functions["k"]
+        .body
     )
 
 
@@ -98,7 +100,7 @@ def test_damaged_text_never_crashes_it():
         damaged = text
         for at, dropped, inserted in changes:
             damaged = damaged[:at] + inserted + damaged[at + dropped :]
-        functions = ptx.Module(damaged).functions.values()
+        functions = ptx.PtxModule(damaged).functions.values()
         assert all(each.body.instructions[-1].opcode == "ret" for each in functions) and (changes or functions)
 
     check()

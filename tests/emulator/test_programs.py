@@ -1,10 +1,13 @@
 """Ordinary CUDA programs give the right results, on a GPU and emulated, and the emulator raises no false alarm."""
 
+import contextlib
+
 import pytest
 import torch
 
 import jit_kernel as jk
 from jit_kernel import testing
+from jit_kernel.ops.machinery.builtin_kernel import BuiltinKernel
 
 INDEX = "const int i = blockIdx.x * blockDim.x + threadIdx.x;"
 
@@ -300,3 +303,12 @@ def test_the_public_fixture(pytester):
             jk.Kernel("k", source="__global__ void k(float* x) { *x = 3; }")[1, 1](x)
             assert x.item() == 3""")
     pytester.runpytest_subprocess("-p", "no:cacheprovider").assert_outcomes(passed=1)
+
+
+def test_a_call_that_began_under_emulation_finishes_after_it_has_ended(monkeypatch):
+    """As when another thread leaves `emulate()`."""
+    x, launcher = torch.randn(3, 40), BuiltinKernel.launcher
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(testing.emulate())
+        monkeypatch.setattr(BuiltinKernel, "launcher", lambda *args: stack.close() or launcher(*args))
+        torch.testing.assert_close(jk.rmsnorm(x, eps=0.123), jk.reference.rmsnorm(x, eps=0.123))

@@ -123,3 +123,13 @@ def test_apply_rotary_emb_takes_a_longer_table(device):
 def test_a_table_for_each_batch_element(device, tokens, rows):
     x, (cos, sin) = randn(3, tokens, 4, 64, device=device), randn(2, 3, rows, 64, device=device)
     check("apply_rotary_emb", x=x, cos=cos, sin=sin, out=torch.empty_like(x))
+
+
+def test_tables_for_the_other_pairing_are_refused(device):
+    x, angles = torch.randn(1, 7, 3, 16, device=device), torch.rand(7, 8, device=device)
+    neighbours, halves = angles.repeat_interleave(2, 1), angles.repeat(1, 2)
+    with pytest.raises(ValueError, match=r"apply_rotary_emb: .*call apply_rotary_embedding"):
+        jk.apply_rotary_emb(x, neighbours.cos(), neighbours.sin())
+    with pytest.raises(ValueError, match=r"apply_rotary_embedding: .*call apply_rotary_emb$"):
+        jk.apply_rotary_embedding(x, halves.cos(), halves.sin(), interleaved=True)
+    assert torch.equal(jk.apply_rotary_emb(x, torch.ones_like(halves), torch.zeros_like(halves)), x)

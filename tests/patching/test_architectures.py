@@ -1,6 +1,7 @@
 """Patched models of transformers against the stock ones."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -95,3 +96,31 @@ def test_an_encoder_decoder_and_a_vision_model(calls):
     picture = torch.randn(2, 3, 32, 32)  # as many columns as channels inside
     assert_close(patched(picture)[0], stock(picture)[0])
     assert calls["rmsnorm"] and calls["layernorm"]
+
+
+def _whisper():
+    sizes = {
+        f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = transformers.WhisperConfig(d_model=64, max_source_positions=10, **sizes)
+    return transformers.WhisperModel(config).encoder, torch.randn(1, 80, 20)
+
+
+def _siglip():
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.SiglipVisionConfig(image_size=16, patch_size=8, **sizes)
+    return transformers.SiglipVisionModel(config), torch.randn(1, 3, 16, 16)
+
+
+@pytest.mark.parametrize("make", [_whisper, _siglip])
+def test_no_step_on_a_transposed_residual_is_checked_in_python_twice(make, kernel_device, monkeypatch):
+    model, x = make()
+    stock, patched = (each.to(kernel_device) for each in pair(model.half().eval()))
+    patched(x := x.half().to(kernel_device))
+    monkeypatch.delattr("jit_kernel.patching.steps.launch._run_new")
+    assert_close(patched(x)[0], stock(x)[0])
+
+
+def test_the_class_of_a_patched_layer_pickles_as_the_stock_one():
+    stock, patched = (type(model.model.layers[0]) for model in pair(language_model()))
+    assert patched is not stock and pickle.loads(pickle.dumps(patched)) is stock

@@ -49,3 +49,15 @@ def test_a_replaced_attention_function_is_called(monkeypatch):
     patched = pair(language_model())[1].cuda()
     monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda q, *args, **kwargs: q)
     assert "scaled_dot" not in decode(patched, False)[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_short_prefill_leaves_cudnn_too(padded):
+    stock, patched = (model.cuda() for model in pair(language_model()))
+    ids, mask = tokens(2, 21).cuda(), torch.ones(2, 21, dtype=torch.long, device="cuda")
+    mask[0, : 5 * padded] = 0
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        got = patched(ids, attention_mask=mask).logits
+    assert_close(got[:, 5:], stock(ids, attention_mask=mask).logits[:, 5:])
+    assert "cudnn" not in " ".join(event.name for event in profile.events()) and got.isfinite().all()

@@ -1,4 +1,4 @@
-"""Prints, as JSON, what a program can rely on. surface.json is its output at 6e1d4b8, which has all of c4db90d's."""
+"""Prints, as JSON, what a program can rely on. surface.json is its output at the latest release, 31dd74d."""
 
 import argparse
 import contextlib
@@ -8,10 +8,8 @@ import json
 import re
 from unittest import mock
 
-import torch
-
 import jit_kernel as jk
-from jit_kernel import cli, settings
+from jit_kernel import cli, settings, testing
 
 
 def parameters(function):
@@ -22,7 +20,8 @@ def parameters(function):
 def callables():
     named = {name: getattr(jk, name) for name in jk.__all__ if name != "reference"}
     named |= {f"reference.{name}": getattr(jk.reference, name) for name in jk.reference.__all__}
-    for owner in (jk.Kernel, jk.RopeConfig):
+    named |= {f"testing.{name}": getattr(testing, name) for name in ("emulate", "bench")}
+    for owner in (jk.Kernel, jk.Module, jk.RopeConfig):
         members = inspect.getmembers(owner, callable)
         named |= {f"{owner.__name__}.{name}": member for name, member in members if not name.startswith("_")}
     return {name: [each for each in parameters(value) if each[0][0] != "_"] for name, value in named.items()}
@@ -42,10 +41,8 @@ def flags():
 
 
 def surface():
-    ops = [name for name in jk.reference.__all__ if hasattr(torch.ops.jit_kernel, name)]
     return {
         "callables": callables(),
-        "schemas": {name: str(getattr(torch.ops.jit_kernel, name).default._schema) for name in ops},
         "flags": flags(),
         "settings": sorted(set(re.findall(r'"([A-Z][A-Z_]{2,})"', inspect.getsource(settings))) - {"LC_ALL"}),
     }

@@ -12,14 +12,16 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel.cache import upkeep
+from jit_kernel.cache.entry import read_manifest
 from jit_kernel.cache.store import writable_cache
 from jit_kernel.cli import main
+from jit_kernel.compiler import toolchain
 from jit_kernel.kernels.autotune import tuner
 from jit_kernel.loader.resolve import resolve
 from jit_kernel.specs.spec import CubinSpec, SourceCode
 
 from ..core.test_autotune import script_the_gpu
-from . import program
+from . import program, program_31dd74d
 
 SOURCE = 'extern "C" __attribute__((visibility("default"))) int __tvm_ffi_nothing() { return 0; }\n#include "a.h"\n'
 KEYS = {
@@ -120,3 +122,50 @@ def test_a_kernel_is_written_as_format_3_says(cache):
     assert hashlib.sha256(payload).hexdigest() == fields["sha256"] and payload.startswith(b"\x7fELF")
     assert b".entry frozen" in payload[-fields["ptx_bytes"] :]
     assert entry.name == f"frozen_sm_90-{fields['key'][:32]}" and not (cache / "jit-kernel-v1").exists()
+
+
+@pytest.fixture
+def stored_by_31dd74d(cache):
+    """Entries of format 3, a tuning result of format 1 and a record of format 2."""
+    shutil.copytree(Path(__file__).with_name("stored_31dd74d"), cache)
+    return cache
+
+
+def origins():
+    manifests = map(read_manifest, writable_cache().entries())
+    return {each.title: each.toolchain.scanner for each in manifests if each.kind == "kernel"}
+
+
+def test_entries_of_format_3_list_verify_and_prune(stored_by_31dd74d, capsys):
+    assert main(["cache", "verify"]) == main(["cache", "info"]) == 0
+    assert capsys.readouterr().out.count("5 entries") == 2
+    assert len(upkeep.prune(writable_cache(), max_bytes=0)) == 5 and not writable_cache().entries()
+
+
+@pytest.mark.parametrize("why", ["it is switched off", "there is none"])
+def test_what_the_first_scanner_built_serves_with_no_compiler(stored_by_31dd74d, monkeypatch, why):
+    if why == "there is none":
+        monkeypatch.setattr(toolchain, "_candidates", lambda kind, objections: iter(()))
+    else:
+        monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
+    assert all(kernel.cubin for kernel in program_31dd74d.load_for_sm_90())
+    assert main(["prewarm", "--check", "--from", str(stored_by_31dd74d / "record.jsonl")]) == 0
+    assert set(origins().values()) == {1}
+
+
+def test_what_the_first_scanner_built_is_built_again_with_one(stored_by_31dd74d):
+    before = origins()
+    program_31dd74d.load_for_sm_90()
+    assert origins() == before | {"module reset sm_90": 2, "fill dtype=int32 sm_90": 2}
+    assert main(["prewarm", "--from", str(stored_by_31dd74d / "record.jsonl")]) == 0
+    assert origins() == dict.fromkeys(before, 2)
+
+
+def test_the_program_of_31dd74d_runs(emulated):
+    assert program_31dd74d.run_emulated() == [7, 7, 9]
+
+
+def test_the_tuning_result_of_31dd74d_serves(stored_by_31dd74d, monkeypatch):
+    script_the_gpu(monkeypatch)
+    monkeypatch.delattr(tuner, "gpu_microseconds")
+    assert program_31dd74d.tuned_cost() == 1

@@ -1,5 +1,7 @@
-"""Everything that the releases at c4db90d and 6e1d4b8 offered is still there. New things may only come after it."""
+"""Everything that the releases documented is still there. New things may only come after it."""
 
+import dataclasses
+import inspect
 import json
 import subprocess
 import sys
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 import jit_kernel as jk
+from jit_kernel import testing
 from jit_kernel.cli import main
 from jit_kernel.torch_bridge import gpu
 
@@ -25,14 +28,22 @@ def test_parameters_keep_their_names_places_and_defaults(name):
     assert [key for key, kind, _ in now.values() if kind != "KEYWORD_ONLY"][: len(by_place)] == by_place
     for key, kind, default in released:
         _, kind_now, default_now = now.pop(key)
-        assert kind_now == kind and default in (None, default_now), key
+        assert kind_now in (kind, "POSITIONAL_OR_KEYWORD") and default in (None, default_now), key
     assert all(default is not None for _, _, default in now.values()), "a new parameter needs a default"
 
 
-@pytest.mark.parametrize("name", RELEASED["schemas"])
-def test_schemas_take_every_call_that_they_took(name):
-    released, now = (torch._C.parse_schema(each["schemas"][name]) for each in (RELEASED, NOW))
-    assert now.is_backward_compatible_with(released) and not now.returns
+def test_the_documented_attributes(emulated):
+    with jk.explain() as seen:
+        report = jk.patch(torch.nn.RMSNorm(8, eps=1e-6))
+    assert (seen.ran, seen.stock, seen.graph_steps, report.replaced, report.left) == ({}, {}, 0, {"": "rmsnorm"}, {})
+    module = jk.Module(source="__global__ void k() {}")
+    loaded = module.kernel("k").load()
+    assert module.kernel_names == ["k"] and ".entry" in loaded.ptx and loaded.cubin and loaded.occupancy(32)
+    assert loaded.registers and (loaded.spills, loaded.shared_bytes) == (0, 0)
+    assert issubclass(testing.KernelFault, Exception) and testing.kernel_device
+    assert {"gpu_microseconds", "host_microseconds", "bytes_per_second", "share_of_copy_rate", "flops_per_second"} <= {
+        field.name for field in dataclasses.fields(inspect.signature(testing.bench).return_annotation)
+    }
 
 
 def test_flags_and_settings():

@@ -1,8 +1,11 @@
 """The plugin, and its hooks for norms and activations."""
 
 import importlib
+import inspect
+import json
 import logging
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -23,12 +26,18 @@ def test_unless_it_is_named_it_imports_nothing(named):
     assert python(code, SGLANG_PLUGINS=named) == "set()"
 
 
-@pytest.mark.parametrize(("version", "hooks"), [("1.0.1", 15), ("1.1.0", 0)])
-def test_it_hooks_a_version_that_it_knows(plugin, monkeypatch, version, hooks):
+@pytest.mark.parametrize("version", ["1.0.1", "1.1.0"])
+def test_it_hooks_functions_that_sglang_has_in_a_version_that_it_knows(plugin, monkeypatch, version):
+    """targets.json has their names and positional parameters in SGLang 1.0.1."""
     monkeypatch.setenv("SGLANG_PLUGINS", "other, jit_kernel")
     sys.modules["sglang"].__version__ = version
     importlib.import_module("jit_kernel_sglang").register()
-    assert sys.modules["sglang.srt.plugins.hook_registry"].HookRegistry.register.call_count == hooks
+    calls = sys.modules["sglang.srt.plugins.hook_registry"].HookRegistry.register.call_args_list
+    hooks = {call.args[0]: call.args[1] for call in calls}
+    targets = json.loads(Path(__file__).with_name("targets.json").read_text()) if version == "1.0.1" else {}
+    assert hooks.keys() == targets.keys()
+    for name, parameters in targets.items():
+        inspect.signature(hooks[name]).bind(original, *parameters)
 
 
 def test_norms_and_activations(plugin, kernel_device, caplog):

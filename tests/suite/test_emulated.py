@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel import testing
 from jit_kernel.kernels.template import spec_on_device
 from jit_kernel.loader import host_runtime
 from jit_kernel.loader.resolve import resolve
 from jit_kernel.ops.machinery.op import OPS
+from jit_kernel.testing.emulation import emulating
 from jit_kernel.torch_bridge import gpu, native, torch_internals
 
 from ..watching import Watched
@@ -50,7 +50,7 @@ def test_every_entry_point_runs_and_is_right(kernel):
 
     for seed in range(100):
         name = names[seed % len(names)]
-        with testing.emulating(emulated := Watched(index=gpu.EMULATED[seed // len(names) % 2])):
+        with emulating(emulated := Watched(index=gpu.EMULATED[seed // len(names) % 2])):
             for layout in LAYOUTS:
                 run(Call(name, seed, "cpu", layout).check)
             if kernel.name == "quantize" and "decode" in missing:  # the usual cases are all tiny
@@ -68,7 +68,7 @@ def test_every_entry_point_runs_and_is_right(kernel):
 def test_each_emulated_device_remembers_the_same_call(monkeypatch):
     def call_on_each():
         for index in gpu.EMULATED:
-            with testing.emulating(Watched(index=index)):
+            with emulating(Watched(index=index)):
                 Call("rmsnorm", 0, "cpu").check()
 
     call_on_each()
@@ -85,7 +85,7 @@ def test_the_entry_point_says_which_op_it_is_and_pdl_is_as_asked(name, emulated)
 
 def test_a_remembered_call_does_not_outlive_its_emulation():
     call = Call("rmsnorm", 0, "cpu")
-    with testing.emulating(emulated := Watched()):
+    with emulating(emulated := Watched()):
         call.check().check()
     del emulated.symbol
     assert call.check() and not hasattr(emulated, "symbol")

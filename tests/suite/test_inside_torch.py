@@ -98,23 +98,23 @@ def test_a_freed_storage_is_refused(make, offset):
 
 
 @pytest.mark.parametrize("transform", ["vmap", "grad", "functionalize"])
-def test_a_func_transform_gives_the_right_answer_or_an_error(make, transform):
-    for key in tensors(make(), floating=True):
-        call = make()
-        exact, value = expected(call.name, call.arguments), call.arguments[key]
-
-        def function(value, call=call, key=key):
-            call.function(**call.arguments | {key: value})
+def test_under_a_func_transform_its_tensors_are_refused_and_others_are_right(make, transform):
+    def transformed(call, value, key=None):
+        def function(value):
+            call.function(**call.arguments | ({key: value} if key else {}))
             return value.sum()
 
-        try:
-            getattr(torch.func, transform)(function)(value[None] if transform == "vmap" else value)
-        except RuntimeError:
-            assert call.maker.unchanged_except()
-        else:
-            assert transform != "grad"
-            for name, wanted in exact.items():
-                assert_accurate(call.written[name], wanted)
+        getattr(torch.func, transform)(function)(value[None] if transform == "vmap" else value)
+
+    for key in tensors(make(), floating=True):
+        with pytest.raises(RuntimeError):
+            transformed(call := make(), call.arguments[key], key)
+        assert call.maker.unchanged_except()
+    if transform == "vmap":  # the others let nothing from outside be written
+        exact = expected((call := make()).name, call.arguments)
+        transformed(call, torch.ones(1))
+        for name, wanted in exact.items():
+            assert_accurate(call.written[name], wanted)
 
 
 def test_writes_and_only_writes_bump_versions(make):

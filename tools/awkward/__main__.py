@@ -31,7 +31,13 @@ def main() -> int:
                 if verdict.differs:
                     differences += 1
                     print(f"We give {verdict.ours} and nvcc {verdict.nvccs} for:\n{verdict.program.text}", flush=True)
-    print(*(f"{count:>5} refused, as seed {first_seeds[reason]} is: {reason}" for reason, count in refusals.most_common()), sep="\n")
+    print(
+        *(
+            f"{count:>5} refused, as seed {first_seeds[reason]} is: {reason}"
+            for reason, count in refusals.most_common()
+        ),
+        sep="\n",
+    )
     print(f"Of {args.count} programs, {refusals.total()} were left to nvcc and {differences} differed.")
     return int(bool(differences))
 

@@ -144,8 +144,9 @@ def specialisations(rng: random.Random) -> Fragment:
                 f"@S<{asked}>::f()",
             ),
             Fragment(
-                f"{start}template <class T, class = void> struct @N {{ enum {{ v = 1 }}; }};\ntemplate <class T> struct "
-                f"@N<T, std::enable_if_t<std::is_same_v<T, {special}>>> {{ enum {{ v = $a }}; }};",
+                f"{start}template <class T, class = void> struct @N {{ enum {{ v = 1 }}; }};\n"
+                f"template <class T> struct @N<T, std::enable_if_t<std::is_same_v<T, {special}>>> "
+                f"{{ enum {{ v = $a }}; }};",
                 f"@N<{asked}>::v",
             ),
         ]
@@ -194,8 +195,16 @@ def traits_of_a_class(rng: random.Random) -> Fragment:
         "requires { typename T::type; }": "@C<@S>",
         "requires(T x) { x + 1; }": "@C<@S>",
         "true": rng.choice(
-            ["sizeof(@S)", "sizeof(@D)", "std::is_trivially_copyable_v<@S>", "__is_polymorphic(@S)", "__is_pod(@S)"]
-            + ["std::is_convertible_v<int, @S>", "std::is_invocable_v<@S, int>", "__is_constructible(@S, int)"]
+            [
+                "sizeof(@S)",
+                "sizeof(@D)",
+                "std::is_trivially_copyable_v<@S>",
+                "__is_polymorphic(@S)",
+                "__is_pod(@S)",
+                "std::is_convertible_v<int, @S>",
+                "std::is_invocable_v<@S, int>",
+                "__is_constructible(@S, int)",
+            ]
         ),
     }
     test, value = rng.choice([*concepts.items(), ("true", concepts["true"])])

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from jit_kernel.torch_bridge.timer import gpu_microseconds
-
 from jit_kernel import testing
+from jit_kernel.torch_bridge import timer
 
 CALLS_PER_GRAPH = 24
 _ROTATED_BYTES = 300e6
@@ -42,7 +41,7 @@ def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 def replay_microseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
     """The mean of some replays back to back, after one to warm up."""
     graph.replay()
-    return gpu_microseconds(lambda: [graph.replay() for _ in range(replays)], head_start_cycles=0) / replays
+    return timer.gpu_microseconds(lambda: [graph.replay() for _ in range(replays)], head_start_cycles=0) / replays
 
 
 def _replay_times(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:

@@ -13,7 +13,7 @@ from jit_kernel import settings
 from jit_kernel.loader import resolve
 from jit_kernel.specs.interface import EntryPoint, Parameter
 from jit_kernel.specs.spec import EntryName
-from jit_kernel.testing.emulator.decoder import Decoder
+from jit_kernel.testing.emulator.decoder import InstructionDecoder
 from jit_kernel.testing.emulator.faults import Unsupported
 from jit_kernel.testing.emulator.library import Library
 
@@ -24,10 +24,11 @@ ARCH = "90"
 
 def _not_emulated(ptx: str, symbol: str) -> set[str]:
     missing = set()
-    for code in Library(ptx, {}).reached_from(symbol)[0]:
+    library = Library(ptx, {})
+    for code in library.reached_from(symbol)[0]:
         for pc, instruction in enumerate(code.instructions):
             try:
-                Decoder(code, pc, instruction).step()
+                InstructionDecoder(library, code, pc, instruction).step()
             except Unsupported:
                 missing.add(instruction.opcode)
     return missing

@@ -96,8 +96,8 @@ class UserKernel {
     shape.pdl.wanted = item(4) == Py_True;
     shape.is_cooperative = item(5) == Py_True;
     const Dim3 &grid = shape.grid, &cluster = shape.cluster;
-    return read_dims(item(3), shape.cluster, 1, {16, 16, 16}) &&
-           (shape.pdl.wanted || item(4) == Py_False) && (shape.is_cooperative || item(5) == Py_False) &&
+    return read_dims(item(3), shape.cluster, 1, {16, 16, 16}) && (shape.pdl.wanted || item(4) == Py_False) &&
+           (shape.is_cooperative || item(5) == Py_False) &&
            !(grid.x % cluster.x || grid.y % cluster.y || grid.z % cluster.z);
   }
 

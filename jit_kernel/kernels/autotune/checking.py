@@ -28,7 +28,8 @@ def difference(got: Tensor, wanted: Tensor) -> str | None:
     got, wanted = (each.to(torch.complex128 if got.is_complex() else torch.float64) for each in (got, wanted))
     typical = float(wanted.abs().nan_to_num(0, 0, 0).square().mean().sqrt()) if wanted.numel() else 0
     is_wrong = ~torch.isclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
-    if not (count := int(is_wrong.sum())):
+    count = int(is_wrong.sum())
+    if not count:
         return None
     return f"{count} wrong values, such as {got[is_wrong][0].item():.6g} for {wanted[is_wrong][0].item():.6g}"
 

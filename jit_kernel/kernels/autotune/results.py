@@ -35,7 +35,8 @@ class Results:
         for store in (cache.store(format_of("tuning")) for cache in search_order()):
             store.refuse_if_public(self._name)
             try:
-                if (folder := store.entry(self._name)).exists():
+                folder = store.entry(self._name)
+                if folder.exists():
                     result = json.loads(read_payload(folder, read_manifest(folder)))
                     if result["format"] != FORMAT:
                         raise ValueError(f"it has format {result['format']!r}")

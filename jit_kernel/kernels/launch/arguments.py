@@ -62,7 +62,7 @@ def _listed(names: Iterable[object]) -> str:
     return ", ".join(map(str, names))
 
 
-class Arguments:
+class LaunchArguments:
     """The arguments of one launch. `tensors` has every tensor among them."""
 
     def __init__(self, parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
@@ -92,7 +92,8 @@ class Arguments:
         elif parameter.kind == "pointer":
             to.view[:] = self._address(name, parameter, value, to).to_bytes(8, "little")
         elif isinstance(value, _BYTES) and (parameter.kind != "number" or parameter.spelling):
-            if len(value := bytes(value)) != parameter.size:
+            value = bytes(value)
+            if len(value) != parameter.size:
                 raise ValueError(f"{name} must be {parameter.size} bytes, the size of its type, got {len(value)}")
             to.view[:] = value
         elif parameter.kind == "number":
@@ -115,7 +116,8 @@ class Arguments:
         if not isinstance(value, Tensor) or (parameter.dtypes and spell(value.dtype) not in parameter.dtypes):
             of_dtype = f" of {' or '.join(parameter.dtypes)}" if parameter.dtypes else ""
             raise TypeError(f"{name} must be a tensor{of_dtype}{or_else}, got {describe(value)}")
-        if not torch_internals.has_own_memory(value := torch_internals.awaited(value)):
+        value = torch_internals.awaited(value)
+        if not torch_internals.has_own_memory(value):
             kind = f"{value.layout} {type(value).__name__} on {value.device}"
             raise TypeError(f"{name} must be a dense tensor with memory of its own, got a {kind}")
         native.require_storage(name, value, native.byte_span(value))

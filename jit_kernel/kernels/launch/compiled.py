@@ -23,7 +23,7 @@ from ...torch_bridge.walk import items_and_attributes_of, tensors_in
 from ..source import DeviceSource, parameter_names
 from ..template import spec_on_device
 from ..variables import LoadedLibrary
-from .arguments import Arguments, device_of, has_union
+from .arguments import LaunchArguments, device_of, has_union
 from .launchable import Launchable, errors_named, refuse_tracing
 from .shape import Dims, Launch, checked_shape
 from .wrappers import Strided, TensorMap
@@ -54,8 +54,8 @@ def _for_native(parameter: Parameter) -> dict[str, Any]:
 
 def _emulate(name: str, entry: EntryPoint, library: int, symbol: str, shape: Any, arguments: int, args: Any) -> None:
     """`args` are the launch's own, or what Python has made of them already."""
-    is_checked = len(args) == 1 and isinstance(args[0], Arguments)
-    checked = args[0] if is_checked else Arguments(entry.parameters, args)
+    is_checked = len(args) == 1 and isinstance(args[0], LaunchArguments)
+    checked = args[0] if is_checked else LaunchArguments(entry.parameters, args)
     gpu.emulator().launch(library, name, symbol, gpu.Shape(*shape), arguments, checked.tensors + checked.nulls)
 
 
@@ -87,7 +87,7 @@ def _native(name: str, library: LoadedLibrary, entry: EntryPoint, arch: str) -> 
 
 
 class CompiledKernel(Launchable):
-    """What `load` gives for a kernel with no `cpp_files`. Launch it as `compiled[grid, block](...)`."""
+    """One build of a kernel, as `load` gives it. Launch it as `compiled[grid, block](...)`."""
 
     def __init__(self, name: str, source: DeviceSource, spec: KernelSpec, found: Resolved) -> None:
         super().__init__(name)
@@ -152,7 +152,7 @@ class CompiledKernel(Launchable):
             shape = checked_shape(shape, self._arch)
             if self._entry.syncs_grid and not shape.cooperative:
                 raise ValueError("it calls grid.sync(), which needs jk.Launch(..., cooperative=True)")
-            arguments = Arguments(self._entry.parameters, args)
+            arguments = LaunchArguments(self._entry.parameters, args)
             device = gpu.device_index(device_of(arguments.tensors))
             kernel = self._on_device(device)
             values = arguments.values(None if device in gpu.EMULATED else host_runtime.load().tensor_map)

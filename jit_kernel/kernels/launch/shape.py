@@ -47,7 +47,7 @@ def checked_shape(shape: object, arch: str) -> Launch:
     if not isinstance(shape, Launch):
         if not (isinstance(shape, tuple) and len(shape) in (2, 3)):
             raise TypeError(
-                f"a launch is kernel[grid, block], kernel[grid, block, bytes] or kernel[jk.Launch(...)], got [{shape!r}]"
+                f"a launch is kernel[grid, block], with shared bytes too, or kernel[jk.Launch(...)], got [{shape!r}]"
             )
         shape = Launch(*shape)
     grid = _dims("grid", shape.grid, 0, (2**31 - 1, 65535, 65535))

@@ -1,11 +1,9 @@
 """Declares a built-in op, and sends each call to its kernel, its reference implementation or its custom op."""
 
-import ast
 import contextlib
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -55,20 +53,6 @@ class Arguments:
         raise NotImplementedError
 
 
-class _Parameter(NamedTuple):
-    name: str
-    type: str
-    written: bool
-    optional: bool
-    default: Any
-
-
-def _parse(declared: str) -> _Parameter:
-    found = re.fullmatch(r"(\w+)(\(a\d+!\))?(\?)? (\w+)(?:=(.+))?", declared.strip())
-    assert found, declared
-    return _Parameter(found[4], found[1], bool(found[2]), bool(found[3]), ast.literal_eval(found[5] or "None"))
-
-
 def _describe(value: object) -> str:
     if isinstance(value, Tensor) and value.layout == torch.strided:
         return f"Tensor({list(value.shape)}, strides={list(value.stride())}, {value.dtype}, {value.device})"
@@ -95,7 +79,7 @@ class Op:
         **fixed: Any,
     ) -> None:
         self.name, _, declared = schema.removesuffix(")").partition("(")
-        self._parameters = [_parse(parameter) for parameter in declared.split(",")]
+        self._parameters = torch_internals.schema_parameters(f"{schema} -> ()")
         self.parameters = [parameter.name for parameter in self._parameters]
         self.writes = [parameter.name for parameter in self._parameters if parameter.written]
         self.kernel, self.module, self.copies_inputs = arguments.kernel, arguments.__module__, copies_inputs
@@ -118,13 +102,13 @@ class Op:
         (PRIVATE_OPS if name.startswith("_") else OPS)[name] = self
 
     def arguments_from(self, **named: Any) -> list[Any]:
-        """All of them, in order and with the defaults filled in."""
+        """Lists all the arguments in order, with the defaults filled in."""
         if unknown := named.keys() - set(self.parameters):
             raise TypeError(f"{self.name} has no parameter {min(unknown)}")
         return [named.get(parameter.name, parameter.default) for parameter in self._parameters]
 
     def is_written(self, args: Sequence[Any]) -> list[bool]:
-        """For each argument of a call."""
+        """Says of each argument of a call whether it is written."""
         return [
             parameter.written and (stand_in < 0 or args[stand_in] is None)
             for parameter, stand_in in zip(self._parameters, self._stand_ins, strict=True)

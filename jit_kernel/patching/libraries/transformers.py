@@ -55,7 +55,7 @@ def _norm_rope_kernels(
     return [qk_norm_rope_kernel(site, head_dim, kind.is_neox, across_heads)]
 
 
-def _decode_attention(site: Site) -> list[Need] | None:
+def _short_attention(site: Site) -> list[Need] | None:
     weight, setting = next(site.module.parameters(), None), site.setting
     is_sdpa = getattr(setting.config, "_attn_implementation", None) == "sdpa"
     return (
@@ -69,7 +69,7 @@ _ROPE = Fusion("RoPE", _rope_kernels)
 _NORM_ROPE = Fusion("QK norm + RoPE", _norm_rope_kernels, otherwise=_ROPE)
 _NORM_ROPE_ACROSS = _NORM_ROPE._replace(kernels=functools.partial(_norm_rope_kernels, across_heads=True))
 _NORM_ROPE_ONE = Fusion("QK norm + RoPE", functools.partial(_norm_rope_kernels, form=steps.one_by_one))
-_DECODE_ATTENTION = Fusion("decode attention without cuDNN", _decode_attention)
+_SHORT_ATTENTION = Fusion("short attention without cuDNN", _short_attention)
 
 _ATTENTION_LOOKUPS = ("ALL_ATTENTION_FUNCTIONS.get_interface(NAME, DEFAULT)", "ALL_ATTENTION_FUNCTIONS[NAME]")
 _QKV = """
@@ -142,7 +142,7 @@ RULES = [
         "Q = ours.norm_rope_one(NORM1, ROPE, Q, C, S)",
     ),
     Rule(_ROPE, "Q, K = ROPE(Q, K, C, S)", "Q, K = ours.rope(ROPE, Q, K, C, S)"),
-    *(Rule(_DECODE_ATTENTION, lookup, f"attention.interface({lookup})") for lookup in _ATTENTION_LOOKUPS),
+    *(Rule(_SHORT_ATTENTION, lookup, f"attention.interface({lookup})") for lookup in _ATTENTION_LOOKUPS),
     Rule(
         ADD_NORM,
         """

@@ -1,25 +1,18 @@
 """A function that is ready to run: its steps, the order in which they are preferred, and its memory's layout."""
 
 import itertools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from . import instructions  # noqa: F401  (which fills HANDLERS)
-from .decoder import Decoder, storage
-from .faults import Unsupported
 from .floats import Array
 from .operands import Address, Negated, Operand, Register, Symbol, Variable, Vector
 from .origins import Origins
 from .ptx import Function, Instruction
-from .threads import Step, Threads
-
-if TYPE_CHECKING:
-    from .library import Library
 
 # After one of these, some threads may have gone elsewhere, or may be waiting.
-_MOVES = frozenset(
+MOVES = frozenset(
     [
         "bra",
         "brx",
@@ -53,17 +46,21 @@ def leaves(operand: Operand | None) -> Iterator[Operand]:
         yield operand
 
 
+def storage(bits: int) -> np.dtype[Any]:
+    return np.dtype(bool if bits == 1 else f"u{bits // 8}")
+
+
 def _blank(bits: int) -> Array:
     """The value of a register that no thread has written."""
     return np.zeros(1, storage(bits) if bits in (1, 8, 16, 32, 64) else np.uint8)
 
 
 class Code:
-    def __init__(self, library: "Library", function: Function, first_number: int) -> None:
+    def __init__(self, function: Function, variables: Mapping[str, Variable], first_number: int) -> None:
         """`first_number` is that of its first instruction, among those of the library."""
-        self.library, self.function, self.first_number = library, function, first_number
+        self.function, self.first_number = function, first_number
         self.instructions = function.body.instructions
-        self.steps: list[Step | None] = [None] * len(self.instructions)
+        self.steps: list[Any] = [None] * len(self.instructions)  # steps.py makes each when it is first run
         blank = {bits: _blank(bits) for bits in set(function.body.register_bits)}
         self.blank_registers = [*map(blank.__getitem__, function.body.register_bits), _blank(1)]  # the carry is last
         self.register_bytes = sum(each.itemsize for each in self.blank_registers)
@@ -85,7 +82,7 @@ class Code:
                     self.symbols.add(leaf.name)
         self.ends, self.ranks = self._order()
         self.local_offsets, self.local_bytes = self._lay_out()
-        self.origins = Origins(self.instructions, library.module.variables)
+        self.origins = Origins(self.instructions, variables)
 
     def targets(self, instruction: Instruction) -> list[int]:
         """Of a branch."""
@@ -104,7 +101,7 @@ class Code:
         """
         count = len(self.instructions)
         jumps = {pc: self.targets(each) for pc, each in enumerate(self.instructions) if each.base in ("bra", "brx")}
-        after_moves = (pc + 1 for pc, each in enumerate(self.instructions) if each.base in _MOVES)
+        after_moves = (pc + 1 for pc, each in enumerate(self.instructions) if each.base in MOVES)
         starts = sorted({0, count, *after_moves, *(pc for some in jumps.values() for pc in some)})
         end_of = dict(itertools.pairwise(starts))
 
@@ -133,42 +130,3 @@ class Code:
                 offsets[each] = size = -(-size // each.alignment) * each.alignment
                 size += each.size
         return offsets, size
-
-    def decode(self, pc: int) -> Step:
-        """Raises `Unsupported`, but only once some thread runs the instruction."""
-        instruction = self.instructions[pc]
-        decoder = Decoder(self, pc, instruction)
-        try:
-            step = decoder.step()
-        except Unsupported as error:
-            step = _refusing(" ".join([instruction.opcode, *(f"of {name}" for name in error.args)]))
-        if instruction.guard is not None:
-            step = _guarded(step, decoder, moves=instruction.base in _MOVES)
-        self.steps[pc] = step
-        return step
-
-
-def _refusing(what: str) -> Step:
-    def step(threads: Threads) -> None:
-        raise Unsupported(what)
-
-    return step
-
-
-def _guarded(step: Step, decoder: Decoder, *, moves: bool) -> Step:
-    assert decoder.instruction.guard is not None
-    guard, following = decoder.read(decoder.instruction.guard, "pred"), decoder.pc + 1
-
-    def guarded(threads: Threads) -> bool | None:
-        is_on = guard(threads)
-        if (count := np.count_nonzero(is_on)) == len(is_on):
-            return step(threads)
-        if not count:
-            return None
-        others = threads.where(~is_on) if moves else None
-        if not step(threads.where(is_on)) or not others:
-            return None
-        threads.machine.resume(others, following)
-        return True
-
-    return guarded

@@ -2,21 +2,20 @@
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from . import floats, special
+from .code import Code, storage
 from .faults import Unsupported
 from .floats import Array
+from .library import Library
+from .machine import Reader, Step, Threads, Writer
 from .operands import SINK, Address, Constant, Negated, Operand, Register, Symbol, Variable, Vector
 from .ptx import Instruction
-from .threads import Reader, Step, Threads, Writer
 
-if TYPE_CHECKING:
-    from .code import Code
-
-Handler = Callable[["Decoder"], Step]
+Handler = Callable[["InstructionDecoder"], Step]
 
 HANDLERS: dict[str, Handler] = {}
 INTEGERS = tuple(f"{kind}{bits}" for kind in "bsu" for bits in (8, 16, 32, 64))
@@ -50,10 +49,6 @@ def bits_of(name: str) -> str:
     return f"b{8 * dtype_of(name).itemsize}"
 
 
-def storage(bits: int) -> np.dtype[Any]:
-    return dtype_of("pred" if bits == 1 else f"b{bits}")
-
-
 def _literal(operand: Constant, name: str) -> Array:
     dtype, (value, float_bits) = dtype_of(name), operand
     if float_bits and float_bits != 8 * dtype.itemsize:
@@ -65,10 +60,11 @@ def _literal(operand: Constant, name: str) -> Array:
     return np.array([value % 2**64], np.uint64).astype(bool if name == "pred" else f"u{dtype.itemsize}").view(dtype)
 
 
-class Decoder:
+class InstructionDecoder:
     """A handler takes each modifier that it honours. One that is left over makes the instruction unsupported."""
 
-    def __init__(self, code: "Code", pc: int, instruction: Instruction) -> None:
+    def __init__(self, library: Library, code: Code, pc: int, instruction: Instruction) -> None:
+        self.library = library
         self.code, self.pc, self.instruction, self.operands = code, pc, instruction, instruction.operands
         self.base, *modifiers = instruction.opcode.split(".")
         self.types = [each for each in modifiers if _TYPE.fullmatch(each)]
@@ -129,7 +125,7 @@ class Decoder:
             return (lambda threads: base(threads) + offset) if operand.offset else base
         if isinstance(operand, Symbol) and (register := special.reader(operand.name)):
             return lambda threads: register(threads).astype(dtype)
-        if isinstance(operand, Variable) or (isinstance(operand, Symbol) and self.code.library.has(operand.name)):
+        if isinstance(operand, Variable) or (isinstance(operand, Symbol) and self.library.has(operand.name)):
             return lambda threads: np.array([threads.frame.address_of(operand)], np.uint64).astype(dtype)
         raise Unsupported(operand.name) if isinstance(operand, Symbol) else Unsupported
 

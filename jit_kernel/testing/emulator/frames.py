@@ -1,15 +1,12 @@
 """One call of a function, for all the threads that make it from one place."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from .memory import LOCAL_WINDOW, Region
+from .code import Code
+from .library import Library
 from .operands import Operand, Register, Symbol, Variable
 from .origins import Source, key_of
-
-if TYPE_CHECKING:
-    from .code import Code
-    from .launch import Launch
+from .regions import LOCAL_WINDOW, Region, SharedLayout
 
 MOST_NESTED_CALLS = 256
 
@@ -17,14 +14,15 @@ MOST_NESTED_CALLS = 256
 class Frame:
     def __init__(
         self,
-        launch: "Launch",
-        code: "Code",
+        library: Library,
+        shared_layout: SharedLayout,
+        code: Code,
         parameters: Mapping[Variable, int],
         pointers: Mapping[Source, list[Region]],
         caller: "tuple[Frame, int] | None" = None,
     ) -> None:
         """`parameters` are their addresses, and `caller` has the place of the call."""
-        self.launch, self.code, self.caller = launch, code, caller
+        self.library, self._shared_layout, self.code, self.caller = library, shared_layout, code, caller
         self.registers = list(code.blank_registers)
         self.path: tuple[int, ...] = (*caller[0].path, caller[0].code.ranks[caller[1]]) if caller else ()
         self.local_start: int = -(-caller[0].local_end // 32) * 32 if caller else 0
@@ -38,12 +36,12 @@ class Frame:
     def address_of(self, named: Variable | Symbol) -> int:
         """In its own state space, except that those in local memory and of parameters are generic."""
         if isinstance(named, Symbol):
-            variable = self.code.library.module.variables.get(named.name)
+            variable = self.library.module.variables.get(named.name)
             if not variable or variable.space != "shared":
-                return self.code.library.address_of(named.name)
+                return self.library.address_of(named.name)
             named = variable
         if named.space == "shared":
-            return self.launch.shared_layout.offsets[named]
+            return self._shared_layout.offsets[named]
         if named in self._parameters:
             return self._parameters[named]
         return LOCAL_WINDOW + self.local_start + self.code.local_offsets[named]
@@ -55,7 +53,7 @@ class Frame:
         return self._regions[key]
 
     def _find_regions(self, base: Operand) -> list[Region] | None:
-        library = self.code.library
+        library = self.library
         if isinstance(base, Symbol) and base.name in library.module.variables:
             return [library.region(base.name)]
         if not isinstance(base, Register) or base.slot not in self._origins:
@@ -63,7 +61,7 @@ class Frame:
         found = (self._pointers.get(each) or [library.region(each[0])] for each in sorted(self._origins[base.slot]))
         return [region for some in found for region in some]
 
-    def enter(self, pc: int, code: "Code", given: list[Variable], count: int) -> "Frame":
+    def enter(self, pc: int, code: Code, given: list[Variable], count: int) -> "Frame":
         """For that many threads. The callee's results and parameters are these variables of the caller's."""
         if (pc, code) not in self._callees:
             pairs = list(zip([*code.function.results, *code.function.parameters], given, strict=False))
@@ -73,7 +71,7 @@ class Frame:
                 at = self.code.origins.parameter_at(each.operands[0]) if each.opcode.startswith("st.param") else None
                 if at and at[0] in names and (regions := self.regions(each.operands[1])):
                     pointers[names[at[0]], at[1]] = regions
-            self._callees[pc, code] = Frame(self.launch, code, addresses, pointers, (self, pc))
+            self._callees[pc, code] = Frame(self.library, self._shared_layout, code, addresses, pointers, (self, pc))
         frame = self._callees[pc, code]
         frame._threads_inside += count
         return frame

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from .code import Code
 from .faults import NotEmulated
 from .frames import Frame
 from .library import Library
-from .machine import Machine
-from .memory import Region, SharedLayout
 from .origins import Source, key_of
-from .special import SM_COUNT
+from .regions import Region, SharedLayout
+
+SM_COUNT = 132  # an H100's
 
 _MOST_THREADS, _MOST_BYTES = 1 << 15, 128 << 20  # of a batch
 # An H100's limits.
@@ -54,7 +54,7 @@ def _granule(codes: Sequence[Code]) -> int:
     return min((int(found[1]) // 8 for found in narrow if found), default=4)
 
 
-class Launch:
+class EmulatedLaunch:
     shared_bytes: int
     workspace: int  # the address of a cooperative launch's barrier, or 0
 
@@ -70,6 +70,7 @@ class Launch:
     ) -> None:
         """`arguments` is the address of an array with the address of each parameter's bytes."""
         self.name, self.grid, self.block, self.shared_bytes = name, shape.grid, shape.block, shape.shared_bytes
+        self.library = library
         self.code, self.checks_races, self._is_cooperative = library.code(symbol), races, shape.is_cooperative
         self._codes, shared = library.reached_from(symbol)
         self._check(shape, sum(each.size for each in shared))
@@ -93,7 +94,7 @@ class Launch:
             self.workspace = self.regions[-1].start
 
     def _check(self, shape: Shape, static_bytes: int) -> None:
-        """What a driver would refuse."""
+        """Refuses what a driver would."""
         function, threads = self.code.function, math.prod(shape.block)
         if math.prod(shape.cluster) > 1 or "cluster" in function.directives.replace(".maxclusterrank", ""):
             raise NotEmulated(f"{self.name}: thread block clusters are not implemented by the emulator")
@@ -108,7 +109,7 @@ class Launch:
                 f"launching {self.name} with {shape.shared_bytes} bytes of dynamic shared memory failed: "
                 f"a block may have {_SHARED_PER_BLOCK} in all"
             )
-        if not (per_sm := blocks_per_sm(self.code.library, function.name, threads, shape.shared_bytes)):
+        if not (per_sm := blocks_per_sm(self.library, function.name, threads, shape.shared_bytes)):
             raise RuntimeError(f"launching {self.name} failed: {threads} threads need more registers than an SM has")
         if shape.is_cooperative and (blocks := math.prod(shape.grid)) > per_sm * SM_COUNT:
             raise ValueError(
@@ -116,18 +117,16 @@ class Launch:
                 f"({per_sm} on each of {SM_COUNT} SMs), got {blocks}"
             )
 
-    def run(self) -> None:
+    def batches(self) -> Iterator[tuple[int, int]]:
+        """Gives the first block and the number of blocks of each."""
         blocks, threads = math.prod(self.grid), math.prod(self.block)
         of_thread = sum(code.register_bytes + code.local_bytes for code in self._codes) + 128
         of_block = threads * of_thread + self.shared_layout.size * (1 + 24 // self.granule * self.checks_races)
         batch = blocks if self._is_cooperative else max(1, min(_MOST_THREADS // threads, _MOST_BYTES // of_block))
-        with np.errstate(all="ignore"):
-            for first in range(0, blocks, batch):
-                machine = Machine(self, first, min(batch, blocks - first))
-                try:
-                    machine.run(Frame(self, self.code, self._addresses, self._pointers))
-                finally:
-                    vars(machine).clear()  # its parts refer to it, and would wait for the garbage collector
+        return ((first, min(batch, blocks - first)) for first in range(0, blocks, batch))
+
+    def first_frame(self) -> Frame:
+        return Frame(self.library, self.shared_layout, self.code, self._addresses, self._pointers)
 
 
 def _pointed_to(word: int, place: tuple[int, int], passed: Sequence[Passed], regions: Sequence[Region]) -> list[Region]:

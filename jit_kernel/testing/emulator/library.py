@@ -9,9 +9,9 @@ import numpy as np
 
 from . import operands
 from .code import Code
-from .memory import Region
 from .operands import NAME, Variable
-from .ptx import Module
+from .ptx import PtxModule
+from .regions import Region
 
 _FIRST_FUNCTION = 0x1000  # where function pointers start
 _OF_OTHERS = re.compile(
@@ -21,7 +21,7 @@ _OF_OTHERS = re.compile(
 
 class Library:
     def __init__(self, ptx: str, resources: Mapping[str, Mapping[str, int]]) -> None:
-        self.module, self.resources = Module(ptx), resources
+        self.module, self.resources = PtxModule(ptx), resources
         self.heap: list[Region] = []  # from malloc
         self._functions = list(self.module.functions)
         self._codes: dict[str, Code] = {}
@@ -36,7 +36,7 @@ class Library:
         with self._lock:
             if name not in self._codes:
                 numbered = sum(len(each.instructions) for each in self._codes.values())
-                self._codes[name] = Code(self, self.module.functions[name], numbered)
+                self._codes[name] = Code(self.module.functions[name], self.module.variables, numbered)
             return self._codes[name]
 
     def code_at(self, address: int) -> Code | None:

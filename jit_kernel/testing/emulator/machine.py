@@ -1,75 +1,43 @@
 """Runs a batch of blocks to its end."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from .code import Code
 from .faults import Fault, KernelFault, NotEmulated, Unsupported
 from .floats import Array
 from .frames import Frame
+from .launch import EmulatedLaunch
 from .memory import Memory
 from .races import Races
 from .sync import Waiting
-from .threads import Threads, popcount
-
-if TYPE_CHECKING:
-    from .instructions.copies import Copies
-    from .launch import Launch
+from .threads import Batch, ThreadGroup
 
 MOST_LAPS = 250_000  # how often one thread may jump back in its loops
 
-Place = tuple[Threads, int]
 
+class Machine(Batch):
+    """A batch with its memory, its barriers and its checks."""
 
-class Machine:
-    """Threads are numbered through the batch. Its arrays give each one's block, warp, and place in those."""
-
-    launch: "Launch"
-    first_block: int
-    block: Array
-    rank: Array
-    lane: Array
-
-    def __init__(self, launch: "Launch", first_block: int, blocks: int) -> None:
-        size = math.prod(launch.block)
-        self.launch, self.first_block, self.blocks, self.count = launch, first_block, blocks, blocks * size
-        self.block, self.rank = np.repeat(np.arange(blocks), size), np.tile(np.arange(size), blocks)
-        self.warps, self.lane = blocks * -(-size // 32), self.rank & 31
-        self.warp = self.block * -(-size // 32) + (self.rank >> 5)
-        self.live_lanes = np.tile(
-            2 ** np.minimum(size - np.arange(0, size, 32), 32) - 1, blocks
-        )  # a mask for each warp
+    def __init__(
+        self, launch: EmulatedLaunch, first_block: int, blocks: int, decode: "Callable[[Code, int], Step]"
+    ) -> None:
+        super().__init__(first_block, blocks, math.prod(launch.block), launch.shared_layout.size)
+        self.launch, self._decode = launch, decode
         self.memory = Memory(launch.regions, launch.shared_layout, blocks, self.count)
-        self.shared_start = self.block * launch.shared_layout.size
         has_races = launch.checks_races and launch.shared_layout.parts
-        self.races = Races(self, launch.granule) if has_races else None
-        self.waiting = Waiting(self)
-        self.copies: Copies | None = None
+        self.races = Races(self, self.memory, launch.granule) if has_races else None
+        self.waiting = Waiting(self, self.races)
+        self.copies: Any = None  # instructions/copies.py keeps those of cp.async here
         self.clock = 0
         self.has_polled = False  # whether the running threads have read something that others may change
-        self._ready: dict[tuple[int, ...], Place] = {}
-        self._polling: list[Place] = []
+        self._polling: list[tuple[Threads, int]] = []
         self._laps, self._jumps_back = np.zeros(self.count, np.int32), 0
 
-    def lanes_of(self, ids: Array, chosen: Array | None = None) -> Array:
-        """For each warp, the mask of these threads."""
-        bits = 1 << self.lane[ids] if chosen is None else chosen << self.lane[ids]
-        return np.bincount(self.warp[ids], bits, self.warps).astype(np.int64)
-
-    def live_threads(self) -> Array:
-        """Of each block."""
-        return popcount(self.live_lanes).reshape(self.blocks, -1).sum(axis=1)
-
-    def resume(self, threads: Threads, pc: int) -> None:
-        frame = threads.frame
-        key = (*frame.path, frame.code.ranks[pc], frame.code.first_number)
-        if others := self._ready.get(key):
-            ids = np.concatenate([others[0].ids, threads.ids])
-            threads = Threads(self, frame, np.sort(ids, kind="stable"))
-        self._ready[key] = threads, pc
-
-    def jump(self, threads: Threads, pc: int, target: int) -> None:
+    def jump(self, threads: "Threads", pc: int, target: int) -> None:
         """Threads that may be waiting for others in a loop let all of those run first."""
         ranks = threads.frame.code.ranks
         if ranks[target] > ranks[pc]:
@@ -88,16 +56,16 @@ class Machine:
         else:
             self.resume(threads, target)
 
-    def exit(self, threads: Threads) -> None:
+    def exit(self, threads: "Threads") -> None:
         self.live_lanes &= 0 if threads.index is None else ~self.lanes_of(threads.ids)
 
     def _first_waiting(self) -> tuple[int, int] | None:
-        """A thread, and its instruction's number."""
+        """Returns a thread, and its instruction's number."""
         return next(((int(ids[0]), number) for ids, number in self.waiting.places()), None)
 
     def run(self, frame: Frame) -> None:
         self.memory.reserve_local(frame.local_end)
-        self.resume(Threads(self, frame, np.arange(self.count)), 0)
+        self.resume(ThreadGroup(self, frame, np.arange(self.count)), 0)
         while self._ready:
             self._run(*self._ready.pop(min(self._ready)))
             if not self._ready:
@@ -109,12 +77,12 @@ class Machine:
         if stuck := self._first_waiting():
             raise self._deadlock(*stuck)
 
-    def _run(self, threads: Threads, start: int) -> None:
+    def _run(self, threads: "Threads", start: int) -> None:
         code, pc = threads.frame.code, start
         steps = code.steps
         try:
             for pc in range(start, code.ends[start]):
-                if (steps[pc] or code.decode(pc))(threads):
+                if (steps[pc] or self._decode(code, pc))(threads):
                     return
         except Fault as fault:
             raise KernelFault(self._report(fault, code.first_number + pc)) from None
@@ -136,11 +104,18 @@ class Machine:
 
         def place(thread: int, number: int) -> str:
             block = _coordinates(self.first_block + int(self.block[thread]), launch.grid)
-            line, quoted = launch.code.library.source_of(number)
+            line, quoted = launch.library.source_of(number)
             return f"at {line}, block {block}, thread {_coordinates(int(self.rank[thread]), launch.block)}{quoted}"
 
         other = f"\n  and the other {place(*fault.other)}" if fault.other else ""
         return f"{launch.name}: {fault.text}\n  {place(fault.thread, number)}{other}"
+
+
+Threads = ThreadGroup[Machine]
+# Runs one instruction. It returns True if it has sent the threads elsewhere.
+Step = Callable[[Threads], bool | None]
+Reader = Callable[[Threads], Array]
+Writer = Callable[[Threads, Array], None]
 
 
 def _coordinates(index: int, shape: tuple[int, int, int]) -> tuple[int, int, int]:

@@ -1,121 +1,15 @@
 """Global, shared and local memory, and the check that an access stays inside."""
 
-import ctypes
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from .faults import Fault
 from .floats import Array
-from .operands import Operand, Variable
-
-if TYPE_CHECKING:
-    from .threads import Threads
-
-# Generic addresses. Those below are the process's own.
-SHARED_WINDOW, LOCAL_WINDOW = 1 << 60, 2 << 60
-
-_WIDEST = 32  # bytes in one access
-_GAP = 128  # between shared variables, so that an overrun lands in none
-
-
-def _round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
-
-
-class Region:
-    """A tensor or a variable in the process's memory."""
-
-    def __init__(
-        self,
-        name: str,
-        start: int,
-        size: int,
-        itemsize: int = 1,
-        layout: tuple[Sequence[int], Sequence[int]] | None = None,
-    ) -> None:
-        """`layout` has the shape and strides of a tensor with gaps between its elements."""
-        self.name, self.start, self.end, self.itemsize, self._layout = name, start, start + size, itemsize, layout
-        self.base = start - start % _WIDEST
-
-    @classmethod
-    def allocated(cls, name: str, size: int, alignment: int = 256) -> "Region":
-        owner = np.zeros(size + 2 * max(alignment, _WIDEST), np.uint8)
-        region = cls(name, _round_up(owner.ctypes.data, max(alignment, _WIDEST)), size)
-        region.bytes = owner[region.start - owner.ctypes.data :][: _round_up(size, _WIDEST)]
-        return region
-
-    @functools.cached_property
-    def bytes(self) -> Array:
-        """From `base` on. What it has beyond the region is never touched."""
-        size = _round_up(self.end - self.base, _WIDEST)
-        return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(self.base)), np.uint8)
-
-    @functools.cached_property
-    def _is_element(self) -> Array:
-        assert self._layout
-        marks = np.zeros((self.end - self.start) // self.itemsize, bool)
-        shape, strides = zip(
-            *((size, stride) for size, stride in zip(*self._layout, strict=True) if stride), strict=True
-        )
-        np.lib.stride_tricks.as_strided(marks, shape, strides)[...] = True
-        return marks
-
-    def holds(self, addresses: Array, size: int) -> Array:
-        inside = (addresses >= self.start) & (addresses <= self.end - size)
-        if self._layout:
-            offsets = np.where(inside, addresses - self.start, 0)
-            for byte in {*range(0, size, self.itemsize), size - 1} if inside.any() else ():
-                inside &= self._is_element[(offsets + byte) // self.itemsize]
-        return inside
-
-    def holds_all(self, addresses: Array, lowest: int, highest: int, size: int) -> bool:
-        is_within = self.start <= lowest and highest + size <= self.end
-        return is_within and (not self._layout or bool(self.holds(addresses, size).all()))
-
-    def describe(self, address: int) -> str:
-        if not self.start:
-            return f"at offset {address} of {self.name}, which is null: None, or an empty tensor"
-        offset, size = address - self.start, self.end - self.start
-        where = f"at byte offset {offset} of {self.name}, whose size is {size} bytes"
-        if self._layout and 0 <= offset < size:
-            return f"{where}; that is between its elements, which have strides {tuple(self._layout[1])}"
-        return where + (f" (element {offset // self.itemsize} of {size // self.itemsize})" if self.itemsize > 1 else "")
-
-
-class SharedLayout:
-    """Of one block's shared memory."""
-
-    def __init__(self, variables: Iterable[Variable], dynamic_bytes: int) -> None:
-        self.offsets: dict[Variable, int] = {}
-        self.parts: list[tuple[str, int, int]] = []  # a name, a start and an end
-        at, self.static_bytes = 1024, 0
-        for each in sorted(variables, key=lambda each: not each.size):
-            self.offsets[each] = at = _round_up(at, max(each.alignment, 1024 if not each.size else 16))
-            if each.size:
-                self.parts.append((_source_name(each.name), at, at + each.size))
-                at, self.static_bytes = at + each.size + _GAP, self.static_bytes + each.size
-        if any(not each.size for each in self.offsets):
-            self.parts.append(("dynamic shared memory", at, at + dynamic_bytes))
-        self.size = _round_up(at + dynamic_bytes + 1, _WIDEST) if self.parts else _WIDEST
-        self.ends = np.zeros(self.size, np.int32)  # of the part that each byte is in
-        for _, start, end in self.parts:
-            self.ends[start:end] = end
-
-    def describe(self, offset: int) -> str:
-        if not self.parts:
-            return "in shared memory, of which this kernel has none"
-        offset -= (offset >> 31) << 32
-        name, start, end = min(self.parts, key=lambda part: max(part[1] - offset, offset - part[2] + 1))
-        return f"at byte offset {offset - start} of {name}, whose size is {end - start} bytes"
-
-
-def _source_name(symbol: str) -> str:
-    """A function's variable has a mangled name that ends in its length and its own name."""
-    ends = (symbol[at:] for at in range(2, len(symbol)) if symbol[:at].endswith(f"E{len(symbol) - at}"))
-    return f"the shared variable {next(ends, symbol)}"
+from .operands import Operand
+from .regions import SHARED_WINDOW, WIDEST, Region, SharedLayout, round_up
+from .threads import ThreadGroup
 
 
 class Access(NamedTuple):
@@ -149,9 +43,9 @@ class Memory:
 
     def reserve_local(self, size: int) -> None:
         if size > (held := self._local.shape[1]):
-            self._local = np.pad(self._local, ((0, 0), (0, _round_up(max(size, 2 * held), _WIDEST) - held)))
+            self._local = np.pad(self._local, ((0, 0), (0, round_up(max(size, 2 * held), WIDEST) - held)))
 
-    def locate(self, threads: "Threads", access: Access, addresses: Array) -> list[Piece]:
+    def locate(self, threads: ThreadGroup, access: Access, addresses: Array) -> list[Piece]:
         """`addresses` are int64. Raises `Fault` unless all of them are good."""
         if access.space == "shared":
             return [self._in_shared(threads, access, addresses & 0xFFFFFFFF, None)]
@@ -175,8 +69,8 @@ class Memory:
                     pieces.append(piece._replace(chosen=inner))
         return pieces
 
-    def _in_global(self, threads: "Threads", access: Access, addresses: Array, highest: int) -> list[Piece]:
-        regions = threads.frame.regions(access.base) or [*self.regions, *threads.frame.code.library.regions()]
+    def _in_global(self, threads: ThreadGroup, access: Access, addresses: Array, highest: int) -> list[Piece]:
+        regions = threads.frame.regions(access.base) or [*self.regions, *threads.frame.library.regions()]
         lowest = int(addresses.min())
 
         def describe(address: int) -> str:
@@ -198,7 +92,7 @@ class Memory:
         _refuse(threads, access, addresses, is_left, describe)
         return pieces
 
-    def _in_shared(self, threads: "Threads", access: Access, offsets: Array, chosen: Array | None) -> Piece:
+    def _in_shared(self, threads: ThreadGroup, access: Access, offsets: Array, chosen: Array | None) -> Piece:
         layout = self.layout
         _require_aligned(threads, access, offsets, layout.describe)
         if int(offsets.max()) + access.used > layout.ends[min(int(offsets.min()), layout.size - 1)]:
@@ -206,7 +100,7 @@ class Memory:
             _refuse(threads, access, offsets, is_outside, layout.describe)
         return Piece(chosen, self.shared, offsets + threads.of(threads.machine.shared_start), "shared")
 
-    def _in_local(self, threads: "Threads", access: Access, offsets: Array, chosen: Array | None) -> Piece:
+    def _in_local(self, threads: ThreadGroup, access: Access, offsets: Array, chosen: Array | None) -> Piece:
         size = threads.frame.local_end
 
         def describe(offset: int) -> str:
@@ -218,14 +112,14 @@ class Memory:
 
 
 def _refuse(
-    threads: "Threads", access: Access, addresses: Array, is_bad: Array, describe: Callable[[int], str]
+    threads: ThreadGroup, access: Access, addresses: Array, is_bad: Array, describe: Callable[[int], str]
 ) -> None:
     if is_bad.any():
         where = describe(int(addresses[first := int(is_bad.argmax())]))
         raise Fault(threads.ids[first], f"out of bounds: it {access.verb} {_plural(access.used)} {where}")
 
 
-def _require_aligned(threads: "Threads", access: Access, addresses: Array, describe: Callable[[int], str]) -> None:
+def _require_aligned(threads: ThreadGroup, access: Access, addresses: Array, describe: Callable[[int], str]) -> None:
     if access.size > 1 and np.bitwise_or.reduce(addresses) & access.size - 1:
         address = int(addresses[first := int((addresses & access.size - 1 != 0).argmax())])
         text = f"misaligned access: it {access.verb} {access.size} bytes {describe(address)}"

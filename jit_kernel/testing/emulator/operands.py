@@ -55,11 +55,11 @@ class Negated(NamedTuple):
     predicate: "Operand"
 
 
-class Unreadable(NamedTuple):
+class UnreadableOperand(NamedTuple):
     text: str
 
 
-Operand = Register | Constant | Variable | Symbol | Address | Vector | Negated | Unreadable
+Operand = Register | Constant | Variable | Symbol | Address | Vector | Negated | UnreadableOperand
 SINK = Symbol("_")
 
 
@@ -114,4 +114,4 @@ def parse(text: str, lookup: Callable[[str], Operand]) -> Operand:
     offset = constant(found[2] or "0") if found else constant(inside)
     if offset and isinstance(offset.value, int):
         return Address(lookup(found[1]) if found else Constant(0), offset.value)
-    return Unreadable(text)
+    return UnreadableOperand(text)

@@ -161,7 +161,7 @@ def _variables(text: str | None) -> list[Variable]:
     return [variable(each) or Variable("", "param", 8, 8) for each in operands.split(text or "")]
 
 
-class Module:
+class PtxModule:
     def __init__(self, text: str) -> None:
         self.files: dict[int, str] = {}
         self.functions: dict[str, Function] = {}

@@ -6,16 +6,12 @@ warps, named barriers and atomics it takes any two such events for a matching pa
 invent one.
 """
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from .faults import Fault
 from .floats import Array
-from .threads import Threads
-
-if TYPE_CHECKING:
-    from .machine import Machine
+from .memory import Memory
+from .threads import Batch, ThreadGroup
 
 PLAIN, ATOMIC, SWAP = 0, 1, 3  # a compare-and-swap may race with a plain read, which only guesses the old value
 
@@ -25,9 +21,9 @@ _MOST_LOGGED = 1 << 21
 
 
 class Races:
-    def __init__(self, machine: "Machine", granule: int) -> None:
-        self._machine, self._granule = machine, granule
-        size = len(machine.memory.shared) // granule
+    def __init__(self, machine: Batch, memory: Memory, granule: int) -> None:
+        self._machine, self._memory, self._granule = machine, memory, granule
+        size = len(self._memory.shared) // granule
         self._write, self._read, self._other_read = (np.zeros(size, np.int64) for _ in range(3))
         self._log: list[tuple[Array, Array]] = []  # reads, which are filed only if a write follows before a barrier
         self._logged, self._now = 0, 1
@@ -71,11 +67,11 @@ class Races:
         first = (offsets >> self._granule.bit_length() - 1)[:, None]
         return first if size <= self._granule else first + np.arange(size // self._granule)
 
-    def _records(self, threads: Threads, number: int, kind: int) -> Array:
+    def _records(self, threads: ThreadGroup, number: int, kind: int) -> Array:
         stamp = self._now << _TIME_AT | number << _INSTRUCTION_AT | kind << _KIND_AT
         return (threads.each(threads.of(self._machine.rank)) + stamp)[:, None]
 
-    def _check(self, threads: Threads, offsets: Array, records: Array, text: str, excused: Array | None) -> None:
+    def _check(self, threads: ThreadGroup, offsets: Array, records: Array, text: str, excused: Array | None) -> None:
         """Raises for a record that another thread left, with no synchronisation since."""
         if records.max() < self._settled:
             return
@@ -95,23 +91,23 @@ class Races:
         is_ordered |= (found & _BY_SEVERAL != 0) & (self._wrote[mine] >= time)  # it wrote that same value itself
         if not is_ordered.all():
             at = int(is_ordered.argmin())
-            where = machine.memory.layout.describe(int(offsets[rows[at]]) % machine.memory.layout.size)
+            where = self._memory.layout.describe(int(offsets[rows[at]]) % self._memory.layout.size)
             number = int(found[at]) >> _INSTRUCTION_AT & (1 << _TIME_AT - _INSTRUCTION_AT) - 1
             raise Fault(
                 mine[at], f"race in shared memory, {where}: {text}, with no barrier between", (int(other[at]), number)
             )
 
-    def require_written(self, threads: Threads, offsets: Array, size: int) -> tuple[Array, Array]:
+    def require_written(self, threads: ThreadGroup, offsets: Array, size: int) -> tuple[Array, Array]:
         """Returns the granules, and the records of their writes."""
         granules = self._granules(offsets, size)
         records = self._write.take(granules)
         if not records.min() and (is_blank := ~records.any(axis=1)).any():  # a struct's padding may stay unwritten
-            at, layout = int(is_blank.argmax()), self._machine.memory.layout
+            at, layout = int(is_blank.argmax()), self._memory.layout
             where = layout.describe(int(offsets[at]) % layout.size)
             raise Fault(threads.ids[at], f"uninitialized shared memory: it reads what nothing wrote, {where}")
         return granules, records
 
-    def read(self, threads: Threads, offsets: Array, size: int, number: int, kind: int) -> None:
+    def read(self, threads: ThreadGroup, offsets: Array, size: int, number: int, kind: int) -> None:
         granules, records = self.require_written(threads, offsets, size)
         if records.max() >= self._settled:
             kinds = records >> _KIND_AT & 3
@@ -135,7 +131,9 @@ class Races:
                 self._other_read[granules[kept]] = others[kept]
         self._log, self._logged = [], 0
 
-    def write(self, threads: Threads, offsets: Array, data: Array | None, size: int, number: int, kind: int) -> None:
+    def write(
+        self, threads: ThreadGroup, offsets: Array, data: Array | None, size: int, number: int, kind: int
+    ) -> None:
         """Call it before the write. `data` has a row of bytes for each thread, unless the write is atomic."""
         granules, mine = self._granules(offsets, size), self._records(threads, number, kind)
         self._file_reads()
@@ -147,7 +145,7 @@ class Races:
         if (records := self._write.take(granules)).max() >= self._settled:
             excused = records >> _KIND_AT & 3 != PLAIN if kind else by_several
             if data is not None:  # the same value twice is harmless
-                is_same = (self._machine.memory.shared.reshape(-1, size)[offsets // size] == data).all(axis=1)[:, None]
+                is_same = (self._memory.shared.reshape(-1, size)[offsets // size] == data).all(axis=1)[:, None]
                 by_several = is_same & (records >= self._settled) & (records & _RANK != mine & _RANK)
                 excused = excused | is_same
             self._check(threads, offsets, records, text, excused)
@@ -158,7 +156,7 @@ class Races:
             others = threads.ids[losers] - (mine[losers, 0] & _RANK) + winners[losers]
             differs = (data[losers] != data[np.searchsorted(threads.ids, others)]).any(axis=1)
             if differs.any() and not kind:
-                at, layout = int(differs.argmax()), self._machine.memory.layout
+                at, layout = int(differs.argmax()), self._memory.layout
                 where = layout.describe(int(offsets[losers[at]]) % layout.size)
                 text = f"race in shared memory, {where}: two threads write different values there at once"
                 raise Fault(threads.ids[losers[at]], text, (int(others[at]), number))

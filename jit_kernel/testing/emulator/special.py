@@ -5,9 +5,8 @@ import re
 import numpy as np
 
 from .floats import Array
-from .threads import Reader, Threads
-
-SM_COUNT = 132  # an H100's
+from .launch import SM_COUNT
+from .machine import Reader, Threads
 
 
 def _one(value: int) -> Array:

@@ -1,48 +1,46 @@
-"""Threads that wait: at a block's barriers, and for the other lanes of an instruction that spans a warp."""
+"""ThreadGroup that wait: at a block's barriers, and for the other lanes of an instruction that spans a warp."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .floats import Array
-from .threads import Threads, Writer, popcount
-
-if TYPE_CHECKING:
-    from .machine import Machine
+from .races import Races
+from .threads import Batch, ThreadGroup, popcount
 
 _BARRIERS = 16  # of a block
 
 
 class Collective(NamedTuple):
-    """An instruction for the lanes of a mask. Threads at two such instructions with one opcode also meet."""
+    """An instruction for the lanes of a mask. ThreadGroup at two such instructions with one opcode also meet."""
 
     opcode: str
     pc: int
     compute: Callable[..., Sequence[Array]]  # (machine, ids, mask, *inputs), with an element for each thread
-    writers: Sequence[Writer]
+    writers: Sequence[Callable[[Any, Array], None]]
 
 
 class AtCollective(NamedTuple):
-    threads: Threads
+    threads: ThreadGroup
     pc: int
     collective: Collective
     values: list[Array]  # the mask, then the inputs
 
 
 class AtBarrier(NamedTuple):
-    threads: Threads
+    threads: ThreadGroup
     pc: int
     barrier: Array  # its number among those of the batch
     expected: Array | None  # threads; None for the whole block
     vote: Array | None
-    on_release: Callable[[Threads, Array, Array], None] | None  # takes how many voted yes, and how many voted
+    on_release: Callable[[ThreadGroup, Array, Array], None] | None  # takes how many voted yes, and how many voted
 
 
 class Waiting:
-    def __init__(self, machine: "Machine") -> None:
-        self._machine = machine
+    def __init__(self, machine: Batch, races: Races | None) -> None:
+        self._machine, self._races = machine, races
         self.at_collectives: list[AtCollective] = []
         self.at_barriers: list[AtBarrier] = []
         self._arrived = np.zeros(machine.blocks * _BARRIERS)  # who did not wait
@@ -52,7 +50,7 @@ class Waiting:
         missing = machine.live_lanes & ~machine.lanes_of(ids)
         return missing[machine.warp[ids]] & mask == 0
 
-    def collective(self, threads: Threads, collective: Collective, values: list[Array]) -> bool:
+    def collective(self, threads: ThreadGroup, collective: Collective, values: list[Array]) -> bool:
         """Runs it now if all its lanes are here. Returns whether the threads wait."""
         values = [threads.each(each) for each in values]
         if threads.index is not None and not self._has_all_lanes(threads.ids, values[0]).all():
@@ -65,8 +63,8 @@ class Waiting:
         return False
 
     def _compute(self, collective: Collective, ids: Array, values: Sequence[Array]) -> Sequence[Array]:
-        if self._machine.races:
-            self._machine.races.sync_warps(ids)
+        if self._races:
+            self._races.sync_warps(ids)
         return collective.compute(self._machine, ids, *values)
 
     def _release_collectives(self) -> None:
@@ -95,7 +93,7 @@ class Waiting:
                     )
                     self.at_collectives.append(staying)
 
-    def barrier_numbers(self, threads: Threads, number: Array) -> Array:
+    def barrier_numbers(self, threads: ThreadGroup, number: Array) -> Array:
         return threads.each(threads.of(self._machine.block) * _BARRIERS + (number & _BARRIERS - 1))
 
     def _weights(self, ids: Array) -> Array:
@@ -103,7 +101,7 @@ class Waiting:
         machine = self._machine
         return 32 / popcount(machine.live_lanes)[machine.warp[ids]]
 
-    def arrive(self, threads: Threads, barrier: Array) -> None:
+    def arrive(self, threads: ThreadGroup, barrier: Array) -> None:
         self._arrived += np.bincount(barrier, self._weights(threads.ids), len(self._arrived))
 
     def _release_barriers(self) -> None:
@@ -119,16 +117,16 @@ class Waiting:
                 expected[each.barrier] = each.expected
         is_open = (voters > 0) & (arrived > expected - 0.01)
         self._arrived[is_open] = 0
-        if machine.races:
+        if self._races:
             live = machine.live_threads()
             is_whole = (is_open & (voters == np.repeat(live, _BARRIERS))).reshape(-1, _BARRIERS).any(axis=1)
-            machine.races.sync_blocks(is_whole, live > 0)
+            self._races.sync_blocks(is_whole, live > 0)
         self.at_barriers = []
         for each in parts:
             if (goes := is_open[each.barrier]).any():
                 going, barrier = each.threads.where(goes), each.barrier[goes]
-                if machine.races and each.expected is not None:
-                    machine.races.acquire(going.ids)
+                if self._races and each.expected is not None:
+                    self._races.acquire(going.ids)
                 if each.on_release:
                     each.on_release(going, votes[barrier], voters[barrier])
                 machine.resume(going, each.pc + 1)

@@ -1,16 +1,12 @@
 """Threads that are at one place in one call, and the registers of that call."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from .floats import Array
-
-if TYPE_CHECKING:
-    from .frames import Frame
-    from .machine import Machine
-
+from .frames import Frame
 
 _SET_BITS = np.array([bin(byte).count("1") for byte in range(256)], np.uint8)
 
@@ -19,12 +15,48 @@ def popcount(x: Array) -> Array:
     return _SET_BITS[np.ascontiguousarray(x).view(np.uint8)].reshape(len(x), -1).sum(axis=1, dtype=np.int64)
 
 
-class Threads:
+class Batch:
+    """Some blocks that run together. Their threads are numbered in one row, and arrays give each one's place."""
+
+    def __init__(self, first_block: int, blocks: int, block_size: int, shared_size: int) -> None:
+        warps_per_block = -(-block_size // 32)
+        self.first_block, self.blocks, self.count = first_block, blocks, blocks * block_size
+        self.block: Array = np.repeat(np.arange(blocks), block_size)
+        self.rank: Array = np.tile(np.arange(block_size), blocks)
+        self.lane: Array = self.rank & 31
+        self.warps, self.warp = blocks * warps_per_block, self.block * warps_per_block + (self.rank >> 5)
+        # This has a mask for each warp.
+        self.live_lanes = np.tile(2 ** np.minimum(block_size - np.arange(0, block_size, 32), 32) - 1, blocks)
+        self.shared_start = self.block * shared_size
+        self._ready: dict[tuple[int, ...], tuple[ThreadGroup, int]] = {}
+
+    def lanes_of(self, ids: Array, chosen: Array | None = None) -> Array:
+        """Returns, for each warp, the mask of these threads."""
+        bits = 1 << self.lane[ids] if chosen is None else chosen << self.lane[ids]
+        return np.bincount(self.warp[ids], bits, self.warps).astype(np.int64)
+
+    def live_threads(self) -> Array:
+        """Counts those of each block."""
+        return popcount(self.live_lanes).reshape(self.blocks, -1).sum(axis=1)
+
+    def resume(self, threads: "ThreadGroup", pc: int) -> None:
+        frame = threads.frame
+        key = (*frame.path, frame.code.ranks[pc], frame.code.first_number)
+        if others := self._ready.get(key):
+            ids = np.concatenate([others[0].ids, threads.ids])
+            threads = ThreadGroup(self, frame, np.sort(ids, kind="stable"))
+        self._ready[key] = threads, pc
+
+
+AnyBatch = TypeVar("AnyBatch", bound=Batch)
+
+
+class ThreadGroup(Generic[AnyBatch]):
     """A value has an element for each of them, or one for all."""
 
     __slots__ = ("frame", "ids", "index", "machine", "registers")
 
-    def __init__(self, machine: "Machine", frame: "Frame", ids: Array) -> None:
+    def __init__(self, machine: AnyBatch, frame: Frame, ids: Array) -> None:
         """`ids` are their numbers in the batch, in order."""
         self.machine, self.frame, self.ids, self.registers = machine, frame, ids, frame.registers
         self.index: slice | Array | None = ids  # None for the whole batch
@@ -34,16 +66,16 @@ class Threads:
             self.index = slice(ids[0], ids[-1] + 1)
 
     def of(self, values: Array) -> Array:
-        """Their part of a value of the whole batch."""
+        """Returns their part of a value of the whole batch."""
         return values if self.index is None or len(values) == 1 else values[self.index]
 
     def each(self, values: Array) -> Array:
         return values if len(values) == len(self.ids) else np.broadcast_to(values, (len(self.ids), *values.shape[1:]))
 
-    def where(self, chosen: Array | slice) -> "Threads":
-        return Threads(self.machine, self.frame, self.ids[chosen])
+    def where(self, chosen: Array | slice) -> "ThreadGroup[AnyBatch]":
+        return ThreadGroup(self.machine, self.frame, self.ids[chosen])
 
-    def by_value(self, values: Array) -> Iterable[tuple[int, "Threads"]]:
+    def by_value(self, values: Array) -> Iterable[tuple[int, "ThreadGroup[AnyBatch]"]]:
         return ((int(value), self.where(self.each(values) == value)) for value in np.unique(values))
 
     def get(self, slot: int) -> Array:
@@ -59,9 +91,3 @@ class Threads:
         if len(old) == 1:
             old = self.registers[slot] = np.full(self.machine.count, old[0], old.dtype)
         old[self.index] = values
-
-
-# Runs one instruction. It returns True if it has sent the threads elsewhere.
-Step = Callable[[Threads], bool | None]
-Reader = Callable[[Threads], Array]
-Writer = Callable[[Threads, Array], None]

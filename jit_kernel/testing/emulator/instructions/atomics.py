@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from .. import floats
-from ..decoder import HALVES, Decoder, dtype_of, handles
+from ..decoder import HALVES, InstructionDecoder, dtype_of, handles
 from ..faults import Unsupported
 from ..floats import Array
+from ..machine import Step, Threads
 from ..operands import Register
 from ..races import ATOMIC, SWAP
-from ..threads import Step, Threads
 from .bits import LOGIC
 from .floating import in_doubles
 from .moves import HINTS, access_at, space_of
@@ -80,7 +80,7 @@ def _applied(memory: Array, places: Array, operation: Any, operands: list[Array]
 
 
 @handles("atom", "red")
-def atomic(d: Decoder) -> Step:
+def atomic(d: InstructionDecoder) -> Step:
     space, which, name = space_of(d), d.choice(*_OPERATIONS), d.type()
     order, count = d.choice("relaxed", "acquire", "release", "acq_rel"), int(d.choice("v2", "v4", "v8")[1:] or 1)
     d.matching(f"{HINTS}|noftz")

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decoder import Decoder, handles
+from ..decoder import InstructionDecoder, handles
 from ..faults import Fault, Unsupported
 from ..floats import Array
+from ..machine import Step, Threads
 from ..sync import AtBarrier
-from ..threads import Step, Threads
 from .moves import access_at, space_of
 from .warp import collective
 
@@ -18,7 +18,7 @@ _COUNT, _EXPECTED_AT, _PHASE_AT = (1 << 20) - 1, 20, 63
 
 
 @handles("bar", "barrier")
-def barrier(d: Decoder) -> Step:
+def barrier(d: InstructionDecoder) -> Step:
     if d.flag("warp") and d.flag("sync"):
         return collective(d, lambda *_: (), d.read(0, "b32"), [], [])
     d.matching("cta|aligned")
@@ -59,14 +59,14 @@ def barrier(d: Decoder) -> Step:
 
 
 @handles("membar", "fence")
-def fence(d: Decoder) -> Step:
+def fence(d: InstructionDecoder) -> Step:
     """Every write is seen at once here, so only the check for races cares."""
     d.matching(r"cta|gl|gpu|sys|sc|acq_rel|acquire|release|proxy|async|alias|global|shared::cta")
     return lambda threads: threads.machine.races.fence(threads.ids) if threads.machine.races else None
 
 
 def _for_each_barrier(
-    d: Decoder, at: int, change: Callable[[int, int, int], tuple[int, int]]
+    d: InstructionDecoder, at: int, change: Callable[[int, int, int], tuple[int, int]]
 ) -> Callable[[Threads, Array], Array]:
     """`change(thread, state, operand)` gives the new state and the thread's result."""
     access, read_address = access_at(d, at, space_of(d), 8, "updates")
@@ -91,7 +91,7 @@ def _arrived(thread: int, state: int, count: int, drops: bool = False) -> tuple[
     return (new if new & _COUNT else new ^ 1 << _PHASE_AT | new >> _EXPECTED_AT & _COUNT), state
 
 
-def arrival_of_copies(d: Decoder) -> Step:
+def arrival_of_copies(d: InstructionDecoder) -> Step:
     """Without .noinc, it first adds the arrival that it then makes."""
     d.flag("arrive")
     counts, run = np.array([d.flag("noinc")]), _for_each_barrier(d, 0, _arrived)
@@ -105,7 +105,7 @@ def arrival_of_copies(d: Decoder) -> Step:
 
 
 @handles("mbarrier")
-def barrier_in_memory(d: Decoder) -> Step:
+def barrier_in_memory(d: InstructionDecoder) -> Step:
     action = d.choice("init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait")
     d.matching("cta|release|acquire|relaxed|noComplete")
     by_parity, has_result = d.flag("parity"), action not in ("init", "inval")

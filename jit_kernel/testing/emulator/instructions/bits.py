@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from ..decoder import INTEGERS, Decoder, dtype_of, handles
+from ..decoder import INTEGERS, InstructionDecoder, dtype_of, handles
 from ..faults import Unsupported
 from ..floats import Array
+from ..machine import Step
 from ..operands import Constant
-from ..threads import Step, popcount
+from ..threads import popcount
 
 LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
@@ -22,19 +23,19 @@ _PERMUTATIONS = {
 
 
 @handles(*LOGIC)
-def logic(d: Decoder) -> Step:
+def logic(d: InstructionDecoder) -> Step:
     name = d.type("pred", *INTEGERS)
     return d.map(LOGIC[d.base], name, name, name)
 
 
 @handles("not", "cnot")
-def invert(d: Decoder) -> Step:
+def invert(d: InstructionDecoder) -> Step:
     name = d.type("pred", *INTEGERS)
     return d.map(np.invert if d.base == "not" else lambda a: (a == 0).astype(a.dtype), name, name)
 
 
 @handles("lop3")
-def by_table(d: Decoder) -> Step:
+def by_table(d: InstructionDecoder) -> Step:
     if not isinstance(table := d.operand(4), Constant):
         raise Unsupported
     rows = [row for row in range(8) if int(table.value) >> row & 1]
@@ -49,7 +50,7 @@ def by_table(d: Decoder) -> Step:
 
 
 @handles("shl", "shr")
-def shift(d: Decoder) -> Step:
+def shift(d: InstructionDecoder) -> Step:
     """Like PTX, NumPy shifts all bits out when the count is too large."""
     name, function = d.type(*INTEGERS), np.left_shift if d.base == "shl" else np.right_shift
     return d.map(lambda a, count: function(a, np.minimum(count, 64).astype(a.dtype)), name, name, "u32")
@@ -60,7 +61,7 @@ def _joined(low: Array, high: Array) -> Array:
 
 
 @handles("shf")
-def funnel_shift(d: Decoder) -> Step:
+def funnel_shift(d: InstructionDecoder) -> Step:
     goes_left, clamps = d.choice("l", "r") == "l", d.choice("clamp", "wrap") == "clamp"
 
     def function(low: Array, high: Array, count: Array) -> Array:
@@ -78,7 +79,7 @@ def _length(x: Array) -> Array:
 
 
 @handles("popc", "clz")
-def count(d: Decoder) -> Step:
+def count(d: InstructionDecoder) -> Step:
     name = d.type("b32", "b64")
     if d.base == "popc":
         return d.map(lambda a: popcount(a).astype(np.uint32), "u32", name)
@@ -86,7 +87,7 @@ def count(d: Decoder) -> Step:
 
 
 @handles("bfind")
-def find_highest(d: Decoder) -> Step:
+def find_highest(d: InstructionDecoder) -> Step:
     name, gives_shift = d.type("u32", "u64", "s32", "s64"), d.flag("shiftamt")
 
     def function(a: Array) -> Array:
@@ -97,7 +98,7 @@ def find_highest(d: Decoder) -> Step:
 
 
 @handles("fns")
-def find_nth(d: Decoder) -> Step:
+def find_nth(d: InstructionDecoder) -> Step:
     def one(mask: int, base: int, offset: int) -> int:
         places = (
             range(base, 32)
@@ -114,7 +115,7 @@ def find_nth(d: Decoder) -> Step:
 
 
 @handles("brev")
-def reverse(d: Decoder) -> Step:
+def reverse(d: InstructionDecoder) -> Step:
     name = d.type("b32", "b64")
 
     def function(a: Array) -> Array:
@@ -136,7 +137,7 @@ def _field(name: str, start: Array, length: Array) -> tuple[Array, Array]:
 
 
 @handles("bfe")
-def extract(d: Decoder) -> Step:
+def extract(d: InstructionDecoder) -> Step:
     name = d.type("u32", "u64", "s32", "s64")
 
     def function(a: Array, start: Array, length: Array) -> Array:
@@ -151,7 +152,7 @@ def extract(d: Decoder) -> Step:
 
 
 @handles("bfi")
-def insert(d: Decoder) -> Step:
+def insert(d: InstructionDecoder) -> Step:
     name = d.type("b32", "b64")
 
     def function(field: Array, into: Array, start: Array, length: Array) -> Array:
@@ -163,7 +164,7 @@ def insert(d: Decoder) -> Step:
 
 
 @handles("bmsk", "szext")
-def masks(d: Decoder) -> Step:
+def masks(d: InstructionDecoder) -> Step:
     name, wraps = d.type("b32", "u32", "s32"), d.choice("clamp", "wrap") == "wrap"
 
     def limited(count: Array) -> Array:
@@ -180,7 +181,7 @@ def masks(d: Decoder) -> Step:
 
 
 @handles("prmt")
-def permute(d: Decoder) -> Step:
+def permute(d: InstructionDecoder) -> Step:
     mode = d.choice(*_PERMUTATIONS)
 
     def function(low: Array, high: Array, selectors: Array) -> Array:

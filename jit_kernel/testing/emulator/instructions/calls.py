@@ -7,19 +7,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decoder import Decoder, handles
+from ..decoder import InstructionDecoder, handles
 from ..faults import Fault, Unsupported
 from ..frames import MOST_NESTED_CALLS
-from ..memory import Access, Region
+from ..machine import Step, Threads
+from ..memory import Access
 from ..operands import SINK, Register, Symbol, Variable, Vector
-from ..threads import Step, Threads
+from ..regions import Region
 from .moves import load, store
 
 _CONVERSION = re.compile(r"%([-+ #0]*)(\d*|\*)(\.(?:\d*|\*))?(hh?|ll?|[zjt])?([diouxXcspeEfFgGaA%])")
 _HEAP_BYTES = 8 << 20  # as CUDA has by default
 
 
-class _Call:
+class _SuppliedCall:
     """By one thread."""
 
     def __init__(self, thread: Threads, number: int) -> None:
@@ -78,14 +79,14 @@ class _Call:
         raise Fault(self.thread.ids[0], f"the assertion `{self.text(condition)}` failed")
 
     def malloc(self, size: int) -> int:
-        heap = self.thread.frame.code.library.heap
+        heap = self.thread.frame.library.heap
         if size + sum(each.end - each.start for each in heap) > _HEAP_BYTES:
             return 0
         heap.append(Region.allocated("a block from malloc", size, 16))
         return heap[-1].start
 
     def free(self, address: int) -> int:
-        heap = self.thread.frame.code.library.heap
+        heap = self.thread.frame.library.heap
         if address and not any(each.start == address for each in heap):
             raise Fault(
                 self.thread.ids[0], f"it frees {address:#x}, which malloc did not give or which is free already"
@@ -95,14 +96,17 @@ class _Call:
 
 
 _SUPPLIED: dict[str, Callable[..., int]] = {
-    "vprintf": _Call.vprintf, "__assertfail": _Call.assertfail, "malloc": _Call.malloc, "free": _Call.free,
-}  # fmt: skip
+    "vprintf": _SuppliedCall.vprintf,
+    "__assertfail": _SuppliedCall.assertfail,
+    "malloc": _SuppliedCall.malloc,
+    "free": _SuppliedCall.free,
+}
 
 
 def _supplied(function: Callable[..., int], results: list[Variable], arguments: list[Variable], number: int) -> Step:
     def step(threads: Threads) -> None:
         for index in range(len(threads.ids)):
-            call = _Call(thread := threads.where(slice(index, index + 1)), number)
+            call = _SuppliedCall(thread := threads.where(slice(index, index + 1)), number)
             values = (call.read(thread.frame.address_of(each), "Q" if each.size == 8 else "I") for each in arguments)
             value = np.array([function(call, *values)], np.uint64)
             for each in results:
@@ -116,7 +120,7 @@ def _supplied(function: Callable[..., int], results: list[Variable], arguments: 
 
 
 @handles("call")
-def call(d: Decoder) -> Step:
+def call(d: InstructionDecoder) -> Step:
     d.flag("uni")
     operands = list(d.operands) if isinstance(d.operand(0), Vector) else [Vector(()), *d.operands]
     results, target, arguments = (*operands, Vector(()))[:3]
@@ -125,7 +129,7 @@ def call(d: Decoder) -> Step:
     outputs, inputs = ([each for each in some.items if isinstance(each, Variable)] for some in (results, arguments))
     if len(outputs + inputs) != len(results.items + arguments.items):
         raise Unsupported
-    library, pc = d.code.library, d.pc
+    library, pc = d.library, d.pc
     if isinstance(target, Symbol) and target.name not in library.module.functions:
         if target.name not in _SUPPLIED:
             raise Unsupported(target.name)

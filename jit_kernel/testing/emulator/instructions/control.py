@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ..decoder import Decoder, handles
+from ..decoder import InstructionDecoder, handles
 from ..faults import Fault, Unsupported
-from ..threads import Step, Threads
+from ..machine import Step, Threads
 
 
 @handles("bra", "brx")
-def branch(d: Decoder) -> Step:
+def branch(d: InstructionDecoder) -> Step:
     d.matching("uni|idx")
     pc, targets = d.pc, d.code.targets(d.instruction)
     if not targets:
@@ -26,7 +26,7 @@ def branch(d: Decoder) -> Step:
 
 
 @handles("ret", "exit")
-def leave(d: Decoder) -> Step:
+def leave(d: InstructionDecoder) -> Step:
     d.flag("uni")
 
     def step(threads: Threads) -> bool:
@@ -40,7 +40,7 @@ def leave(d: Decoder) -> Step:
 
 
 @handles("trap")
-def trap(d: Decoder) -> Step:
+def trap(d: InstructionDecoder) -> Step:
     def step(threads: Threads) -> None:
         hint = "%envreg1" in d.code.symbols and not threads.machine.launch.workspace
         raise Fault(
@@ -51,18 +51,18 @@ def trap(d: Decoder) -> Step:
 
 
 @handles("prefetch", "prefetchu", "griddepcontrol")
-def nothing(d: Decoder) -> Step:
+def nothing(d: InstructionDecoder) -> Step:
     d.matching(".*")
     return lambda threads: None
 
 
 @handles("createpolicy")
-def create_policy(d: Decoder) -> Step:
+def create_policy(d: InstructionDecoder) -> Step:
     d.matching(".*")
     write = d.write(0, "b64")
     return lambda threads: write(threads, np.zeros(1, np.uint64))
 
 
 @handles("nanosleep")
-def sleep(d: Decoder) -> Step:
+def sleep(d: InstructionDecoder) -> Step:
     return lambda threads: setattr(threads.machine, "has_polled", True)

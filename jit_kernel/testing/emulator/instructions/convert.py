@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from .. import floats
-from ..decoder import INTEGERS, Decoder, bits_of, dtype_of, handles
+from ..decoder import INTEGERS, InstructionDecoder, bits_of, dtype_of, handles
 from ..faults import Unsupported
 from ..floats import Array
-from ..threads import Step
+from ..machine import Step
 from .floating import limited
 
 _ELEMENTS = ("f64", *floats.FORMATS)
@@ -47,7 +47,7 @@ def _from_integer(x: Array, to: str, mode: str) -> Array:
 
 
 @handles("cvt")
-def convert(d: Decoder) -> Step:
+def convert(d: InstructionDecoder) -> Step:
     if len(d.types) != 2:
         raise Unsupported
     to, source = d.types

@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..decoder import Decoder, handles
+from ..decoder import InstructionDecoder, handles
 from ..faults import Unsupported
 from ..floats import Array
+from ..machine import Step, Threads
 from ..memory import Access
 from ..operands import Constant, Register
-from ..threads import Step, Threads
 from . import barriers
 from .moves import HINTS, access_at, load, store
 
 
-class _Copy(NamedTuple):
+class _AsyncCopy(NamedTuple):
     ids: Array
     group: Array
     addresses: Array
@@ -26,7 +26,7 @@ class _Copy(NamedTuple):
 class Copies:
     def __init__(self, count: int) -> None:
         self.committed = np.zeros(count, np.int64)  # groups, by thread
-        self.pending: list[_Copy] = []
+        self.pending: list[_AsyncCopy] = []
 
     def land(self, threads: Threads, newest_left: int | None) -> None:
         """All but the newest committed groups, or with None all."""
@@ -39,7 +39,7 @@ class Copies:
                 store(due, copy.access, copy.addresses[is_due], copy.rows[is_due], copy.number)
             if not is_due.all():
                 ids, group, addresses, rows = (each[~is_due] for each in copy[:4])
-                self.pending.append(_Copy(ids, group, addresses, rows, copy.access, copy.number))
+                self.pending.append(_AsyncCopy(ids, group, addresses, rows, copy.access, copy.number))
 
 
 def _copies(threads: Threads) -> Copies:
@@ -48,7 +48,7 @@ def _copies(threads: Threads) -> Copies:
     return machine.copies
 
 
-def _start(d: Decoder) -> Step:
+def _start(d: InstructionDecoder) -> Step:
     has_policy = "L2::cache_hint" in d.matching(f"{HINTS}|shared|shared::cta|global")
     if not isinstance(size_operand := d.operand(2), Constant):
         raise Unsupported
@@ -70,13 +70,15 @@ def _start(d: Decoder) -> Step:
                 loaded = load(part, source._replace(used=min(count, size)), read_source(part), number)
                 rows[counts == count, :count] = loaded[:, :count]
         copies = _copies(threads)
-        copies.pending.append(_Copy(threads.ids, copies.committed[threads.ids], addresses.copy(), rows, target, number))
+        copies.pending.append(
+            _AsyncCopy(threads.ids, copies.committed[threads.ids], addresses.copy(), rows, target, number)
+        )
 
     return step
 
 
 @handles("cp")
-def copy(d: Decoder) -> Step:
+def copy(d: InstructionDecoder) -> Step:
     if not d.flag("async") or ".bulk" in d.instruction.opcode:
         raise Unsupported
     if d.flag("commit_group"):

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from .. import floats
-from ..decoder import HALVES, INTEGERS, Decoder, bits_of, dtype_of, handles
+from ..decoder import HALVES, INTEGERS, InstructionDecoder, bits_of, dtype_of, handles
 from ..faults import Unsupported
 from ..floats import Array
-from ..threads import Step, Threads
+from ..machine import Step, Threads
 from . import integer
 from .bits import LOGIC
 
@@ -113,7 +113,7 @@ def _upper_word(x: Array) -> Array:
 
 
 @handles("add", "sub", "mul", "mad", "fma", "div", "rcp", "sqrt", *_APPROXIMATE)
-def arithmetic(d: Decoder) -> Step:
+def arithmetic(d: InstructionDecoder) -> Step:
     if d.type() not in FLOATS and d.base in _FOR_INTEGERS:
         return _FOR_INTEGERS[d.base](d)
     name, base, count = d.type(*FLOATS), d.base.replace("mad", "fma"), len(d.operands)
@@ -135,7 +135,7 @@ def arithmetic(d: Decoder) -> Step:
 
 
 @handles("abs", "neg")
-def sign(d: Decoder) -> Step:
+def sign(d: InstructionDecoder) -> Step:
     if d.type() not in FLOATS:
         return _FOR_INTEGERS[d.base](d)
     function = in_doubles(np.abs if d.base == "abs" else np.negative, name := d.type(), "rn", d.flag("ftz"))
@@ -143,13 +143,13 @@ def sign(d: Decoder) -> Step:
 
 
 @handles("copysign")
-def copy_sign(d: Decoder) -> Step:
+def copy_sign(d: InstructionDecoder) -> Step:
     name = d.type("f32", "f64")
     return d.map(lambda sign, value: np.copysign(value, sign), name, name, name)
 
 
 @handles("min", "max")
-def extreme(d: Decoder) -> Step:
+def extreme(d: InstructionDecoder) -> Step:
     if d.type() not in FLOATS:
         return _FOR_INTEGERS[d.base](d)
     name, is_min, spreads_nan = d.type(), d.base == "min", d.flag("NaN")
@@ -170,7 +170,7 @@ def _quiet(x: Array) -> Array:
 
 
 @handles("testp")
-def classify(d: Decoder) -> Step:
+def classify(d: InstructionDecoder) -> Step:
     tiny = np.finfo(dtype_of(name := d.type("f32", "f64"))).tiny
     tests: dict[str, Callable[[Array], Array]] = {
         "finite": np.isfinite,
@@ -186,7 +186,7 @@ def classify(d: Decoder) -> Step:
 
 
 @handles("setp", "set")
-def compare(d: Decoder) -> Step:
+def compare(d: InstructionDecoder) -> Step:
     name, test, logic, flushes = d.types[-1], d.choice(*_COMPARISONS), d.choice(*LOGIC), d.flag("ftz")
     if not test or name not in (*INTEGERS, *FLOATS):
         raise Unsupported

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..decoder import INTEGERS, Decoder, dtype_of, handles
+from ..decoder import INTEGERS, InstructionDecoder, dtype_of, handles
 from ..faults import Unsupported
 from ..floats import Array
+from ..machine import Step, Threads
 from ..operands import Register
-from ..threads import Step, Threads
 
 _CARRY = Register(-1, 1)
 _PAIRS = ("s16x2", "u16x2")
@@ -36,7 +36,7 @@ def _high(a: Array, b: Array) -> Array:
     return high.view(a.dtype) - (b * (a < 0) + a * (b < 0))
 
 
-def _with_carry(d: Decoder, name: str, first: Callable[[Threads], Array], subtracts: bool = False) -> Step:
+def _with_carry(d: InstructionDecoder, name: str, first: Callable[[Threads], Array], subtracts: bool = False) -> Step:
     """Adds the last operand to `first`, or subtracts it."""
     takes, gives, unsigned = d.base.endswith("c"), d.flag("cc"), f"u{name[1:]}"
     last, write = d.read(len(d.operands) - 1, unsigned), d.write(0, unsigned)
@@ -54,7 +54,7 @@ def _with_carry(d: Decoder, name: str, first: Callable[[Threads], Array], subtra
     return step
 
 
-def add(d: Decoder) -> Step:
+def add(d: InstructionDecoder) -> Step:
     name, function = d.type(*INTEGERS, *_PAIRS), np.add if d.base.startswith("add") else np.subtract
     if d.base.endswith("c") or ".cc" in d.instruction.opcode:
         return _with_carry(d, name, d.read(1, name), function is np.subtract)
@@ -71,7 +71,7 @@ def _low_24_bits(x: Array) -> Array:
 
 
 @handles("madc", "mul24", "mad24")
-def multiply(d: Decoder) -> Step:
+def multiply(d: InstructionDecoder) -> Step:
     name, part = d.type(*INTEGERS), d.choice("lo", "hi", "wide")
     result = f"{name[0]}{2 * int(name[1:])}" if part == "wide" else name
     dtype = dtype_of(result)
@@ -92,7 +92,7 @@ def multiply(d: Decoder) -> Step:
 
 
 @handles("rem")
-def divide(d: Decoder) -> Step:
+def divide(d: InstructionDecoder) -> Step:
     """PTX leaves the result of a division by zero open. It is all ones here."""
     name = d.type(*INTEGERS)
 
@@ -103,12 +103,12 @@ def divide(d: Decoder) -> Step:
     return d.map(function, name, name, name)
 
 
-def negate(d: Decoder) -> Step:
+def negate(d: InstructionDecoder) -> Step:
     name = d.type(*INTEGERS)
     return d.map(np.abs if d.base == "abs" else np.negative, name, name)
 
 
-def extreme(d: Decoder) -> Step:
+def extreme(d: InstructionDecoder) -> Step:
     name, choose, is_relu = d.type(*INTEGERS, *_PAIRS), np.minimum if d.base == "min" else np.maximum, d.flag("relu")
 
     def function(a: Array, b: Array) -> Array:
@@ -118,13 +118,13 @@ def extreme(d: Decoder) -> Step:
 
 
 @handles("sad")
-def sum_of_differences(d: Decoder) -> Step:
+def sum_of_differences(d: InstructionDecoder) -> Step:
     name = d.type(*INTEGERS)
     return d.map(lambda a, b, c: np.maximum(a, b) - np.minimum(a, b) + c, name, name, name, name)
 
 
 @handles("dp4a", "dp2a")
-def dot_product(d: Decoder) -> Step:
+def dot_product(d: InstructionDecoder) -> Step:
     if len(d.types) != 2:
         raise Unsupported
     (first, second), count = d.types, int(d.base[2])

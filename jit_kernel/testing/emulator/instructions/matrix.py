@@ -6,20 +6,17 @@ the columns. That is the layout of mma.sync, and we use it for wmma too, whose o
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .. import floats
-from ..decoder import Decoder, dtype_of, handles
+from ..decoder import InstructionDecoder, dtype_of, handles
 from ..faults import Fault, Unsupported
 from ..floats import Array
-from ..threads import Step, Threads
+from ..machine import Step, Threads
+from ..threads import Batch
 from .moves import access_at, load, space_of, store
 from .warp import collective
-
-if TYPE_CHECKING:
-    from ..machine import Machine
 
 _BITS = {
     "s4": 4,
@@ -74,12 +71,12 @@ class _Fragment:
         return list(bits.view(dtype_of(self.register)).T)
 
 
-def _require_whole_warps(machine: "Machine", ids: Array) -> None:
+def _require_whole_warps(machine: Batch, ids: Array) -> None:
     if (is_short := np.bincount(machine.warp[ids])[machine.warp[ids]] != 32).any():
         raise Fault(ids[is_short.argmax()], "this instruction needs all 32 lanes of its warp")
 
 
-def _shape(d: Decoder) -> tuple[int, int, int]:
+def _shape(d: InstructionDecoder) -> tuple[int, int, int]:
     if not (found := d.matching(r"m\d+n\d+k\d+")):
         raise Unsupported
     m, n, k = map(int, re.findall(r"\d+", found[0]))
@@ -88,7 +85,7 @@ def _shape(d: Decoder) -> tuple[int, int, int]:
 
 
 @handles("mma")
-def multiply(d: Decoder) -> Step:
+def multiply(d: InstructionDecoder) -> Step:
     (m, n, k), saturates = _shape(d), d.flag("satfinite")
     layouts = d.matching("row|col")
     d.flag("rn")
@@ -100,7 +97,7 @@ def multiply(d: Decoder) -> Step:
     given = [_Fragment((m, k), types[1]), _Fragment((n, k), types[2]), c]
     stops = np.cumsum([len(d.items(at)) for at in (1, 2, 3)]).tolist()
 
-    def compute(machine: "Machine", ids: Array, mask: Array, *registers: Array) -> Sequence[Array]:
+    def compute(machine: Batch, ids: Array, mask: Array, *registers: Array) -> Sequence[Array]:
         _require_whole_warps(machine, ids)
         a, b, c = (
             each.matrices(registers[start:stop]) for each, start, stop in zip(given, [0, *stops], stops, strict=False)
@@ -112,7 +109,7 @@ def multiply(d: Decoder) -> Step:
 
 
 @handles("wmma")
-def with_fragments(d: Decoder) -> Step:
+def with_fragments(d: InstructionDecoder) -> Step:
     if d.flag("mma"):
         return multiply(d)
     stores, which, (m, n, k) = d.choice("load", "store") == "store", d.choice("a", "b", "c", "d"), _shape(d)
@@ -147,7 +144,7 @@ def with_fragments(d: Decoder) -> Step:
     return collective(d, lambda machine, ids, mask: [mask], None, [], [move])
 
 
-def _tiles(d: Decoder) -> tuple[int, bool]:
+def _tiles(d: InstructionDecoder) -> tuple[int, bool]:
     """How many of 8 by 8 halves, and whether each is transposed."""
     d.matching("sync|aligned")
     if not d.flag("m8n8") or d.type() != "b16":
@@ -162,7 +159,7 @@ def _transposed(words: Array) -> Array:
 
 
 @handles("ldmatrix", "stmatrix")
-def move_tiles(d: Decoder) -> Step:
+def move_tiles(d: InstructionDecoder) -> Step:
     """Each of the first lanes gives the address of one row."""
     (count, transposes), stores, number = _tiles(d), d.base == "stmatrix", d.code.first_number + d.pc
     access, read_address = access_at(d, int(not stores), space_of(d), 16, "writes" if stores else "reads")
@@ -196,10 +193,10 @@ def move_tiles(d: Decoder) -> Step:
 
 
 @handles("movmatrix")
-def transpose(d: Decoder) -> Step:
+def transpose(d: InstructionDecoder) -> Step:
     _tiles(d)
 
-    def compute(machine: "Machine", ids: Array, mask: Array, words: Array) -> Sequence[Array]:
+    def compute(machine: Batch, ids: Array, mask: Array, words: Array) -> Sequence[Array]:
         _require_whole_warps(machine, ids)
         return [_transposed(words)]
 

@@ -2,25 +2,28 @@
 
 import numpy as np
 
-from ..decoder import Decoder, bits_of, dtype_of, handles
+from ..decoder import InstructionDecoder, bits_of, dtype_of, handles
 from ..faults import Unsupported
 from ..floats import Array
-from ..memory import LOCAL_WINDOW, SHARED_WINDOW, Access
+from ..machine import Reader, Step, Threads
+from ..memory import Access
 from ..operands import Address, Register, Vector
 from ..races import ATOMIC, PLAIN
-from ..threads import Reader, Step, Threads
+from ..regions import LOCAL_WINDOW, SHARED_WINDOW
 
 _WINDOWS = {"shared": SHARED_WINDOW, "local": LOCAL_WINDOW}
 HINTS = r"cta|gpu|sys|cluster|weak|mmio|nc|c[agsv]|lu|w[bt]|L[12]::\w+"  # scopes and cache policies
 
 
-def space_of(d: Decoder) -> str:
+def space_of(d: InstructionDecoder) -> str:
     """ "shared", "local", "global" for the others in the process's memory, or "" for a generic address."""
     space = d.choice("global", "const", "shared", "shared::cta", "local", "param", "param::entry", "param::func")
     return "" if space.startswith("param") else "global" if space == "const" else space.partition(":")[0]
 
 
-def access_at(d: Decoder, which: int, space: str, size: int, verb: str, used: int = 0) -> tuple[Access, Reader]:
+def access_at(
+    d: InstructionDecoder, which: int, space: str, size: int, verb: str, used: int = 0
+) -> tuple[Access, Reader]:
     if not isinstance(address := d.operand(which), Address):
         raise Unsupported
     return Access(space, size, verb, address.base, used or size), d.read(address, "s64")
@@ -59,7 +62,7 @@ def store(threads: Threads, access: Access, addresses: Array, rows: Array, numbe
 
 
 @handles("mov")
-def move(d: Decoder) -> Step:
+def move(d: InstructionDecoder) -> Step:
     name, target, source = d.type(), d.operand(0), d.operand(1)
     if not isinstance(vector := target if isinstance(target, Vector) else source, Vector):
         return d.map(np.array, name, name)
@@ -89,20 +92,20 @@ def _either(a: Array, b: Array, is_first: Array) -> Array:
 
 
 @handles("selp")
-def select(d: Decoder) -> Step:
+def select(d: InstructionDecoder) -> Step:
     name = d.type()
     return d.map(_either, name, name, name, "pred")
 
 
 @handles("slct")
-def select_by_sign(d: Decoder) -> Step:
+def select_by_sign(d: InstructionDecoder) -> Step:
     name, of_sign = d.types
     lowest = -np.nextafter(np.float32(2**-126), np.float32(0)) if d.flag("ftz") else 0
     return d.map(lambda a, b, c: _either(a, b, c >= lowest), name, name, name, of_sign)
 
 
 @handles("cvta")
-def convert_address(d: Decoder) -> Step:
+def convert_address(d: InstructionDecoder) -> Step:
     name, is_to_space, window = d.type("u32", "u64"), d.flag("to"), _WINDOWS.get(space_of(d), 0)
     if not window or name == "u32":
         return d.map(np.array, name, name)
@@ -110,7 +113,7 @@ def convert_address(d: Decoder) -> Step:
 
 
 @handles("isspacep")
-def is_in_space(d: Decoder) -> Step:
+def is_in_space(d: InstructionDecoder) -> Step:
     """Constants and parameters lie among global memory here, so those two cannot be asked about."""
     if not (space := d.choice("global", "local", "shared", "shared::cta", "shared::cluster")):
         raise Unsupported
@@ -118,7 +121,7 @@ def is_in_space(d: Decoder) -> Step:
     return d.map(lambda address: address >> 60 == window >> 60, "pred", "u64")
 
 
-def _layout(d: Decoder) -> tuple[str, str, int, int, str]:
+def _layout(d: InstructionDecoder) -> tuple[str, str, int, int, str]:
     """The space, the type, the number of elements, the size of one, and the memory order."""
     space, order = space_of(d), d.choice("volatile", "relaxed", "acquire", "release")
     d.matching(HINTS)
@@ -126,7 +129,7 @@ def _layout(d: Decoder) -> tuple[str, str, int, int, str]:
 
 
 @handles("ld")
-def load_registers(d: Decoder) -> Step:
+def load_registers(d: InstructionDecoder) -> Step:
     space, name, count, size, order = _layout(d)
     items, dtype, number = d.items(0), dtype_of(name), d.code.first_number + d.pc
     used = [
@@ -160,7 +163,7 @@ def load_registers(d: Decoder) -> Step:
 
 
 @handles("st")
-def store_registers(d: Decoder) -> Step:
+def store_registers(d: InstructionDecoder) -> Step:
     space, name, count, size, order = _layout(d)
     access, read_address = access_at(d, 0, space, count * size, "writes")
     readers, number = (

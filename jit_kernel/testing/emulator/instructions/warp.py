@@ -1,25 +1,22 @@
 """Instructions by which the lanes of a warp exchange values."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..decoder import Decoder, handles
+from ..decoder import InstructionDecoder, handles
 from ..faults import Unsupported
 from ..floats import Array
+from ..machine import Reader, Step, Threads, Writer
 from ..sync import Collective
-from ..threads import Reader, Step, Threads, Writer
+from ..threads import Batch
 from .bits import LOGIC
-
-if TYPE_CHECKING:
-    from ..machine import Machine
 
 _LANE_BITS = 1 << np.arange(32)
 
 
 def collective(
-    d: Decoder,
+    d: InstructionDecoder,
     compute: Callable[..., Sequence[Array]],
     mask: Reader | None,
     readers: Sequence[Reader],
@@ -35,7 +32,7 @@ def collective(
     return step
 
 
-def _by_lane(machine: "Machine", ids: Array, values: Array) -> Array:
+def _by_lane(machine: Batch, ids: Array, values: Array) -> Array:
     """A row for each warp. A lane that takes no part has all bits set, which is NaN."""
     if len(ids) == 32 * machine.warps:
         return values.reshape(-1, 32)
@@ -44,19 +41,17 @@ def _by_lane(machine: "Machine", ids: Array, values: Array) -> Array:
     return table
 
 
-def _members(machine: "Machine", ids: Array, mask: Array) -> Array:
+def _members(machine: Batch, ids: Array, mask: Array) -> Array:
     return machine.lanes_of(ids)[machine.warp[ids]] & mask
 
 
 @handles("shfl")
-def shuffle(d: Decoder) -> Step:
+def shuffle(d: InstructionDecoder) -> Step:
     mode = d.choice("up", "down", "bfly", "idx")
     if not (d.flag("sync") and mode):
         raise Unsupported
 
-    def compute(
-        machine: "Machine", ids: Array, mask: Array, values: Array, by: Array, limits: Array
-    ) -> Sequence[Array]:
+    def compute(machine: Batch, ids: Array, mask: Array, values: Array, by: Array, limits: Array) -> Sequence[Array]:
         lane, by, segment = machine.lane[ids], by & 31, limits >> 8 & 31
         bound = lane & segment | limits & 31 & ~segment
         source = (
@@ -78,12 +73,12 @@ def shuffle(d: Decoder) -> Step:
 
 
 @handles("vote")
-def vote(d: Decoder) -> Step:
+def vote(d: InstructionDecoder) -> Step:
     mode = d.choice("all", "any", "uni", "ballot")
     if not (d.flag("sync") and mode):
         raise Unsupported
 
-    def compute(machine: "Machine", ids: Array, mask: Array, is_for: Array) -> Sequence[Array]:
+    def compute(machine: Batch, ids: Array, mask: Array, is_for: Array) -> Sequence[Array]:
         ballot = machine.lanes_of(ids, is_for)[machine.warp[ids]] & mask
         if mode == "ballot":
             return [ballot.astype(np.uint32)]
@@ -94,12 +89,12 @@ def vote(d: Decoder) -> Step:
 
 
 @handles("match")
-def match(d: Decoder) -> Step:
+def match(d: InstructionDecoder) -> Step:
     mode = d.choice("any", "all")
     if not (d.flag("sync") and mode):
         raise Unsupported
 
-    def compute(machine: "Machine", ids: Array, mask: Array, values: Array) -> Sequence[Array]:
+    def compute(machine: Batch, ids: Array, mask: Array, values: Array) -> Sequence[Array]:
         members = _members(machine, ids, mask)
         same = (_by_lane(machine, ids, values)[machine.warp[ids]] == values[:, None]) @ _LANE_BITS & members
         return (same if mode == "any" else same * (same == members)).astype(np.uint32), same == members
@@ -109,13 +104,13 @@ def match(d: Decoder) -> Step:
 
 
 @handles("redux")
-def reduce(d: Decoder) -> Step:
+def reduce(d: InstructionDecoder) -> Step:
     operations = {**LOGIC, "add": np.add, "min": np.minimum, "max": np.maximum}
     name, which = d.type("b32", "u32", "s32"), d.choice(*operations)
     if not (d.flag("sync") and which):
         raise Unsupported
 
-    def compute(machine: "Machine", ids: Array, mask: Array, values: Array) -> Sequence[Array]:
+    def compute(machine: Batch, ids: Array, mask: Array, values: Array) -> Sequence[Array]:
         is_member = _members(machine, ids, mask)[:, None] & _LANE_BITS != 0
         neutral = np.zeros(1, values.dtype) if which in ("add", "xor") else values[:, None]
         rows = np.where(is_member, _by_lane(machine, ids, values)[machine.warp[ids]], neutral)
@@ -125,10 +120,10 @@ def reduce(d: Decoder) -> Step:
 
 
 @handles("elect")
-def elect(d: Decoder) -> Step:
+def elect(d: InstructionDecoder) -> Step:
     d.flag("sync")
 
-    def compute(machine: "Machine", ids: Array, mask: Array) -> Sequence[Array]:
+    def compute(machine: Batch, ids: Array, mask: Array) -> Sequence[Array]:
         leader = (_members(machine, ids, mask)[:, None] & _LANE_BITS != 0).argmax(axis=1)
         return leader.astype(np.uint32), leader == machine.lane[ids]
 
@@ -137,7 +132,7 @@ def elect(d: Decoder) -> Step:
 
 
 @handles("activemask")
-def active_mask(d: Decoder) -> Step:
+def active_mask(d: InstructionDecoder) -> Step:
     write = d.write(0, d.type("b32"))
 
     def step(threads: Threads) -> None:
