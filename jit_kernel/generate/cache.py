@@ -74,11 +74,20 @@ class GrowingCache:
         self._full_at, self._views = self.length + spare, self._held()
 
     def update_views(self) -> None:
-        """Make the stock cache hold what stock code would have left in it."""
+        """Makes the stock cache hold what stock code would have left in it. With a streamer it runs at each step."""
         for index, memory in self.memory.items():
             layer, end = self.stock.layers[index], self.length - self._firsts[index]
             start = max(0, end - getattr(layer, "sliding_window", ENDLESS) + 1)
-            layer.keys, layer.values = memory.narrow(3, start, end - start).unbind()
+            _, batch, heads, _, head_dim = memory.shape
+            to_values, *strides = memory.stride()
+            shape = (
+                batch,
+                heads,
+                end - start,
+                head_dim,
+            )
+            layer.keys = memory.as_strided(shape, strides, start * head_dim)
+            layer.values = memory.as_strided(shape, strides, start * head_dim + to_values)
             if layer.is_sliding:
                 layer.cumulative_length = self.length
         self._views, self._was, self._shown_length = self._held(), self._outline(), self.length

@@ -7,7 +7,7 @@ import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -146,7 +146,9 @@ class Watch:
     """Tells in a fraction of a millisecond whether a new fingerprint could differ. It keeps the model's parts alive."""
 
     def __init__(self, model: ModelFingerprint) -> None:
-        self._containers = [*model.containers, *torch_internals.global_hook_tables()]
+        containers = [*model.containers, *torch_internals.global_hook_tables()]
+        self._empty = [each for each in containers if not each]  # which are most, and quicker to check apart
+        self._containers = [each for each in containers if each]
         self._copies = [
             next(kind for kind in (dict, list, set) if isinstance(each, kind))(each) for each in self._containers
         ]
@@ -157,8 +159,8 @@ class Watch:
         return list(map(Tensor.data_ptr, self._tensors))
 
     def _read_kinds(self) -> list[Any]:
-        layouts = map(operator.attrgetter("dtype", "shape"), self._tensors)
-        return [*map(id, map(type, self._modules)), *layouts, *map(Tensor.stride, self._tensors)]
+        readers = (operator.attrgetter("dtype"), Tensor.size, Tensor.stride)
+        return [list(map(id, map(type, self._modules))), *(list(map(read, self._tensors)) for read in readers)]
 
     def has_same_memory(self) -> bool:
         return self._read_addresses() == self._addresses
@@ -166,13 +168,13 @@ class Watch:
     def is_unchanged(self) -> bool:
         """Equality tries identity first. Where that fails, an equal value does as well as the old one."""
         try:
-            return self._containers == self._copies and self._read_kinds() == self._kinds
+            return not any(self._empty) and self._containers == self._copies and self._read_kinds() == self._kinds
         except (RuntimeError, TypeError, ValueError):  # a tensor was replaced, and two cannot be compared so
             return False
 
 
 class CodeGuard:
-    """The functions that a recording could reach: those of the model's classes, and of each Python module that ran."""
+    """The functions that a recording could reach: those of the model's classes, and all that its code names."""
 
     def __init__(self, modules: list[nn.Module], stood_in_for: list[object]) -> None:
         kinds = (Tensor, *map(type, modules), *map(type, stood_in_for))
@@ -204,7 +206,10 @@ class CodeGuard:
 
         def on_call(frame: FrameType, event: str, argument: object) -> None:
             scope = frame.f_globals
-            if id(scope) in allowed or is_collecting:
+            if is_collecting:
+                return
+            codes[id(frame.f_code)] = frame.f_code
+            if id(scope) in allowed:
                 return
             if is_library(frame.f_code, scope):
                 allowed[id(scope)] = scope
@@ -212,6 +217,7 @@ class CodeGuard:
                 recorder.refuse(f"a step runs {scope.get('__name__')}.{frame.f_code.co_name}")
 
         allowed: dict[int, dict[str, Any]] = {}
+        codes: dict[int, CodeType] = {}
         tracer = sys.gettrace()
         gc.callbacks[:] = [before_others, *gc.callbacks, after_others]
         sys.settrace(on_call)
@@ -221,13 +227,13 @@ class CodeGuard:
             sys.settrace(tracer)
             gc.callbacks.remove(before_others)
             gc.callbacks.remove(after_others)
-            self._note_functions(allowed)
+            self._note_functions(allowed, codes.values())
 
-    def _note_functions(self, scopes: dict[int, dict[str, Any]]) -> None:
+    def _note_functions(self, scopes: dict[int, dict[str, Any]], codes: Iterable[CodeType]) -> None:
+        named = {each for code in codes for each in (*code.co_names, *code.co_consts) if isinstance(each, str)}
         for scope in (self._scopes | scopes).values():
-            names = [
-                name for name, value in list(scope.items()) if callable(value) and not isinstance(value, nn.Module)
-            ]
+            values = {name: scope[name] for name in named if name in scope}
+            names = [name for name, value in values.items() if callable(value) and not isinstance(value, nn.Module)]
             if names:
                 getter = operator.itemgetter(*names)
                 self._functions.append((scope, getter, getter(scope)))

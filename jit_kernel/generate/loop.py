@@ -5,6 +5,7 @@ does wait, since what a streamer does to the model must take effect at the very 
 """
 
 import contextlib
+import inspect
 import math
 import sys
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from .decoder import CACHE_NAME, Decoder
 from .guards import replaced_method
 
 _SEEDS_AT_ONCE = 64
+_CALLERS_MARK = "_is_user_defined"
 # In the only order in which the sampler applies them.
 _PROCESSORS = (
     generation.RepetitionPenaltyLogitsProcessor, generation.MinLengthLogitsProcessor,
@@ -99,6 +101,7 @@ class _Sampler:
         self._arguments = {"marks": marks[:, :-8], "candidates": candidates, **rules.options}
         self._chosen = torch.empty(2, batch, dtype=torch.int64, device="cpu", pin_memory=logits.is_cuda)
         self._is_copied = torch.cuda.Event() if logits.is_cuda else None
+        self._stream = torch.cuda.current_stream(logits.device) if logits.is_cuda else None
 
     def start(self, logits: Tensor, state: Tensor, length: int) -> None:
         if self._rules.draws and not self._seeds:  # from torch's generator, so that `manual_seed` repeats them
@@ -109,7 +112,7 @@ class _Sampler:
         )
         self._chosen.copy_(state[:2], non_blocking=True)
         if self._is_copied:
-            self._is_copied.record()
+            self._is_copied.record(self._stream)
 
     def finish(self) -> tuple[list[int], list[int]]:
         """Returns the tokens and the statuses."""
@@ -119,6 +122,12 @@ class _Sampler:
         if sample.NO_DISTRIBUTION in statuses:
             raise RuntimeError("the logits to sample from contain nan or inf, or leave no token")
         return tokens, statuses
+
+
+def _may_be_callers(cache: Any) -> bool:
+    """A streamer cannot see a cache that generate() made. Some versions of transformers mark every other."""
+    prepare = inspect.unwrap(generation.GenerationMixin._prepare_cache_for_generation)
+    return getattr(cache, _CALLERS_MARK, _CALLERS_MARK not in prepare.__code__.co_names)
 
 
 def run(
@@ -134,6 +143,7 @@ def run(
     texts: list[list[int]] = []
     state = prompt.new_full((4, len(prompt)), sample.UNFINISHED)
     is_pad_known = 0 <= rules.options.get("pad", 0) < logits.shape[1]
+    is_cache_visible = _may_be_callers(kwargs[CACHE_NAME])
     with contextlib.ExitStack() as stack:
         stack.callback(decoder.close)
         while True:
@@ -144,7 +154,8 @@ def run(
                 rules.length_criterion(prompt.new_empty(0, length + 1), None)  # for its warning
             is_harmless = is_pad_known and decoder.may_run_ahead(first_position + len(texts), most_positions)
             following = decoder.advance() if is_harmless and not is_last else None
-            decoder.show_cache()
+            if is_cache_visible:
+                decoder.show_cache()
             try:
                 tokens, statuses = sampler.finish()
                 texts.append(tokens)

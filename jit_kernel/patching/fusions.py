@@ -18,6 +18,7 @@ from ..ops.machinery.expect import FLOATS, HALVES
 from ..ops.machinery.op import Op
 from .steps import gates, norms, products, rope
 from .steps.launch import Unfused, require_dtype, require_unwatched
+from .subclass import stock_class
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Setting:
     dtype: torch.dtype
     on_gpu: bool
     decodes: bool  # whether generate() calls it with one token
+    is_cuda: bool  # unlike `on_gpu`, which holds under emulation too
+
+    def leaves_to_torch(self, norm: Any) -> bool:
+        """Outside decode, the cost of taking one of torch's own norms over outweighs what large inputs would gain."""
+        return self.is_cuda and not self.decodes and stock_class(norm) in norms.TORCHS_NORMS
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class Fusion(NamedTuple):
     kernels: Callable[[Site], list[Need] | None]
     otherwise: "Fusion | None" = None  # what runs in its place
     is_minor: bool = False  # no reason by itself to take a module over
+    is_futile: Callable[[Site], bool] = lambda site: False  # whether it would only cost time there
 
 
 def require_float(dtype: torch.dtype) -> None:
@@ -122,7 +129,15 @@ def _gemv_kernels(site: Site) -> list[Need] | None:
     return [(matvec.KERNEL, {"dtype": setting.dtype})]
 
 
-ADD_NORM = of_norms("add + norm", add=True)
+def never_decodes(site: Site) -> bool:
+    return not site.setting.decodes
+
+
+def _has_torchs_norm(site: Site) -> bool:
+    return site.setting.leaves_to_torch(site.child("NORM"))
+
+
+ADD_NORM = of_norms("add + norm", add=True)._replace(is_futile=_has_torchs_norm)
 GATED_ACTIVATION = of_activation("gated activation", lambda site: gates.op_for(site.child("ACT")))
 GATED_ADD = Fusion("gated add", lambda site: [])
-GEMV = Fusion("batch-1 GEMV", _gemv_kernels, is_minor=True)
+GEMV = Fusion("batch-1 GEMV", _gemv_kernels, is_minor=True, is_futile=never_decodes)

@@ -81,7 +81,8 @@ def _norm_forward(stock: Callable[..., Any], module: nn.Module, *args: Any, **kw
     try:
         if kwargs or not 0 < len(args) <= 2 or args[-1] is None:
             raise Unfused("a norm is called with other arguments than an input and a gate")
-        return norms.alone(module, *args)
+        if not norms.is_best_left_to_torch(module, args[0]):
+            return norms.alone(module, *args)
     except Unfused as why:
         explain.fell_back(why)
     return stock(module, *args, **kwargs)
@@ -141,7 +142,9 @@ class _Planner:
         generates = (outer and outer.decodes) or (hasattr(module, "can_generate") and module.can_generate())
         decodes = bool(generates) and (hasattr(config, "vocab_size") or hasattr(config, "text_config"))
         on_gpu = gpu.index_of(weight) is not None if on_gpu is None else on_gpu
-        return Setting(config, dtype if isinstance(dtype, torch.dtype) else weight.dtype, on_gpu, decodes)
+        return Setting(
+            config, dtype if isinstance(dtype, torch.dtype) else weight.dtype, on_gpu, decodes, weight.is_cuda
+        )
 
     def fill(self, plan: Plan) -> None:
         owner, module, setting = plan.owner, plan.module, self._settings[id(plan.module)]
@@ -164,8 +167,11 @@ class _Planner:
         if not (found := found or recognize.norm(module, gated=True)):
             raise Unfused("unsupported norm")
         _require_plain_class(module)
-        plan.new_class = _norm_class(stock, stock.forward)
-        for dtype in self._called.get(id(module), [setting.dtype]):
+        is_left = setting.leaves_to_torch(module)
+        if is_left and id(module) not in self._skipped:
+            raise Unfused(norms.SOONER_BY_TORCH)
+        plan.new_class = None if is_left else _norm_class(stock, stock.forward)
+        for dtype in () if is_left else self._called.get(id(module), [setting.dtype]):
             require_dtype(dtype, *found[1:])
             plan.kernels.append(norm_kernel_for(found, module, self._head_dims[id(module)] or width_of(setting), dtype))
         if plan.kernels or id(module) in self._skipped:
@@ -186,6 +192,9 @@ class _Planner:
             if is_heavy:
                 raise Unfused(f"its {name}: {error}") from None
             return
+        site_of = functools.partial(Site, module, setting, function=functools.partial(_function_named, method))
+        if found and all(match.fusion.is_futile(site_of(match.words)) for match in found.matches):
+            found = None
         if found:
             _require_plain_class(plan.owner)
             plan.new_class, plan.rewritten = _rewritten_class(stock, name, found.function), found
@@ -196,7 +205,7 @@ class _Planner:
             dtype = torch.float32 if is_float32 else setting.dtype
             self._note_call(getattr(module, call.name, None), dtype if outline.reaches(call.node, *arguments) else None)
         for match in found.matches if found else ():
-            site = Site(module, setting, match.words, functools.partial(_function_named, method))
+            site = site_of(match.words)
             is_reached = outline.reaches(match.node, *arguments)
             is_fused = is_reached and _add(plan, match.fusion, site)
             for child in (site.child(word) for word in match.words if word.startswith(("NORM", "ACT"))):

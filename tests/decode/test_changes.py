@@ -232,7 +232,7 @@ def test_with_torchs_memory_caching_off_there_is_no_graph():
         with jk.explain() as seen:
             support.assert_like_stock(*support.models("cuda"), support.prompt("cuda"))
         print(seen.graph_steps, support.reasons(seen))"""
-    assert python(code, PYTORCH_NO_CUDA_MEMORY_CACHING=1).startswith("0 no graph, since torch does not keep")
+    assert python(code, PYTORCH_NO_CUDA_MEMORY_CACHING=1).startswith("0 no graph, since its capture failed (torch")
 
 
 @pytest.mark.parametrize("failing", [1, 2])

@@ -2,11 +2,12 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.patching.steps import launch
+from jit_kernel.patching.steps import launch, norms
 
 
 @pytest.fixture(autouse=True)
-def inference():
+def inference(monkeypatch):
+    monkeypatch.setattr(norms, "TORCHS_NORMS", ())  # which a GPU would leave to torch
     with torch.no_grad():
         yield
 

@@ -15,6 +15,7 @@ from torch.nn.utils import parametrize
 
 import jit_kernel as jk
 from jit_kernel.ops.machinery.builtin_kernel import BuiltinKernel
+from jit_kernel.patching.steps import norms
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 
@@ -452,7 +453,8 @@ def test_kernels_that_cannot_be_had(kernel_device, calls, monkeypatch, caplog):
     with caplog.at_level(logging.WARNING, "jit_kernel"):
         for _ in range(2):
             assert torch.equal(*(model(tokens().to(kernel_device)).logits for model in (patched, stock)))
-    assert not calls and len(attempts) == caplog.text.count("the stock code runs instead of") > 0
+    assert calls.keys() <= {"attention without cuDNN"}
+    assert len(attempts) == caplog.text.count("the stock code runs instead of") > 0
 
 
 def test_a_version_that_we_do_not_know(monkeypatch, calls, caplog):
@@ -486,3 +488,16 @@ def test_something_that_is_no_model():
     for function in (jk.patch, jk.unpatch):
         with pytest.raises(TypeError, match=r"expected a torch module.* got str"):
             function("Qwen/Qwen3-0.6B")
+
+
+@pytest.mark.gpu
+def test_torchs_own_norms_are_left_to_it_unless_ours_gain(calls, monkeypatch):
+    monkeypatch.setattr(norms, "TORCHS_NORMS", (torch.nn.LayerNorm,))
+    monkeypatch.setattr(norms, "LEAST_FOR_TORCHS_NORM", 1024)
+    norm = torch.nn.LayerNorm(256, device="cuda")
+    assert jk.patch(norm).left == {"": norms.SOONER_BY_TORCH}
+    jk.patch(norm.cpu())
+    for rows, launches in ((3, 0), (4, 1)):
+        x = torch.randn(rows, 256, device="cuda")
+        torch.testing.assert_close(norm.cuda()(x), torch.nn.functional.layer_norm(x, (256,)))
+        assert calls["layernorm"] == launches

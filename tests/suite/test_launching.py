@@ -96,6 +96,7 @@ def test_runs_on_a_device_that_is_not_current(name):
 
 
 def test_allocates_nothing(name):
+    Call(name, 0, "cuda", "permuted").run()  # a first call may look at a table's values
     call = Call(name, 0, "cuda", "permuted")
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     call.run()

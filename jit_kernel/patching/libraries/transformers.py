@@ -8,7 +8,7 @@ from typing import Any
 from ...kernels.template import Need
 from ...ops import rotary
 from ...ops.machinery.expect import HALVES
-from ..fusions import ADD_NORM, GATED_ACTIVATION, GEMV, Fusion, Site, qk_norm_rope_kernel, require_float
+from ..fusions import ADD_NORM, GATED_ACTIVATION, GEMV, Fusion, Site, never_decodes, qk_norm_rope_kernel, require_float
 from ..rules import Rule
 from ..steps.launch import Unfused
 from ..steps.rope import Rope
@@ -69,7 +69,7 @@ _ROPE = Fusion("RoPE", _rope_kernels)
 _NORM_ROPE = Fusion("QK norm + RoPE", _norm_rope_kernels, otherwise=_ROPE)
 _NORM_ROPE_ACROSS = _NORM_ROPE._replace(kernels=functools.partial(_norm_rope_kernels, across_heads=True))
 _NORM_ROPE_ONE = Fusion("QK norm + RoPE", functools.partial(_norm_rope_kernels, form=steps.one_by_one))
-_SHORT_ATTENTION = Fusion("short attention without cuDNN", _short_attention)
+_SHORT_ATTENTION = Fusion("short attention without cuDNN", _short_attention, is_futile=never_decodes)
 
 _ATTENTION_LOOKUPS = ("ALL_ATTENTION_FUNCTIONS.get_interface(NAME, DEFAULT)", "ALL_ATTENTION_FUNCTIONS[NAME]")
 _QKV = """

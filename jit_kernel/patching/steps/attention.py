@@ -23,12 +23,13 @@ from .launch import recording
 _SDPA = "torch.nn.functional.scaled_dot_product_attention"
 # Up to this many multiplications of queries by keys, cuDNN's faster kernels save less time than the host takes anyway.
 _MOST_WORK = 2**33
+_MASKED = -65504.0  # which gives what cuDNN does for a row that is all padding
 _BIAS_ALIGNMENT = 16  # of the memory-efficient kernel, in elements
 
 
 def _as_bias(mask: Tensor, query: Tensor, length: int) -> Tensor:
     rows = query.new_zeros((*mask.shape[:-1], -(-length // _BIAS_ALIGNMENT) * _BIAS_ALIGNMENT))[..., :length]
-    bias = rows.masked_fill_(mask.logical_not(), -torch.inf) if mask.dtype == torch.bool else rows.copy_(mask)
+    bias = rows.masked_fill_(mask.logical_not(), _MASKED) if mask.dtype == torch.bool else rows.copy_(mask)
     return bias.expand(*query.shape[:-1], length)
 
 
@@ -48,7 +49,10 @@ def _without_cudnn(
                 explain.ran("attention without cuDNN")
             return torch_internals.flash_attention(query, key, value, is_causal, scale)
         has_known_mask = attn_mask is None or attn_mask.dtype in (torch.bool, query.dtype)
-        if has_known_mask and key.shape[1] == query.shape[1] and cuda.can_use_efficient_attention(call):
+        is_dense = key.shape[1] == query.shape[1]
+        # torch's other back ends give zeros for a row that is all padding, so they stay where torch picks them.
+        is_for_cudnn = is_dense and (query.shape[2] == 1 or torch_internals.picks_cudnn(*tensors, is_causal))
+        if has_known_mask and is_for_cudnn and cuda.can_use_efficient_attention(call):
             if explain.watching:
                 explain.ran("attention without cuDNN")
             bias = None if attn_mask is None else _as_bias(attn_mask, query, key.shape[2])

@@ -3,21 +3,36 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...ops.machinery.op import OPS
 from ...torch_bridge import torch_internals
 from .. import explain
 from ..recognition import recognize
 from ..recognition.recognize import Norm
+from ..subclass import stock_class
 from .gates import gated_add
-from .launch import Unfused, require_dtype, require_unwatched, run
+from .launch import Unfused, recording, require_dtype, require_unwatched, run
 
 _RMS, _GEMMA, _LAYER, _GATED = (OPS[name] for name in ("rmsnorm", "gemma_rmsnorm", "layernorm", "gated_rmsnorm"))
 _ADD_RMS, _ADD_GEMMA, _ADD_LAYER = (
     OPS[name] for name in ("fused_add_rmsnorm", "gemma_fused_add_rmsnorm", "fused_add_layernorm")
 )
 Operands = tuple[Norm, Tensor | None, Tensor | None]  # with the weight and the bias
+
+
+# torch's own norms are one kernel, which it issues sooner than we can. Ours gain only once the host has time to spare.
+TORCHS_NORMS = (nn.LayerNorm, nn.RMSNorm)
+SOONER_BY_TORCH = "torch issues its own norm sooner"
+LEAST_FOR_TORCHS_NORM = 2**24  # elements
+
+
+def is_best_left_to_torch(module: Any, x: Any) -> bool:
+    is_small = type(x) is Tensor and x.is_cuda and x.numel() < LEAST_FOR_TORCHS_NORM
+    if not is_small or stock_class(module) not in TORCHS_NORMS or recording():
+        return False
+    explain.fell_back(SOONER_BY_TORCH)
+    return True
 
 
 def operands(module: Any, gated: bool = False) -> Operands:
@@ -123,7 +138,8 @@ def add_norm(
 ) -> tuple[Any, Any]:
     """`modulated` of the sum `residual + gate * x`, and that sum."""
     try:
-        return _after_add(_skipped(module, x, in_float32, gate, scale, shift), residual, x, gate, scale, shift)
+        if gate is not None or scale is not None or in_float32 or not is_best_left_to_torch(module, x):
+            return _after_add(_skipped(module, x, in_float32, gate, scale, shift), residual, x, gate, scale, shift)
     except Unfused as why:
         explain.fell_back(why)
     total = residual + x if gate is None else gated_add(residual, gate, x, in_float32)
