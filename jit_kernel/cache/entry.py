@@ -9,14 +9,22 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-FORMATS = (1, 2, 3)
+FORMATS = (1, 2, 3, 4)
 MANIFEST = "manifest.json"
 NAME = re.compile(r"\w+-[0-9a-f]{32}", re.ASCII)
 # The umask decides whether a group shares the cache. Everyone else never may write.
 FOLDER_MODE, FILE_MODE = 0o775, 0o664
 
-_SUFFIXES = {"library": "so", "cubin": "cubin", "tuning": "json", "kernel": "cubin"}
-_FORMAT_OF_KIND = {"library": 1, "cubin": 2, "tuning": 2, "kernel": 3}
+_SUFFIXES = {
+    "library": "so",
+    "cubin": "cubin",
+    "tuning": "json",
+    "kernel": "cubin",
+    "extension": "so",
+    "object": "o",
+    "header": "gch",
+}
+_FORMAT_OF_KIND = {"library": 1, "cubin": 2, "tuning": 2, "kernel": 3, "extension": 4, "object": 4, "header": 4}
 _FORMAT_OF_FIELD = {"kind": 2, "resources": 2, "ptx_bytes": 3, "libraries": 3, "interface": 3}
 
 
@@ -58,7 +66,7 @@ class Manifest:
     hidden_inputs: dict[str, str]  # headers that the key does not cover: relative path -> digest
     kind: str = "library"
     resources: dict[str, dict[str, int]] = field(default_factory=dict)  # of a cubin's entry points
-    ptx_bytes: int = 0  # at the payload's end
+    ptx_bytes: int = 0  # at the payload's end, where an extension has its archive instead
     libraries: str = ""  # as in cache/key.py
     interface: dict[str, Any] | None = None  # as in specs/interface.py
 

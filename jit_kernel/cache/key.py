@@ -5,18 +5,19 @@ import json
 import os
 import platform
 import sys
+import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..ffi import tvm_ffi
 from ..specs.flags import SEARCH_OPTIONS, Option, Options, values_of
-from ..specs.folders import is_known
+from ..specs.folders import is_known, torch_version
 from ..specs.spec import (
-    CXX_FLAGS,
     DEVICE_FLAGS,
     LINK_FLAGS,
-    NVCC_FLAGS,
     BuiltinSpec,
+    ExtensionSpec,
+    InstancesSpec,
     KernelSpec,
     LibrarySpec,
     ModuleSpec,
@@ -61,6 +62,8 @@ def _of_cubin(spec: Spec) -> Fingerprint:
         _without_paths([option for option in options if option.name not in SEARCH_OPTIONS]),
         list(own.stamps) if spec.lineinfo else None,  # line tables hold paths
     ]
+    if isinstance(spec, InstancesSpec):
+        described += spec.signatures, spec.has_variables
     key = _digest(json.dumps(described) + own.trail_json)
     if not own.libraries:
         return Fingerprint(key, own.stamps)
@@ -78,8 +81,8 @@ def _of_library(spec: LibrarySpec) -> Fingerprint:
     parts, stamps = {}, {}
     uses_ffi_cpp = bool(spec.cpp.wrappers or spec.cuda.wrappers)
     for kind, code, fixed, options in (
-        ("cpp", spec.cpp, CXX_FLAGS, spec.cxx_options),
-        ("cuda", spec.cuda, NVCC_FLAGS, spec.cuda_options),
+        ("cpp", spec.cpp, spec.fixed_cxx_flags, spec.cxx_options),
+        ("cuda", spec.cuda, spec.fixed_nvcc_flags, spec.cuda_options),
         ("device", spec.device, DEVICE_FLAGS, spec.cuda_options),
     ):
         if code:
@@ -94,6 +97,10 @@ def _of_library(spec: LibrarySpec) -> Fingerprint:
     parts["host"] = json.dumps([sys.platform, platform.machine()])
     parts["wrappers"] = json.dumps([spec.cpp.wrappers, spec.cuda.wrappers, spec.header_only])
     parts["link"] = json.dumps([LINK_FLAGS, _without_paths(spec.link_flags), [each.sha256 for each in linked.values()]])
+    if isinstance(spec, ExtensionSpec):  # the versions stand for the headers of torch and Python
+        parts["extension"] = json.dumps([torch_version(), sysconfig.get_config_var("SOABI"), spec.eager])
+    if spec.emulated:
+        parts["emulated"] = "true"
     return Fingerprint(key_from(spec, parts, list(stamps), uses_ffi_cpp), stamps)
 
 

@@ -10,19 +10,25 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from .. import settings
 from ..errors import CompileError, ToolchainError, is_transient
+from ..ffi import tvm_ffi
 from ..once import no_fork
 from ..specs.folders import torch_folders
 from ..specs.interface import Interface
-from ..specs.spec import CUBIN, INCLUDE_DIR, LIBRARY, LibrarySpec, Spec
+from ..specs.spec import CUBIN, INCLUDE_DIR, LIBRARY, ExtensionSpec, LibrarySpec, Spec
 from . import diagnostics, process
 from .device import DeviceBuild, DeviceCompiler, Way
 from .outcome import Status
-from .plan import NinjaFile
-from .toolchain import Toolchain, device_compiler_kinds, find_toolchain, nvrtc_header_dirs
+from .plan import NinjaFile, Prebuilt
+from .toolchain import Toolchain, device_compiler_kinds, find_cuda, find_toolchain, nvrtc_header_dirs
 from .workspace import SHELL_SPECIAL, KeepSource, Workspace
+
+if TYPE_CHECKING:
+    from .halves import Halves
+    from .host_code import Parts
 
 log = logging.getLogger("jit_kernel")
 
@@ -52,6 +58,7 @@ class Built:
     warnings: list[str]
     ptx: bytes = b""
     interface: Interface | None = None
+    description: dict[str, Any] | None = None  # of an extension
 
 
 @contextlib.contextmanager
@@ -98,9 +105,10 @@ def _headers(space: Workspace, scanned: set[str]) -> set[str]:
         text = os.fsdecode(depfile.read_bytes()).replace("\\\n", " ").partition(":")[2]
         names.update(re.sub(r"\\([ #:])", r"\1", name).replace("$$", "$") for name in re.findall(r"(?:\\ |\S)+", text))
     toolkits = (include for compiler in space.tools.cuda_compilers for include in compiler.include_dirs)
-    prefixes = tuple(os.path.realpath(path) + os.sep for path in (space.folder, *toolkits))
+    of_tvm_ffi = (tvm_ffi.libinfo.find_dlpack_include_path(),) if scanned else ()
+    prefixes = tuple(os.path.realpath(path) + os.sep for path in (space.folder, *toolkits, *of_tvm_ffi))
     paths = {os.path.realpath(space.folder / space.with_real_paths(name)) for name in names}
-    if space.spec.has_users_device_code:  # what a source includes of ours, the key has already
+    if space.spec.has_users_device_code or space.tools.nvrtc:  # what a source includes of ours, the key has already
         prefixes += (os.path.realpath(INCLUDE_DIR) + os.sep,)
     return {path for path in paths if not path.startswith(prefixes) and os.path.isfile(path)} - space.kept_sources
 
@@ -114,7 +122,64 @@ def _device_code(compiler: DeviceCompiler, way: Way) -> DeviceBuild:
     return UserCode(compiler, way).build()
 
 
-def _compile(space: Workspace, way: Way, deadline: float) -> Built:
+def _hand_to_nvcc(space: Workspace, failure: BuildFailure) -> None:
+    """Adds nvcc to the tools, for a unit that failed without it. Raises if that cannot be."""
+    spec, tools = space.spec, space.tools
+    assert spec.arch and tools.nvrtc and isinstance(spec, LibrarySpec)
+    if failure.transient or spec.emulated or "nvcc" not in device_compiler_kinds(spec.compiler):
+        raise failure
+    try:
+        nvcc = tools.nvcc or find_cuda(spec.arch, "nvcc")
+    except ToolchainError as error:
+        raise _with_nvccs_failure(failure, error) from None
+    space.tools = replace(tools, nvcc=nvcc)
+
+
+def _halves(space: Workspace, spec: LibrarySpec, parts: "Parts") -> tuple["Halves", list[str]]:
+    """Builds what it can with no nvcc. Also returns the reason for each unit that is left to nvcc."""
+    with no_fork:
+        from .halves import Halves  # with the scanner, which takes a while to import
+        from .host_code import HostFailure
+
+    halves, reasons = Halves(space, spec, parts), []
+    try:
+        halves.build()
+    except HostFailure as error:
+        raise _failure(space, error.compiled.status, error.compiled.log) from None
+    for unit in halves.units:
+        if unit.failure:
+            failure = _failure(space, unit.failure.status, unit.failure.log, unit.reason)
+            if unit.number is None:
+                raise failure
+            _hand_to_nvcc(space, failure)
+            reasons.append(_first_line(failure))
+    return halves, reasons
+
+
+def _library(space: Workspace, spec: LibrarySpec, built: Built, parts: "Parts") -> Built:
+    """`built` has the library's device files."""
+    assert space.tools.ninja
+    (space.folder / CUBIN).write_bytes(built.binary)
+    halves, reasons = (
+        _halves(space, spec, parts) if space.tools.nvrtc or isinstance(spec, ExtensionSpec) else (None, [])
+    )
+    units = [unit for unit in halves.units if not unit.failure] if halves else []
+    NinjaFile(space, spec, halves.prebuilt() if halves else Prebuilt()).write()
+    jobs = parts.jobs if isinstance(spec, ExtensionSpec) else UNITS_AT_A_TIME
+    status, more = process.run([space.tools.ninja, f"-j{jobs}"], settings.compile_timeout(), cwd=space.folder)
+    more, library = space.with_real_paths(more), space.folder / LIBRARY
+    # Where SIGCHLD is ignored, as under Ray, every exit status reads as 0.
+    if status or not library.exists() or "ninja: build stopped" in more:
+        raise _failure(space, diagnostics.status_of_failure(status, more), built.output + more)
+    for reason in reasons:
+        log.warning("%s is built by nvcc, because NVRTC cannot take it: %s", spec.title, reason)
+    headers = built.headers.union(*(unit.headers for unit in units))
+    output = "".join([built.output, *(unit.log for unit in units), more])
+    description = halves.description() if halves else None
+    return Built(library.read_bytes(), headers, output, space.tools, [], description=description)
+
+
+def _compile(space: Workspace, way: Way, deadline: float, parts: "Parts") -> Built:
     spec, tools = space.spec, space.tools
     built = Built(b"", set(), "", tools, [])
     if tools.device:
@@ -127,27 +192,21 @@ def _compile(space: Workspace, way: Way, deadline: float) -> Built:
             raise failure
         built = Built(compiled.cubin, device.headers, output, tools, [], compiled.ptx, device.interface)
     if isinstance(spec, LibrarySpec):
-        assert tools.ninja
-        (space.folder / CUBIN).write_bytes(built.binary)
-        NinjaFile(space, spec).write()
-        status, more = process.run([tools.ninja, f"-j{UNITS_AT_A_TIME}"], deadline - time.monotonic(), cwd=space.folder)
-        output, library = built.output + space.with_real_paths(more), space.folder / LIBRARY
-        # Where SIGCHLD is ignored, as under Ray, every exit status reads as 0.
-        if status or not library.exists() or "ninja: build stopped" in output:
-            raise _failure(space, diagnostics.status_of_failure(status, output), output)
-        built = Built(library.read_bytes(), built.headers, output, tools, [])
-    warnings = diagnostics.warnings(built.output, _foreign_places(tools))
+        built = _library(space, spec, built, parts)
+    warnings = diagnostics.warnings(built.output, _foreign_places(built.tools))
     return replace(built, headers=_headers(space, built.headers), warnings=warnings)
 
 
-def _build_with(tools: Toolchain, spec: Spec, way: Way, scratch: Path, keep_source: KeepSource | None) -> Built:
+def _build_with(
+    tools: Toolchain, spec: Spec, way: Way, scratch: Path, parts: "Parts", keep_source: KeepSource | None
+) -> Built:
     limit = settings.compile_timeout()
     scratch.mkdir()
     with _working_folder(tools, scratch) as folder:
         space = Workspace(spec, tools, folder, keep_source)
         space.write(_MARKER, "")
         try:
-            return _compile(space, way, time.monotonic() + limit)
+            return _compile(space, way, time.monotonic() + limit, parts)
         except subprocess.TimeoutExpired as timeout:
             message = f"building {spec.title} took over {limit:g} s (JIT_KERNEL_COMPILE_TIMEOUT) and was stopped"
             raise BuildFailure(message, (timeout.output or b"").decode(errors="replace"), transient=True) from None
@@ -178,7 +237,7 @@ def _with_nvccs_failure(first: BuildFailure, second: Exception) -> BuildFailure:
     return BuildFailure(message, first.output + second.output)
 
 
-def build(spec: Spec, tools: Toolchain, scratch: Path, keep_source: KeepSource | None = None) -> Built:
+def build(spec: Spec, tools: Toolchain, scratch: Path, parts: "Parts", keep_source: KeepSource | None = None) -> Built:
     """Compiles in the empty folder `scratch`, in the first way that takes the spec's device code."""
     first: BuildFailure | None = None
     for way in _ways(spec, tools):
@@ -187,7 +246,7 @@ def build(spec: Spec, tools: Toolchain, scratch: Path, keep_source: KeepSource |
         try:
             takes_over = first and way is Way.NVCC
             own_tools = find_toolchain(replace(spec, compiler="nvcc")) if takes_over else tools
-            built = _build_with(own_tools, spec, way, scratch / way.name.lower(), keep_source)
+            built = _build_with(own_tools, spec, way, scratch / way.name.lower(), parts, keep_source)
         except (BuildFailure, ToolchainError, ValueError) as error:
             if isinstance(error, BuildFailure) and (error.transient or (error.is_final and not first)):
                 raise

@@ -25,6 +25,8 @@ _REMEDIES = {
         "That header comes with CUDA: `pip install nvidia-cuda-runtime nvidia-cuda-crt` (nvidia-cuda-runtime-cu12 "
         "and nvidia-cuda-nvcc-cu12 for CUDA 12), or set CUDA_HOME to a toolkit."
     ),
+    _MISSING_HEADER + r"Python\.h": "Install Python's headers, as with `apt install python3-dev`.",
+    _MISSING_HEADER + r"cu(blas|sparse|solver)\w*\.h": "A CUDA build of torch brings that header, as a toolkit does.",
     _MISSING_HEADER + r"curand\w*\.h": (
         "That header is part of cuRAND: `pip install nvidia-curand` (nvidia-curand-cu12 for CUDA 12), "
         "or set CUDA_HOME to a toolkit."

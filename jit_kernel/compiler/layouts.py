@@ -8,9 +8,9 @@ from elftools.dwarf.die import DIE
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 from elftools.elf.elffile import ELFFile
 
+from ..cuda_source.instances import demangle
 from ..specs.dtypes import DTYPES
 from ..specs.interface import Parameter, known_class, number, pointer_to
-from ..torch_bridge.torch_internals import demangle
 
 _TRANSPARENT = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type", "DW_TAG_restrict_type")
 _CLASSES = ("DW_TAG_structure_type", "DW_TAG_class_type", "DW_TAG_union_type")

@@ -42,7 +42,7 @@ class _DiedIdle(_Died):
     """The worker never read the request."""
 
 
-def _interpreter() -> str:
+def interpreter() -> str:
     """Under uWSGI `sys.executable` is the server, and after an upgrade it may be gone."""
     installed = os.path.join(sys.base_exec_prefix, "bin", "python{}.{}".format(*sys.version_info))
     for path in (sys.executable or "", installed, os.path.realpath("/proc/self/exe")):
@@ -58,7 +58,7 @@ class _Worker:
 
     def __init__(self, library: Path) -> None:
         self.library = library
-        command = [_interpreter(), "-I", "-S", "-B", str(_MAIN), str(library)]
+        command = [interpreter(), "-I", "-S", "-B", str(_MAIN), str(library)]
         with no_fork:  # a child forked now would hold the socket open
             ours, theirs = socket.socketpair()
             with ours, theirs:

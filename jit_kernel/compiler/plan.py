@@ -1,13 +1,18 @@
 """Writes the ninja file that builds a shared library."""
 
+import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from ..specs.flags import values_of
-from ..specs.spec import CUBIN, CXX_FLAGS, LIBRARY, LINK_FLAGS, NVCC_FLAGS, LibrarySpec, RuntimeSpec, SourceCode
+from ..specs import device_flags
+from ..specs.flags import Option, values_of
+from ..specs.folders import torch_folders
+from ..specs.spec import CUBIN, LIBRARY, LINK_FLAGS, ExtensionSpec, LibrarySpec, RuntimeSpec
 from .workspace import Workspace
 
-_WRAPPER_HEADERS = ("container/tensor.h", "extra/c_env_api.h", "function.h")
+_OF_TORCH = ("c10", "c10_cuda", "torch_cpu", "torch_cuda", "torch", "torch_python")
 _EMBED_CUBIN = f"""\
 .section .rodata
 .balign 64
@@ -19,62 +24,86 @@ jit_kernel_cubin:
 """
 
 
+class Prebuilt(NamedTuple):
+    """What jit_kernel/compiler/halves.py has built."""
+
+    objects: Mapping[str, str] = {}  # by unit
+    link_words: Sequence[str] = ()
+
+
 class NinjaFile:
-    def __init__(self, space: Workspace, spec: LibrarySpec) -> None:
+    def __init__(self, space: Workspace, spec: LibrarySpec, prebuilt: Prebuilt) -> None:
         assert space.tools.cxx
-        self._space, self._spec, self._cxx = space, spec, space.tools.cxx.command
+        self._space, self._spec, self._prebuilt, self._cxx = space, spec, prebuilt, space.tools.cxx.command
         self._steps = ["rule run\n  command = $words\n  description = $out\n"]
 
     def write(self) -> None:
         """The spec's cubin must be there already."""
-        space, spec = self._space, self._spec
-        objects = []
-        for unit in self._units(spec.cpp, "cc"):
-            words = [*self._cxx, "-c", *CXX_FLAGS, *space.compile_words(unit, spec.cxx_options, for_nvcc=False)]
-            objects.append(self._step(f"{unit}.o", [unit], words))
-        if nvcc := space.tools.nvcc:
-            options = space.cuda_options_for(nvcc)
-            for unit in self._units(spec.cuda, "cu"):
-                words = space.nvcc_command(nvcc, ["-c", *NVCC_FLAGS], values_of(options, ""))
-                words += space.compile_words(unit, options, for_nvcc=True)
-                objects.append(self._step(f"{unit}.o", [unit], words))
+        space, spec, done = self._space, self._spec, self._prebuilt.objects
+        objects = [done.get(unit) or self._with_cxx(unit) for unit in space.units(spec.cpp, "cc")]
+        objects += (done.get(unit) or self._with_nvcc(unit) for unit in space.units(spec.cuda, "cu"))
         self._link(objects)
         space.write("build.ninja", "\n".join(self._steps))
+
+    def _with_cxx(self, unit: str) -> str:
+        words = self._space.compile_words(unit, self._spec.cxx_options, for_nvcc=False)
+        return self._step(f"{unit}.o", [unit], [*self._cxx, "-c", *self._spec.fixed_cxx_flags, *words])
+
+    def _with_nvcc(self, unit: str) -> str:
+        space, nvcc = self._space, self._space.tools.nvcc
+        assert nvcc
+        options = space.cuda_options_for(nvcc)
+        if isinstance(self._spec, ExtensionSpec):  # whose flags may name targets, which we choose
+            flags = (Option("", flag) for flag in device_flags.for_nvcc(options))
+            options = (*(each for each in options if each.name), *flags)
+        words = space.nvcc_command(nvcc, ["-c", *self._spec.fixed_nvcc_flags], values_of(options, ""))
+        return self._step(f"{unit}.o", [unit], words + space.compile_words(unit, options, for_nvcc=True))
 
     def _step(self, output: str, inputs: Sequence[str], words: Sequence[str]) -> str:
         command = shlex.join(words).replace("$", "$$")
         self._steps.append(f"build {output}: run {' '.join(inputs)}\n  words = {command}\n")
         return output
 
-    def _units(self, code: SourceCode, suffix: str) -> list[str]:
-        """Writes one translation unit for all the sources if they are headers, and else one for each."""
-        bodies = self._space.includes(code.files, code.texts, suffix)
-        if bodies and self._spec.header_only:
-            exports = [f"TVM_FFI_DLL_EXPORT_TYPED_FUNC({name}, ({function}));\n" for name, function in code.wrappers]
-            headers = [f"#include <tvm/ffi/{header}>\n" for header in _WRAPPER_HEADERS if exports]
-            bodies = ["".join(headers + bodies + exports)]
-        return [self._space.write(f"unit{index}.{suffix}", body) for index, body in enumerate(bodies)]
+    def _library_dirs(self) -> list[Path]:
+        tools = self._space.tools
+        beside = (folder for each in tools.cuda_include_dirs for folder in sorted(each.parent.glob("lib*")))
+        own = tools.nvcc.library_dirs if tools.nvcc and not tools.nvrtc else ()
+        return [folder for folder in dict.fromkeys([*own, *beside]) if folder.is_dir()]
+
+    def _findable(self, word: str) -> str:
+        """NVIDIA's wheels have their libraries only under versioned names."""
+        for folder in self._library_dirs() if word.startswith("-lcu") else ():
+            if found := sorted(folder.glob(f"lib{word[2:]}.so*")):
+                return f"-l:{found[0].name}"
+        return word
 
     def _link(self, objects: list[str]) -> None:
         # tvm-ffi's symbols stay undefined and cudart is static, so the library names no path.
         space, spec, inputs = self._space, self._spec, list(objects)
-        words = [*self._cxx, *LINK_FLAGS, *objects, "-o", LIBRARY]
+        words = [*self._cxx, *LINK_FLAGS, *objects, *self._prebuilt.link_words, "-o", LIBRARY]
         if spec.device:
             words.append(space.write("embed.s", _EMBED_CUBIN))
             inputs.append(CUBIN)
         for option, value in spec.link_flags:
+            if spec.emulated and value in ("-lcuda", "-lcudart"):
+                continue
             if (option, value) == ("", "-lcuda"):
                 inputs.append("libcuda.so")
                 words += ["-Wl,--push-state,--no-as-needed", "libcuda.so", "-Wl,--pop-state"]
             else:
-                words.append(value if option == "file" else option + value)
+                words.append(value if option == "file" else self._findable(option + value))
         if "libcuda.so" in inputs:  # an empty stand-in, since the machine that builds may have no driver
             empty = space.write("driver.cc", "")
             self._step(
                 "libcuda.so", [empty], [*self._cxx, "-shared", "-Wl,-soname,libcuda.so.1", empty, "-o", "libcuda.so"]
             )
-        if nvcc := space.tools.nvcc:
-            words += [*(f"-L{space.spell(folder)}" for folder in nvcc.library_dirs), "-lcudart_static", "-lrt"]
+        words += (f"-L{space.spell(folder)}" for folder in self._library_dirs())
+        if isinstance(spec, ExtensionSpec):  # it shares CUDA's runtime with torch, which then sees its errors
+            folder = Path(os.path.dirname(torch_folders()[0]), "lib")
+            words += [f"-L{space.spell(folder)}", *(f"-l{n}" for n in _OF_TORCH if (folder / f"lib{n}.so").exists())]
+            words += [self._findable("-lcudart")] if spec.calls_cuda and not spec.emulated else []
+        elif spec.calls_cuda:
+            words += [] if spec.emulated else ["-lcudart_static", "-lrt"]
         if spec.arch or isinstance(spec, RuntimeSpec):
             words += ["-ldl", "-lpthread"]
         self._step(LIBRARY, inputs, words)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..once import no_fork
+from ..cuda_source.instances import demangle, without_anonymous
 
 # A function's address means nothing in another library, so kernels that may pass one on must share theirs.
 FUNCTION_ADDRESSES = "the addresses of functions"
@@ -35,10 +35,7 @@ class PtxVariable(NamedTuple):
 
 def source_name(symbol: str) -> str:
     """Spells a variable as the source does, without the parts of its symbol that differ from build to build."""
-    with no_fork:
-        from ..torch_bridge.torch_internals import demangle  # the wheel's build has no torch
-
-    return re.sub(r"(_INTERNAL_\w+|\(anonymous namespace\))::|jit_kernel_", "", demangle(symbol))
+    return without_anonymous(demangle(symbol)).replace("jit_kernel_", "")
 
 
 class PtxSymbols:

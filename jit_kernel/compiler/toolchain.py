@@ -17,6 +17,7 @@ from .. import arch as archs
 from .. import settings
 from ..errors import ToolchainError
 from ..once import cache_once, no_fork
+from ..specs.folders import torch_version
 from ..specs.spec import LibrarySpec, Spec
 from . import nvrtc, process
 
@@ -32,6 +33,10 @@ _CUDA_FOR_ARCH = {
     **dict.fromkeys((88, 110), ((13, 0), None)),
     101: ((12, 8), (13, 0)),
 }
+INSTALL_HEADERS = (
+    "`pip install nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl` (for CUDA 12, nvidia-cuda-runtime-cu12, "
+    "nvidia-cuda-nvcc-cu12 and nvidia-cuda-cccl-cu12), or set CUDA_HOME to a toolkit"
+)
 _INSTALL = {
     "NVRTC": "install a CUDA build of torch, or `pip install nvidia-cuda-nvrtc` (nvidia-cuda-nvrtc-cu12 for CUDA 12)",
     "nvcc": "install the CUDA toolkit and set CUDA_HOME, or put its nvcc on PATH",
@@ -81,18 +86,26 @@ class Cuda:
 class Toolchain:
     ninja: str | None  # a cubin needs neither of these
     cxx: Cxx | None
-    nvcc: Cuda | None  # for `cuda_files`
+    nvcc: Cuda | None  # for `cuda_files`, unless `nvrtc` builds their kernels
     device: Cuda | None  # for `device_files`
     split_compile: bool = True  # whether a kernel that asks for it may be compiled on several threads
+    nvrtc: Cuda | None = None
 
     def start(self) -> None:
         """Has NVRTC's process load while the caller prepares the build."""
-        if self.device and self.device.kind == "NVRTC":
-            nvrtc.start(self.device.path)
+        for compiler in (each for each in self.cuda_compilers if each.kind == "NVRTC"):
+            nvrtc.start(compiler.path)
+
+    @property
+    def cuda_include_dirs(self) -> list[Path]:
+        """The folders of CUDA's headers for host code."""
+        if self.nvrtc:
+            return nvrtc_header_dirs(self.nvrtc)
+        return [*self.nvcc.include_dirs, *wheel_header_dirs(self.nvcc)] if self.nvcc else []
 
     @property
     def cuda_compilers(self) -> list[Cuda]:
-        return list(dict.fromkeys(compiler for compiler in (self.device, self.nvcc) if compiler))
+        return list(dict.fromkeys(compiler for compiler in (self.device, self.nvrtc, self.nvcc) if compiler))
 
     @property
     def identity(self) -> str:
@@ -179,11 +192,8 @@ def find_program(name: str) -> str | None:
 
 
 def _nvrtcs() -> list[Cuda]:
-    with no_fork:
-        import torch  # not at the top: the wheel's build has none, and compiles no device code
-
     wheels = [found for root in _wheel_folders() for found in _nvrtc_in(root)]
-    wheels.sort(key=lambda found: not (torch.version.cuda or "").startswith(f"{found.version[0]}."))
+    wheels.sort(key=lambda found: not re.search(rf"(?m)^cuda\b.*'{found.version[0]}\.", torch_version()))
     return wheels + [found for root in _toolkit_folders() for found in _nvrtc_in(root)]
 
 
@@ -278,17 +288,36 @@ def cuda_version_for(spec: Spec) -> tuple[int, int]:
         return 13, 0
 
 
+def has_host_headers(compiler: Cuda) -> bool:
+    """Whether the C++ compiler can read cuda_runtime.h as it comes with this NVRTC. A CUDA torch lacks a part."""
+    folders = nvrtc_header_dirs(compiler)
+    return all(any((folder / name).is_file() for folder in folders) for name in ("cuda_runtime.h", "crt/host_config.h"))
+
+
+def _for_cuda_files(spec: LibrarySpec) -> Cuda:
+    assert spec.arch
+    kinds = ("NVRTC",) if spec.emulated else device_compiler_kinds(spec.compiler)
+    found = find_cuda(spec.arch, *kinds)
+    if found.kind == "nvcc" or has_host_headers(found):
+        return found
+    with contextlib.suppress(ToolchainError):
+        if "nvcc" in kinds:
+            return find_cuda(spec.arch, "nvcc")
+    raise ToolchainError(f"CUDA's headers for host code were not found; {INSTALL_HEADERS}")
+
+
 def find_toolchain(spec: Spec) -> Toolchain:
     """Finds the tools that `spec` needs, and no others."""
     is_library = isinstance(spec, LibrarySpec)
     cxx = find_cxx() if is_library else None
-    nvcc = find_cuda(spec.arch, "nvcc") if spec.arch and isinstance(spec, LibrarySpec) and spec.cuda else None
+    cuda = _for_cuda_files(spec) if spec.arch and isinstance(spec, LibrarySpec) and spec.calls_cuda else None
     device = None
     if spec.arch and spec.device:
-        device = nvcc or find_cuda(spec.arch, *device_compiler_kinds(spec.compiler))
+        device = cuda or find_cuda(spec.arch, *device_compiler_kinds(spec.compiler))
     if device and device.kind == "nvcc":  # which preprocesses with it
         cxx = cxx or find_cxx()
-    return Toolchain(find_ninja() if is_library else None, cxx, nvcc, device)
+    tools = Toolchain(find_ninja() if is_library else None, cxx, None, device)
+    return replace(tools, nvcc=cuda) if cuda and cuda.kind == "nvcc" else replace(tools, nvrtc=cuda)
 
 
 def buildable_arch(spec: Spec) -> str | None:

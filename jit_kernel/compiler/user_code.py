@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from ..cuda_source import entries, includes, sources
 from ..cuda_source.entries import ENTRY_FILE
+from ..cuda_source.instances import demangle, split_signature
 from ..cuda_source.preprocess import LearnedMacros
 from ..cuda_source.program import Program
 from ..cuda_source.tokens import ErrorDirective, NeedsNvcc, UnknownHostMacro
 from ..once import no_fork
 from ..specs import folders
-from ..specs.spec import PRELUDE, SIGNATURE, KernelSpec, ModuleSpec
+from ..specs.spec import PRELUDE, SIGNATURE, InstancesSpec, KernelSpec, ModuleSpec
 from . import diagnostics, signatures
 from .device import DeviceBuild, DeviceCompiler, Way
 from .host_macros import host_macros
@@ -29,6 +30,8 @@ class UserCode:
         self._program: Program | None = None
         has_interface = isinstance(self._spec, (KernelSpec, ModuleSpec))
         self._tail = entries.unread_tail(self._spec.entries) if has_interface else None
+        if isinstance(self._spec, InstancesSpec):
+            self._tail = entries.tail_of_instances(self._spec.signatures, lambda name: False, [])
         self._objection: NeedsNvcc | None = None  # why the scanner gave up
         self._is_entry_at_fault = False
         self._learned_macros: LearnedMacros = {}
@@ -48,6 +51,7 @@ class UserCode:
         build.reason = str(objection) if objection else None
         # Plain NVRTC does not say which header it read behind `#include MACRO`.
         is_plain_safe = not program or not program.preprocessor.has_computed_include
+        is_plain_safe = is_plain_safe and not isinstance(self._spec, InstancesSpec)  # its host half was read as nvcc's
         build.may_be_plain = is_plain_safe and (objection is None or isinstance(objection, ErrorDirective))
         error = diagnostics.first_error(build.compiled.log)
         is_in_our_code = error.startswith((ENTRY_FILE, str(SIGNATURE)))
@@ -67,7 +71,9 @@ class UserCode:
                 learned_macros=self._learned_macros,
                 ask_host=self._ask_host,
             )
-            if self._tail:
+            if isinstance(spec, InstancesSpec):
+                self._tail = self._program.tail_of_instances(spec.signatures, has_variables=spec.has_variables)
+            elif self._tail:
                 self._tail = self._program.tail(spec.entries, whole=isinstance(spec, ModuleSpec))
         except NeedsNvcc as objection:
             self._objection = objection
@@ -81,10 +87,16 @@ class UserCode:
             except signatures.NotAKernel as error:
                 reason = f"error: {error} is no kernel. {entries.BAD_ENTRY}"
                 return DeviceBuild(Compiled(Status.REJECTED), reason=reason, is_final=True)
+            for wanted, entry in build.interface.entries.items() if self._tail.is_literal else ():
+                if split_signature(found := demangle(entry.symbol))[0] != split_signature(wanted)[0]:
+                    reason = f"error: the host code launches {wanted}, but outside its scope that name means {found}"
+                    return DeviceBuild(Compiled(Status.REJECTED), reason=reason, is_final=True)
         return build
 
     def _layouts(self) -> signatures.Layouts:
         """If that build fails, a struct can still be given as bytes."""
+        if isinstance(self._spec, InstancesSpec):  # which Python never launches
+            return {}
         with no_fork:
             from . import layouts  # pyelftools takes a while to import
 
@@ -129,7 +141,12 @@ class UserCode:
         compiler = self._compiler
         text, flags = self._start(shows_layouts)
         early, late = sources.macros(self._spec)
-        text += early + (compiler.include(PRELUDE) if self._tail else "") + late + compiler.sources()
+        text += (
+            early
+            + (compiler.include(PRELUDE) if self._tail and not self._tail.is_literal else "")
+            + late
+            + compiler.sources()
+        )
         text += f'\n#line 1 "{ENTRY_FILE}"\n{self._tail.code}' if self._tail else ""
         if self._way is Way.PLAIN:
             return compiler.with_nvrtc(text, flags)

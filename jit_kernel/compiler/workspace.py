@@ -6,18 +6,22 @@ So an awkward folder appears only as a symlink with a plain name, and macros onl
 
 import os
 import re
+import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..ffi import tvm_ffi
 from ..specs.flags import MACRO_OPTIONS, SEARCH_OPTIONS, Options, macro_lines, values_of
-from ..specs.spec import Spec
+from ..specs.folders import torch_folders
+from ..specs.spec import ExtensionSpec, LibrarySpec, SourceCode, Spec
 from .toolchain import Cuda, Toolchain
 
 SHELL_SPECIAL = re.compile(r"""[$`"'\\;&|<>()*?\s]""")
 
 PLAIN = re.compile(r"[\w./+-]+", re.ASCII)
 _ALIAS = re.compile(r"(?<![\w/])(?:\./)?(in\d+)(?=/)")
+
+_WRAPPER_HEADERS = ("container/tensor.h", "extra/c_env_api.h", "function.h")
 
 KeepSource = Callable[[str, bytes], Path]
 
@@ -27,7 +31,7 @@ class Workspace:
         """`keep_source(name, text)` gives a source a file that outlives the build, for line tables to point at."""
         self.spec, self.tools, self.folder = spec, tools, folder
         self.kept_sources: set[str] = set()
-        self._keep_source = keep_source
+        self.keep_source = keep_source
         self._aliases: dict[str, str] = {}
 
     def with_real_paths(self, text: str) -> str:
@@ -57,8 +61,8 @@ class Workspace:
         """Writes them, and returns their names in the folder, or the paths at which they are kept."""
         files = []
         for name, text in zip(self.spec.names_of_texts(sources, suffix), sources, strict=True):
-            if self._keep_source:
-                files.append(str(self._keep_source(name, text.encode())))
+            if self.keep_source:
+                files.append(str(self.keep_source(name, text.encode())))
                 self.kept_sources.add(os.path.realpath(files[-1]))
             else:
                 (self.folder / name).write_bytes(text.encode())
@@ -71,6 +75,24 @@ class Workspace:
         """Returns an #include line for each file and source."""
         paths = [*files, *map(Path, self.source_files(sources, suffix))]
         return [self.include(path, plain) if path.is_absolute() else f'#include "{path}"\n' for path in paths]
+
+    def units(self, code: SourceCode, suffix: str) -> list[str]:
+        """Writes one translation unit for all of a library's sources if they are headers, and else one for each."""
+        assert isinstance(self.spec, LibrarySpec)
+        bodies = self.includes(code.files, code.texts, suffix)
+        if bodies and self.spec.header_only:
+            exports = [f"TVM_FFI_DLL_EXPORT_TYPED_FUNC({name}, ({function}));\n" for name, function in code.wrappers]
+            headers = [f"#include <tvm/ffi/{header}>\n" for header in _WRAPPER_HEADERS if exports]
+            bodies = ["".join(headers + bodies + exports)]
+        return [self.write(f"unit{index}.{suffix}", body) for index, body in enumerate(bodies)]
+
+    def system_folders(self) -> list[str]:
+        """Lists the folders whose headers count as a part of the toolchain."""
+        if isinstance(self.spec, ExtensionSpec):
+            own = [*torch_folders(), sysconfig.get_path("include", scheme="posix_prefix")]
+        else:
+            own = [tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()]
+        return list(dict.fromkeys(map(str, [*own, *self.tools.cuda_include_dirs])))
 
     def preamble(self, options: Options) -> str:
         """Returns the macros and forced includes among the flags, as source text."""
@@ -86,11 +108,9 @@ class Workspace:
                 words.append(f"-I{self.spell(value)}")
             elif option not in ("", *MACRO_OPTIONS, "-include"):
                 words += [option, self.spell(value)]
-        toolkit = self.tools.nvcc.include_dirs if self.tools.nvcc else ()
-        folders = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path(), *toolkit, *system)
-        return words + [
-            word for folder in dict.fromkeys(map(str, folders)) for word in ("-isystem", self.spell(folder))
-        ]
+        toolkit = map(str, self.tools.nvcc.include_dirs if for_nvcc and self.tools.nvcc else ())  # nvcc needs its own
+        folders = dict.fromkeys([*toolkit, *self.system_folders(), *system])
+        return words + [word for folder in folders for word in ("-isystem", self.spell(folder))]
 
     def cuda_options_for(self, compiler: Cuda) -> Options:
         """Leaves out the flags that only save time, where they would fail or cost some."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..specs.dtypes import DTYPES
 from ..specs.spec import EntryName
 from .declarations import KEYWORDS, TYPE_WORDS, Declaration, Unit
+from .instances import expression_of, split_signature, without_anonymous
 from .tokens import NeedsNvcc, Token, is_name, spelled
 
 ENTRY_FILE = "the entry point"  # as diagnostics name that code
@@ -44,6 +45,7 @@ class Tail(NamedTuple):
     entries: dict[EntryName, Described]
     variables: list[str]
     constants: frozenset[str] = frozenset()  # the variables that nothing can change
+    is_literal: bool = False  # whether the user's macros must not change the code
 
 
 def names_of(count: int, candidates: Sequence[Sequence[str]]) -> list[str]:
@@ -58,6 +60,19 @@ def unread_tail(names: Sequence[EntryName]) -> Tail:
     """Makes the tail of a source that the scanner cannot read."""
     code = "".join(entry_code(index, f"&{name.expression}") for index, name in enumerate(names))
     return Tail(code, dict.fromkeys(names, Described()), [])
+
+
+def tail_of_instances(signatures: Sequence[str], is_overloaded: Callable[[str], bool], variables: list[str]) -> Tail:
+    """Makes the tail for kernels that the C++ compiler has chosen already. `is_overloaded` takes a bare name."""
+    code = []
+    for index, signature in enumerate(signatures):
+        name, parameters = split_signature(signature)
+        address = f"&{expression_of(name)}"
+        if parameters and ("<" not in name or is_overloaded(name.partition("<")[0].rpartition("::")[2])):
+            address = f"static_cast<void (*){without_anonymous(parameters)}>({address})"
+        code.append(entry_code(index, address if parameters else f"jit_kernel_returning_void({address})"))
+    code += (variable_code(index, name) for index, name in enumerate(variables))
+    return Tail("".join(code), dict.fromkeys(map(EntryName, signatures), Described()), variables, is_literal=True)
 
 
 class Candidates:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from .declarations import KEYWORDS, TYPE_WORDS, Declaration, Kind, Unit
 from .tokens import is_name
 
-HOST_NAMESPACES = frozenset({"std", "at", "c10", "torch", "pybind11", "py", "caffe2"})
+HOST_NAMESPACES = frozenset({"std", "at", "c10", "torch", "pybind11", "py", "caffe2", "tvm"})
 
 _IN_NVRTCS_STD = frozenset({"move", "forward", "initializer_list", "remove_reference"})
 # Names in those namespaces that may stand for a number, which device code can have under another name.

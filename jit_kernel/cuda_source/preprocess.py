@@ -92,6 +92,7 @@ class PreprocessorOptions:
     own_folder: str  # has our headers
     cuda_version: tuple[int, int]
     cuda_folders: tuple[str, ...] = ()
+    dlpack_header: str = "dlpack/dlpack.h"
     has_host_flags: bool = False  # which may make the C++ compiler define any reserved name
     learned_macros: LearnedMacros = field(default_factory=dict)
     # Gives the macros of the C++ compiler after some #define and #include lines, or None if it cannot.
@@ -281,6 +282,10 @@ class Preprocessor:
     def _include(self, file: _File, header: str, is_next: bool, place: Place) -> Directive | None:
         name = header[1:]
         is_torchs = file.path.startswith(folders.torch_folders())
+        if name.startswith("tvm/ffi/") or name == "dlpack/dlpack.h":  # of the former, device code can use only that
+            path, _ = self._find(file, "<dlpack/dlpack.h") or (self._reading.dlpack_header, -1)
+            self._read(path, False, -1, place)
+            return None
         found = None if folders.LIBRARY.fullmatch(name) or is_torchs else self._find(file, header, is_next)
         if found and not headers.is_toolkit_header(name, found[0]):
             is_ours = found[0].startswith(self._own_folder + "/jit_kernel/")

@@ -215,6 +215,14 @@ class Program:
         code += (entries.variable_code(index, name) for index, name in enumerate(variables))
         return Tail("".join(code), found, variables, self._constants if self.is_certain else frozenset())
 
+    def tail_of_instances(self, signatures: Sequence[str], *, has_variables: bool) -> Tail:
+        def is_overloaded(name: str) -> bool:
+            namesakes = self._names.by_name.get(name, ())
+            return sum(each.body is not None or not each.is_kernel for each in namesakes) > 1
+
+        tail = entries.tail_of_instances(signatures, is_overloaded, self.variable_names if has_variables else [])
+        return tail._replace(constants=self._constants if self.is_certain else frozenset())
+
     def objection(self, name: EntryName, error: str) -> tuple[str, bool]:
         """Words the compiler's error about an entry, and says whether every compiler would have one."""
         expression, candidates, file = name.expression, self.candidates(name.expression), self._sources.texts[-1][1]
@@ -231,11 +239,11 @@ class Program:
         shown = (line for line in error.splitlines() if "jit_kernel_entry_" not in line and line.strip() != "^")
         return "\n".join([*shown, advice]), False
 
-    def _reduction(self, code: str | None) -> Reduction:
+    def _reduction(self, code: str | None, ending: list[Token]) -> Reduction:
         """Reduces the unit for this code, or else for every kernel."""
         if code not in self._reductions:
             functions = Functions(self._unit, self._names, default_device="-default-device" in self._sources.flags)
-            roots = [each.name for each in self._kernels] if code is None else [t.text for t in self._expanded(code)]
+            roots = [each.name for each in self._kernels] if code is None else [each.text for each in ending]
             self._reductions[code] = Reduction(self._unit, self._names, functions, roots, widely=code is None)
         return self._reductions[code]
 
@@ -244,8 +252,9 @@ class Program:
         user = self.preprocessor
         if user.doubts:
             raise user.doubts[0]
-        ending = self._expanded(tail.code) if tail else []
-        reduction = self._reduction(tail.code if tail else None)
+        ending = tokens_of(tail.code, Place(ENTRY_FILE, 1)) if tail else []
+        ending = ending if tail and tail.is_literal else user.macros.expand(ending)
+        reduction = self._reduction(tail.code if tail else None, ending)
         tokens = list(reduction.tokens(kernel_bodies=kernel_bodies))
         self._refuse_guesses(reduction)
         self._refuse_types_of_enums(reduction)

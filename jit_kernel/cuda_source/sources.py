@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from ..ffi import tvm_ffi
 from ..specs import device_flags, folders
 from ..specs.dtypes import header_macros
 from ..specs.flags import MACRO_OPTIONS, SEARCH_OPTIONS, Option, macro_lines, values_of
@@ -44,6 +45,7 @@ def read(
         own_folder=str(INCLUDE_DIR),
         cuda_version=cuda_version,
         cuda_folders=cuda_folders,
+        dlpack_header=f"{tvm_ffi.libinfo.find_dlpack_include_path()}/dlpack/dlpack.h",
         has_host_flags=any(not flag.startswith(("-std=", "-O")) for flag in device_flags.for_host_compiler(options)),
         learned_macros=learned_macros or {},
         ask_host=ask_host,

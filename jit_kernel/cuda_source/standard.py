@@ -4,6 +4,7 @@ import platform
 import re
 from collections.abc import Iterable, Sequence
 
+from ..specs.device_flags import MACROS_OF_BOTH_HALVES
 from .tokens import Token
 
 # By the macro of include/jit_kernel/standard/c.h that completes their overloads.
@@ -26,6 +27,7 @@ _IN_LIBRARY = re.compile(r"\b(cuda|cute|cutlass|thrust|cub) ::( \w+ ::)?$")
 # It lays out tuple and optional otherwise than libstdc++ does, so they are left to nvcc.
 _FROM_LIBCUDACXX = {
     "array": "array",
+    "concepts": "((un)?signed_)?integral floating_point same_as convertible_to derived_from",
     "cstddef": "byte to_integer",
     "tuple": "get apply",
     "functional": "plus minus multiplies divides less greater less_equal greater_equal equal_to",
@@ -64,13 +66,7 @@ def compiler_macros(arch: str, version: tuple[int, int], flags: Sequence[str]) -
     if not arch.isdigit() and version >= (12, 9):
         macros["__CUDA_ARCH_FAMILY_SPECIFIC__"] = number * 10
         macros |= {"__CUDA_ARCH_SPECIFIC__": number * 10} if arch.endswith("a") else {}
-    by_flag = {
-        "--expt-relaxed-constexpr": "__CUDACC_RELAXED_CONSTEXPR__",
-        "--expt-extended-lambda": "__CUDACC_EXTENDED_LAMBDA__",
-        "--use_fast_math": "__USE_FAST_MATH__",
-        "-G": "__CUDACC_DEBUG__",
-    }
-    macros |= dict.fromkeys([*names, *(name for flag, name in by_flag.items() if flag in flags)], 1)
+    macros |= dict.fromkeys([*names, *(name for flag, name in MACROS_OF_BOTH_HALVES.items() if flag in flags)], 1)
     return "".join(f"#define {name} {value}\n" for name, value in macros.items())
 
 

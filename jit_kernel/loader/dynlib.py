@@ -7,6 +7,7 @@ noexec mount; mapped directly, the first would kill the process with SIGBUS at a
 import ctypes
 import fcntl
 import os
+import tempfile
 from pathlib import Path
 
 from ..ffi import tvm_ffi
@@ -38,20 +39,35 @@ def _memory_file(name: str) -> int | None:
     return None
 
 
-def load_library(library: bytes, sha256: str, file: Path) -> tvm_ffi.Module:
-    """Raises OSError if the loader refuses. `file` has the same bytes, for systems without memory files."""
-    if sha256 in _modules:
-        return _modules[sha256]
+def _has_memory_files() -> bool:
+    descriptor = _memory_file("jit-kernel")
+    if descriptor is not None:
+        os.close(descriptor)
+    return descriptor is not None
+
+
+def private_file(library: bytes, sha256: str) -> tuple[str, int]:
+    """Returns the path of a copy, and the descriptor that keeps the path valid."""
     descriptor = _memory_file(f"jit-kernel-{sha256[:16]}")
     if descriptor is None:
-        return _modules.setdefault(sha256, _open(str(file)))
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    with open(descriptor, "wb", closefd=False) as copy:
+        copy.write(library)
     # The loader knows libraries by path, and the descriptor's number will serve again. So the path
     # spells the library's digest in slashes and dots, which change nothing about where it leads.
     digest = "".join("./" if bit == "1" else "/" for bit in f"{int(sha256[:16], 16):064b}")
-    path = f"/proc/{os.readlink('/proc/self')}/fd/{digest}{descriptor}"
-    with open(descriptor, "wb") as copy:
-        copy.write(library)
-        copy.flush()
+    return f"/proc/{os.readlink('/proc/self')}/fd/{digest}{descriptor}", descriptor
+
+
+def load_library(library: bytes, sha256: str, file: Path | None = None) -> tvm_ffi.Module:
+    """Raises OSError if the loader refuses. `file` has the same bytes, for systems without memory files."""
+    if sha256 in _modules:
+        return _modules[sha256]
+    if file and not _has_memory_files():
+        return _modules.setdefault(sha256, _open(str(file)))
+    path, descriptor = private_file(library, sha256)
+    with open(descriptor, "rb"):
         try:
             return _modules.setdefault(sha256, _open(path))
         except OSError as error:

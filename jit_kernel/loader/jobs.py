@@ -15,6 +15,7 @@ from ..compiler.build import UNITS_AT_A_TIME
 from ..once import cancel_with, cancelling_events, is_cancelled
 from ..specs.spec import LibrarySpec, RuntimeSpec, Spec
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 # The peaks of one compiler on heavy headers, such as cub's.
@@ -69,7 +70,7 @@ def default_jobs(
     return max(1, sum(total <= min(memory) - _MEMORY_FOR_TORCH for total in totals))
 
 
-def side_by_side(build: Callable[[Spec], T], specs: Sequence[Spec], jobs: int | None = None) -> Iterator[T]:
+def side_by_side(build: Callable[[S], T], specs: Sequence[S], jobs: int | None = None) -> Iterator[T]:
     """The results as they finish. Leaving early, as by Ctrl-C, stops the builds that remain.
 
     Threads suffice, since every compiler is a process. They are plain ones, because an executor refuses work once the
@@ -91,7 +92,7 @@ def side_by_side(build: Callable[[Spec], T], specs: Sequence[Spec], jobs: int | 
     threads = []
     try:
         with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, or is out of threads
-            for _ in range(min(jobs or default_jobs(specs=specs), len(specs))):
+            for _ in range(min(jobs or default_jobs(specs=[s for s in specs if isinstance(s, Spec)]), len(specs))):
                 thread = threading.Thread(target=work, name="jit-kernel build")
                 thread.start()
                 threads.append(thread)

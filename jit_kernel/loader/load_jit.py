@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from numbers import Number
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..arch import parse_arch
 from ..ffi import tvm_ffi
+from ..once import no_fork
 from ..specs import flags
 from ..specs.spec import INCLUDE_DIR, LibrarySpec, SourceCode
 from ..torch_bridge import gpu
@@ -108,7 +110,7 @@ def load_jit(
     Args:
         markers: Strings and numbers that name the module.
         cpp_files: C++20.
-        cuda_files: Ordinary CUDA C++, compiled by nvcc.
+        cuda_files: Ordinary CUDA C++. The C++ compiler builds its host code and NVRTC its kernels, or else nvcc both.
         cpp_wrappers, cuda_wrappers: (exported name, C++ expression) pairs.
         extra_cflags: For the C++ compiler.
         extra_cuda_cflags: For `cuda_files` and `device_files`.
@@ -137,9 +139,10 @@ def load_jit(
             "load_jit needs cpp_files or cuda_files, or sources of either kind; device_files export nothing"
         )
     has_cuda = bool(cuda or cuda_texts or device)
+    target = None if arch is None or not has_cuda else parse_arch(arch)
+    is_emulated = bool(cuda or cuda_texts) and not device and gpu.is_emulating() and target in (None, "90", "90a")
     spec = LibrarySpec(
         markers=tuple(map(str, markers)),
-        arch=(gpu.device_arch("cuda") if arch is None else parse_arch(arch)) if has_cuda else None,
         cpp=SourceCode(cpp, cpp_texts, _wrappers("cpp_wrappers", cpp_wrappers, cpp + cpp_texts, header_only)),
         cuda=SourceCode(cuda, cuda_texts, _wrappers("cuda_wrappers", cuda_wrappers, cuda + cuda_texts, header_only)),
         device=SourceCode(device),
@@ -149,6 +152,18 @@ def load_jit(
         include_paths=as_include_paths(extra_include_paths, folder),
         header_only=bool(header_only),
     )
-    module = resolve.load(spec, or_compatible=arch is None).module
-    assert module is not None
-    return module
+
+    def load_real() -> tvm_ffi.Module:
+        real = replace(spec, arch=target or gpu.device_arch("cuda")) if has_cuda else spec
+        module = resolve.load(real, or_compatible=arch is None).module
+        assert module is not None
+        return module
+
+    if not is_emulated:
+        return load_real()
+    with no_fork:
+        from .emulated_library import EmulatedModule
+        from .host_halves import open_emulated
+
+    found = resolve.load(replace(spec, arch=target or "90", emulated=True))
+    return cast(tvm_ffi.Module, EmulatedModule(open_emulated(found.binary), load_real))

@@ -17,7 +17,16 @@ from ..compiler.toolchain import driver_objection
 from ..ffi import tvm_ffi
 from ..specs.folders import torch_folders
 from ..specs.interface import Interface
-from ..specs.spec import INCLUDE_DIR, CubinSpec, KernelSpec, LibrarySpec, RuntimeSpec, Spec
+from ..specs.spec import (
+    INCLUDE_DIR,
+    CubinSpec,
+    ExtensionSpec,
+    InstancesSpec,
+    KernelSpec,
+    LibrarySpec,
+    RuntimeSpec,
+    Spec,
+)
 from .dynlib import load_library
 
 log = logging.getLogger("jit_kernel")
@@ -57,7 +66,10 @@ class Lookup:
         settings.validate()
         self.spec = replace(spec, lineinfo=True) if spec.arch and settings.lineinfo() else spec
         self.load = load
-        self.kind = "library" if isinstance(spec, LibrarySpec) else "kernel"
+        self.kind = "extension" if isinstance(spec, ExtensionSpec) else "library"
+        self.kind = self.kind if isinstance(spec, LibrarySpec) else "kernel"
+        # jit_kernel/loader/host_halves.py opens the other libraries.
+        self.opens = load and self.kind == "library" and not (isinstance(spec, LibrarySpec) and spec.emulated)
         self.inputs = fingerprint(self.spec)
         self.name = entry_name(spec.title, self.inputs.key)
         self.wanted_compilers: str | None = None  # if set, an entry by others in the writable cache is a miss
@@ -92,7 +104,9 @@ class Lookup:
         for cache, _ in self._caches():
             if found := self._read(self.store_in(cache), self.name):
                 return found
-        for cache, _ in self._caches() if isinstance(self.spec, CubinSpec) else ():
+        for cache, _ in (
+            self._caches() if isinstance(self.spec, CubinSpec) and not isinstance(self.spec, InstancesSpec) else ()
+        ):
             is_in_format_2 = cache.store(2).exists() and not (isinstance(self.spec, KernelSpec) and self.spec.of_module)
             if is_in_format_2 and (
                 found := self._read(cache.store(2), entry_name(self.spec.title, format2.key(self.spec)))
@@ -113,8 +127,7 @@ class Lookup:
             if not (is_wanted(manifest) and self._has_same_headers(manifest)):
                 return None
             payload = read_payload(folder, manifest, counts_as_use=self.load)
-            loads = self.load and self.kind == "library"
-            module = load_library(payload, manifest.sha256, folder / manifest.payload) if loads else None
+            module = load_library(payload, manifest.sha256, folder / manifest.payload) if self.opens else None
         except PermissionError:
             user = os.geteuid()
             self._faults[folder] = f"permission is denied to user {user}; its owner can `chmod -R a+rX` the cache"

@@ -15,9 +15,11 @@ from ..compiler.build import BuildFailure, build
 from ..compiler.toolchain import Toolchain
 from ..errors import CompileError
 from ..ffi import tvm_ffi
-from ..specs.spec import LIBRARY
+from ..specs.spec import LIBRARY, ExtensionSpec
+from .archive import archive
 from .dynlib import load_library
 from .lookup import SCANNER_VERSION, Lookup, Resolved
+from .parts import CachedParts
 
 log = logging.getLogger("jit_kernel")
 
@@ -66,29 +68,33 @@ def _build(lookup: Lookup, store: Store, tools: Toolchain, earlier: HeaderStamps
     log.info("compiling %s with %s", spec.title, tools.identity)
     with store.staging() as scratch:
         try:
-            built = build(spec, tools, scratch, store.keep_source if spec.lineinfo else None)
+            built = build(spec, tools, scratch, CachedParts(spec), store.keep_source if spec.lineinfo else None)
         except BuildFailure as failure:
             _require_unchanged(lookup)
             message = f"{failure}{_keep_log(store, lookup.name, failure.output)}"
             raise CompileError(message, transient=failure.transient) from None
+        trailer = built.ptx
+        if isinstance(spec, ExtensionSpec) and built.description:
+            trailer = archive(spec, built.description, {*lookup.inputs.stamps, *built.headers})
         _require_unchanged(lookup)
-        payload = built.binary + built.ptx
+        payload = built.binary + trailer
         fallback = "" if built.tools.identity == tools.identity else built.tools.identity
+        is_scanned = spec.has_users_device_code or tools.nvrtc
         manifest = Manifest(
             key=lookup.inputs.key,
             title=spec.title,
             arch=spec.arch,
             sha256=digest(payload),
-            toolchain=Origin(tools.identity, fallback, SCANNER_VERSION if spec.has_users_device_code else 1),
+            toolchain=Origin(tools.identity, fallback, SCANNER_VERSION if is_scanned else 1),
             cuda_major=built.tools.cuda_major,
             hidden_inputs=_hidden_inputs(lookup, built.headers, earlier, started_ns),
             kind=lookup.kind,
             resources=diagnostics.resources(built.output),
-            ptx_bytes=len(built.ptx),
+            ptx_bytes=len(trailer),
             libraries=lookup.inputs.libraries,
             interface=built.interface.to_json() if built.interface else None,
         )
-        module = _load_new(built.binary, manifest, scratch) if lookup.load and lookup.kind == "library" else None
+        module = _load_new(built.binary, manifest, scratch) if lookup.opens else None
     if built.warnings:
         log.warning("while building %s:\n%s", spec.title, "\n".join(built.warnings))
     log.info("compiled %s in %.2f s", spec.title, (time.time_ns() - started_ns) / 1e9)

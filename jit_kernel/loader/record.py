@@ -14,11 +14,22 @@ from typing import Any
 from .. import settings
 from ..arch import parse_arch
 from ..specs import flags
-from ..specs.spec import INCLUDE_DIR, BuiltinSpec, EntryName, KernelSpec, LibrarySpec, ModuleSpec, SourceCode, Spec
+from ..specs.spec import (
+    INCLUDE_DIR,
+    BuiltinSpec,
+    EntryName,
+    ExtensionSpec,
+    InstancesSpec,
+    KernelSpec,
+    LibrarySpec,
+    ModuleSpec,
+    SourceCode,
+    Spec,
+)
 
 log = logging.getLogger("jit_kernel")
 
-FORMAT = 2  # which only adds fields to format 1
+FORMAT = 3  # each format only adds fields
 _HEADER = "jit_kernel_record"
 _PACKAGE = "$PACKAGE:"
 # The fields that a line may have beside its lists, with their types.
@@ -30,6 +41,9 @@ _SCALARS = {
     "builtin": bool,
     "arch_specific": bool,
     "is_module": bool,
+    "is_extension": bool,
+    "eager": bool,
+    "has_variables": bool,
 }
 
 _noted: set[tuple[Path, Spec]] = set()
@@ -94,7 +108,10 @@ def _encode(spec: Spec) -> str:
         line |= {"entry": spec.entry.label, "is_module": spec.of_module}
     elif isinstance(spec, ModuleSpec):
         line |= {"is_module": True, "group": [each.label for each in spec.instances]}
+    elif isinstance(spec, InstancesSpec):
+        line |= {"signatures": spec.signatures, "has_variables": spec.has_variables}
     elif isinstance(spec, LibrarySpec):
+        line |= {"is_extension": True, "eager": spec.eager} if isinstance(spec, ExtensionSpec) else {}
         line |= _encode_code("cpp", spec.cpp) | _encode_code("cuda", spec.cuda)
         line |= {"cflags": _encode_flags(spec.cxx_flags), "ldflags": _encode_flags(spec.link_flags)}
     line = {name: value for name, value in line.items() if value}
@@ -140,16 +157,22 @@ def _decode(line: dict[str, Any]) -> Spec:
         header_only=scalars.get("header_only", True),
     )
     instances = map(EntryName.from_label, take("group"))
+    signatures = take("signatures")
     if line:
         raise ValueError(f"it has the unknown field {min(line)}")
     if not library.markers or not (library.arch or (library.cpp and not library.cuda)):
         raise ValueError("it names no module or no architecture")
     if scalars.get("builtin"):
         return BuiltinSpec(library.markers, library.arch)
+    if scalars.get("is_extension"):
+        return ExtensionSpec(**vars(library), eager=scalars.get("eager", False))
     if library.cpp or library.cuda:
         return library
     if not library.device:
         raise ValueError("it has no sources")
+    if signatures or "has_variables" in scalars:
+        common = vars(library.device_code_alone())
+        return InstancesSpec(**common, signatures=signatures, has_variables=scalars.get("has_variables", False))
     if "entry" in scalars:
         return library.for_entry(EntryName.from_label(scalars["entry"]), of_module=scalars.get("is_module", False))
     return library.with_variables(instances) if scalars.get("is_module") else library.device_code_alone()
@@ -160,7 +183,7 @@ def _check_header(path: Path, line: str) -> None:
         version = json.loads(line)[_HEADER]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise ValueError(f"{path} is not a record file, which a run with JIT_KERNEL_RECORD=FILE writes") from None
-    if version not in (1, FORMAT):
+    if version not in range(1, FORMAT + 1):
         raise ValueError(f"{path} is a record file of format {version!r}, and this release reads formats 1 to {FORMAT}")
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import settings
-from ..cache.entry import FORMATS
+from ..cache.entry import format_of
 from ..cache.lock import turn_lock
 from ..cache.store import writable_cache
 from ..errors import CacheError, JitKernelError
@@ -46,7 +46,7 @@ def _build(spec: Spec) -> str | None:
 
 @contextlib.contextmanager
 def _turn() -> Iterator[None]:
-    store = writable_cache().store(FORMATS[-1])
+    store = writable_cache().store(format_of("kernel"))
     store.create()
     with turn_lock(store.lock_file(f"prewarm-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:32]}")):
         yield

@@ -17,6 +17,12 @@ _ALIASES = {
     "-extended-lambda": "--expt-extended-lambda",
     "--extended-lambda": "--expt-extended-lambda",
 }
+MACROS_OF_BOTH_HALVES = {
+    "--expt-relaxed-constexpr": "__CUDACC_RELAXED_CONSTEXPR__",
+    "--expt-extended-lambda": "__CUDACC_EXTENDED_LAMBDA__",
+    "--use_fast_math": "__USE_FAST_MATH__",
+    "-G": "__CUDACC_DEBUG__",
+}
 _TARGETS = r"-gencode|--generate-code|-arch|--gpu-architecture|-code|--gpu-code"
 # We choose the target and the output, and link nothing.
 _OURS = (

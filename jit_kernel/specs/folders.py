@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 # These build under NVRTC as they are, so its own preprocessor reads them. They may come from the user's folders.
 LIBRARY = re.compile(r"(cutlass|cute|cub|thrust|nv|cuda/std|cuda/experimental)/.+|cuda/\w+")
@@ -18,6 +19,13 @@ def torch_folders() -> tuple[str, ...]:
         return ()
     root = os.path.realpath(os.path.join(os.path.dirname(spec.origin), "include"))
     return root, os.path.join(root, "torch/csrc/api/include")
+
+
+@functools.cache
+def torch_version() -> str:
+    """Returns the text of torch's version.py, which also names its CUDA version."""
+    path = find("version.py", tuple(map(os.path.dirname, torch_folders()[:1])))
+    return Path(path).read_text(encoding="utf-8") if path else ""
 
 
 def find(name: str, folders: tuple[str, ...]) -> str | None:

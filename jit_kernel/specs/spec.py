@@ -1,10 +1,11 @@
 """What to build. Each kind of build has a class, whose fields go into the cache key unless they say otherwise."""
 
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from .flags import Option, Options
 
@@ -13,6 +14,7 @@ PACKAGE_DIR = Path(__file__).absolute().parents[1]
 INCLUDE_DIR = PACKAGE_DIR / "include" if (PACKAGE_DIR / "include").is_dir() else PACKAGE_DIR.parent / "include"
 PRELUDE = INCLUDE_DIR / "jit_kernel" / "device" / "prelude.cuh"
 SIGNATURE = INCLUDE_DIR / "jit_kernel" / "device" / "signature.cuh"
+HOST_HALF_DIR = INCLUDE_DIR / "jit_kernel" / "host_half"
 
 # Hidden visibility keeps each module's statics its own; the dynamic loader would merge them.
 CXX_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden")
@@ -161,15 +163,55 @@ class KernelSpec(CubinSpec):
         return (self.entry,)
 
 
+@dataclass(frozen=True, kw_only=True)
+class InstancesSpec(CubinSpec):
+    """The device half of a CUDA file: kernels that its host half launches."""
+
+    signatures: tuple[str, ...]  # as their symbols demangle
+    has_variables: bool = False
+
+    @property
+    def _name(self) -> tuple[str, ...]:
+        first = re.search(r"\w+(?=[<(]|$)", self.signatures[0]) if len(self.signatures) == 1 else None
+        return (*self.markers, f"{zlib.crc32(str(self.signatures).encode()):08x}", first[0] if first else "kernels")
+
+    @property
+    def entries(self) -> tuple[EntryName, ...]:
+        return tuple(map(EntryName, self.signatures))
+
+
 @dataclass(frozen=True)
 class LibrarySpec(Spec):
     """A shared library. Its device code, if any, is embedded as a cubin."""
+
+    fixed_cxx_flags: ClassVar[tuple[str, ...]] = CXX_FLAGS
+    fixed_nvcc_flags: ClassVar[tuple[str, ...]] = NVCC_FLAGS
 
     cpp: SourceCode = SourceCode()
     cuda: SourceCode = SourceCode()
     cxx_flags: Options = ()
     link_flags: Options = ()
     header_only: bool = True
+    emulated: bool = False  # whether a stand-in takes the place of CUDA's runtime
+
+    @property
+    def calls_cuda(self) -> bool:
+        """Whether its host code gets CUDA's headers and runtime."""
+        return bool(self.cuda)
+
+    @property
+    def cuda_units(self) -> list[SourceCode]:
+        if self.header_only:
+            return [SourceCode(self.cuda.files, self.cuda.texts)]
+        return [*(SourceCode((file,)) for file in self.cuda.files), *(SourceCode((), (t,)) for t in self.cuda.texts)]
+
+    def instances(self, unit: int, rows: Iterable[tuple[str, Sequence[int] | None]]) -> InstancesSpec:
+        """Returns the device half of a CUDA unit, for these names of kernels and variables. Only a kernel has sizes."""
+        sizes, fields = dict(rows), self._common_fields()
+        fields["device"] = self.cuda_units[unit]
+        fields["cuda_flags"] = (Option("", "--expt-relaxed-constexpr"), *self.cuda_flags)
+        signatures = tuple(name for name, each in sizes.items() if each is not None)
+        return InstancesSpec(**fields, signatures=signatures, has_variables=len(signatures) < len(sizes))
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -179,6 +221,22 @@ class LibrarySpec(Spec):
     def cxx_options(self) -> Options:
         """Everything that the C++ compiler is told beyond the fixed flags."""
         return (*self._common_options, *self.cxx_flags)
+
+
+@dataclass(frozen=True)
+class ExtensionSpec(LibrarySpec):
+    """A torch extension. Its flags include torch's defaults."""
+
+    fixed_cxx_flags: ClassVar[tuple[str, ...]] = ("-fPIC",)
+    fixed_nvcc_flags: ClassVar[tuple[str, ...]] = ("-Xcompiler=-fPIC",)
+
+    header_only: bool = False
+    eager: bool = False  # whether its kernels are embedded, rather than built at their first launch
+    verbose: bool = field(default=False, compare=False)  # no part of the key
+
+    @property
+    def calls_cuda(self) -> bool:
+        return self.arch is not None
 
 
 @dataclass(frozen=True)

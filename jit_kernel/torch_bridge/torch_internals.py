@@ -278,13 +278,12 @@ def has_function_mode() -> bool:
     )
 
 
-demangle = torch._C._demangle
 stock_attention = torch._C._nn.scaled_dot_product_attention
 
 
 def picks_cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
     choice = torch._fused_sdp_choice(query, key, value, mask, 0.0, is_causal)
-    return choice == int(torch._C._SDPBackend.CUDNN_ATTENTION)
+    return choice == torch._C._SDPBackend.CUDNN_ATTENTION.value
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None) -> Tensor:

@@ -18,7 +18,7 @@ PACKAGE = Path(jk.__file__).parent
 LAYERS = [
     ["__main__"],
     ["cli"],
-    ["__init__", "testing"],
+    ["__init__", "testing", "cpp_extension"],
     ["sglang"],
     ["prewarming"],
     ["patcher"],

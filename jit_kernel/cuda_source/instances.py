@@ -1,0 +1,65 @@
+"""Leads from the symbol of a kernel's instance, as the C++ compiler mangled it, to C++ that names it for NVRTC."""
+
+import ctypes
+import functools
+import re
+
+_ANONYMOUS = "(anonymous namespace)::"
+
+
+@functools.cache
+def _libraries() -> tuple[ctypes.CDLL, ctypes.CDLL]:
+    cxx = ctypes.CDLL("libstdc++.so.6")
+    cxx.__cxa_demangle.restype = ctypes.c_void_p
+    return cxx, ctypes.CDLL(None)
+
+
+def demangle(symbol: str) -> str:
+    """Returns the symbol itself if it is not mangled, or has over 1,024 characters. nvcc's private scopes go."""
+    cxx, libc = _libraries()
+    address = cxx.__cxa_demangle(symbol.encode(), None, None, None) if symbol.startswith("_Z") else None
+    if not address:
+        return symbol
+    text = ctypes.string_at(address).decode()
+    libc.free(ctypes.c_void_p(address))
+    return re.sub(r"\b_INTERNAL_\w+::", "", text)
+
+
+def without_anonymous(text: str) -> str:
+    return text.replace(_ANONYMOUS, "")
+
+
+def split_signature(signature: str) -> tuple[str, str]:
+    """Returns the name with its template arguments, and the parenthesised parameters if the symbol has them."""
+    depth, start = 0, len(signature)
+    for at in reversed(range(len(signature)) if signature.endswith(")") else ()):
+        depth += (signature[at] == ")") - (signature[at] == "(")
+        if not depth:
+            start = at
+            break
+    # The result's type ends at the last space outside all brackets.
+    name, begin = signature[:start], 0
+    for found in re.finditer(r"[<(>) ]", name):
+        depth += (found[0] in "<(") - (found[0] in ">)")
+        begin = found.end() if found[0] == " " and not depth else begin
+    return name[begin:], signature[start:]
+
+
+def expression_of(name: str) -> str:
+    """The demangler writes a function's address with its type, as in `&(float f<float>(float))`."""
+    name = without_anonymous(name)
+    while found := re.search(r"&\(((?:[^()]|\([^()]*\))+)\)", name):
+        name = name.replace(found[0], f"&{split_signature(found[1])[0]}")
+    return name
+
+
+def objection_to(signature: str) -> str | None:
+    """Says why only nvcc can build this instance."""
+    name = without_anonymous(split_signature(signature)[0])
+    if name.startswith("_Z"):
+        return "a kernel's name is too long to demangle"
+    if name.startswith(("cub::", "thrust::")):
+        return f"its host code runs an algorithm of {name.partition('::')[0]}'s"
+    if re.search(r"\{lambda|\{unnamed|\)( const)?::\w", name):
+        return f"a template argument of {name.partition('<')[0]} is a lambda or a local type, which has no name outside"
+    return None

@@ -1,0 +1,131 @@
+"""Opens the libraries that need something of Python: extensions, whose kernels may be lazy, and emulated ones."""
+
+import ctypes
+import importlib.machinery
+import importlib.util
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+from ..cache.entry import digest
+from ..cache.store import readonly_caches
+from ..compiler.nvrtc import interpreter
+from ..errors import CompileError
+from ..ffi import tvm_ffi
+from ..once import cache_once
+from ..specs.spec import PACKAGE_DIR, ExtensionSpec
+from . import dynlib, emulated_library
+from .archive import description_in
+from .lazy_kernels import LazyKernels
+from .lookup import Resolved
+
+_PLACEHOLDER = b"\x7fJIT_KNL"  # of `jit_kernel_loader`
+
+
+class _Loader(ctypes.Structure):
+    """As in include/jit_kernel/host_half/loader.h."""
+
+    _fields_ = (
+        ("command", ctypes.POINTER(ctypes.c_char_p)),
+        ("description", ctypes.c_char_p),
+        ("description_bytes", ctypes.c_long),
+        ("emulate", type(emulated_library.serve)),
+    )
+
+
+_loaders: list[_Loader] = []  # libraries are never unloaded
+_torch_libraries: dict[str, str] = {}  # by namespace, the key of the extension that has defined it
+
+
+def _with_loader(library: bytes, command: Sequence[str] = (), description: bytes = b"") -> bytes:
+    words = (ctypes.c_char_p * (len(command) + 1))(*map(os.fsencode, command))
+    _loaders.append(loader := _Loader(words, description, len(description), emulated_library.serve))
+    if library.count(_PLACEHOLDER) > 1:
+        raise CompileError(f"a library may not hold the bytes {_PLACEHOLDER!r}")
+    return library.replace(_PLACEHOLDER, ctypes.addressof(loader).to_bytes(8, sys.byteorder))
+
+
+@cache_once
+def open_emulated(library: bytes) -> tvm_ffi.Module:
+    library = _with_loader(library)
+    return dynlib.load_library(library, digest(library))
+
+
+class _Extension:
+    """Equals any other with the same key, so that it is opened once."""
+
+    def __init__(self, spec: ExtensionSpec, found: Resolved, archs: tuple[str, ...]) -> None:
+        self.library = found.binary
+        self.kernels = LazyKernels(spec, found.manifest.key, archs, found.payload[len(self.library) :])
+        self._identity = found.manifest.key, tuple(found.manifest.hidden_inputs.values())
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Extension) and self._identity == other._identity
+
+
+def _claim_namespaces(kernels: LazyKernels) -> None:
+    """torch ends the process if a second library defines a namespace."""
+    for name in description_in(kernels.zipped)["torch_libraries"]:
+        if _torch_libraries.setdefault(name, kernels.key) != kernels.key:
+            raise RuntimeError(
+                f"this process has loaded other code with TORCH_LIBRARY({name}), which torch cannot replace; "
+                "restart it, or choose another namespace"
+            )
+
+
+@cache_once
+def _open(extension: _Extension) -> tuple[str, int]:
+    """Returns the library's path, and the descriptor that keeps it valid."""
+    kernels, name = extension.kernels, extension.kernels.spec.markers[0]
+    images = list(kernels.cached_images())
+    _claim_namespaces(kernels)
+    caches, level = (
+        [str(cache.root) for cache in readonly_caches()],
+        logging.getLogger("jit_kernel").getEffectiveLevel(),
+    )
+    surroundings = [os.path.abspath(each) for each in sys.path], str(PACKAGE_DIR), caches, level
+    command = [interpreter(), "-I", "-S", str(Path(__file__).with_name("lazy_main.py"))]
+    library = _with_loader(extension.library, command, pickle.dumps(surroundings) + pickle.dumps(kernels))
+    path, descriptor = dynlib.private_file(library, digest(library))
+    try:
+        opened = ctypes.CDLL(path, os.RTLD_NOW | os.RTLD_LOCAL)
+    except OSError as error:
+        os.close(descriptor)
+        reason = str(error).replace(f"{path}: ", "")
+        hint = "; its host code needs a CUDA build of torch" if kernels.spec.emulated and "4cuda" in reason else ""
+        raise CompileError(f"{name} was built but does not load: {reason}{hint}") from None
+    for unit, image in images:
+        opened.jit_kernel_add(ctypes.c_long(unit), image, ctypes.c_size_t(len(image)))
+    return path, descriptor
+
+
+@cache_once
+def _import(extension: _Extension) -> ModuleType:
+    path, spec = _open(extension)[0], extension.kernels.spec
+    # pybind11 would give the module of an earlier build, if that had the same full name.
+    name = f"jit_kernel_{digest(path.encode())[:16]}.{spec.markers[0]}"
+    found = importlib.util.spec_from_loader(
+        name, loader := importlib.machinery.ExtensionFileLoader(name, path), origin=path
+    )
+    assert found
+    loader.exec_module(module := importlib.util.module_from_spec(found))
+    module.__name__ = spec.markers[0]
+    for attribute, value in list(vars(module).items()) if spec.emulated else ():
+        if isinstance(value, BuiltinFunctionType):
+            setattr(module, attribute, watching := emulated_library.watched(value, is_ffi=False))
+            watching.__name__, watching.__doc__ = attribute, value.__doc__
+    return module
+
+
+def open_extension(spec: ExtensionSpec, found: Resolved, archs: tuple[str, ...], *, is_python_module: bool) -> Any:
+    """Returns the module, or else the library's path."""
+    extension = _Extension(spec, found, archs)
+    return _import(extension) if is_python_module else _open(extension)[0]

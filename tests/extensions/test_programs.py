@@ -1,0 +1,80 @@
+"""Each awkward program gives nvcc's result, or a clear error."""
+
+import pytest
+import torch
+
+import jit_kernel as jk
+
+from .programs import PROGRAMS, PUT
+from .support import load, padded, written
+
+EXPORT = """
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+void go(float*);
+static void run(tvm::ffi::TensorView out) { go(static_cast<float*>(out.data_ptr())), cudaDeviceSynchronize(); }
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);
+"""
+
+
+def through_load_jit(texts, device):
+    module = jk.load_jit(
+        "small", cuda_sources=[EXPORT, *texts], header_only=False, extra_cuda_cflags=["--extended-lambda"]
+    )
+    module.run(out := torch.zeros(8, device=device))
+    return out.tolist()
+
+
+@pytest.mark.parametrize("way", ["lazy", "load_jit"])
+@pytest.mark.parametrize("name", [name for name, program in PROGRAMS.items() if not program.needs_gpu])
+def test_under_emulation(name, way, emulated, tmp_path):
+    def run():
+        return load(written(tmp_path, program.files))() if way == "lazy" else through_load_jit(program.files, "cpu")
+
+    program = PROGRAMS[name]
+    if program.refusal:
+        with pytest.raises((jk.CompileError, RuntimeError), match=program.refusal):
+            run()
+    else:
+        assert run() == padded(program.result)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["lazy", "load_jit", "nvcc"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_on_a_gpu(name, way, tmp_path, monkeypatch, caplog, nvcc):
+    program = PROGRAMS[name]
+    if way == "nvcc":
+        monkeypatch.setenv("JIT_KERNEL_COMPILER", "nvcc")
+    texts = [f"// {way}\n{text}" for text in program.files]
+    if way == "lazy" and "namesake" in name and program.refusal:  # which shows only once it is too late for nvcc
+        with pytest.raises(RuntimeError, match=program.refusal):
+            load(written(tmp_path, texts))("cuda")
+        return
+    got = through_load_jit(texts, "cuda") if way == "load_jit" else load(written(tmp_path, texts))("cuda")
+    assert got == padded(program.result)
+    assert caplog.text.count("is built by nvcc") == (bool(program.refusal) and way != "nvcc")
+
+
+def test_halves_that_disagree_about_a_size(emulated, tmp_path):
+    text = """struct P {
+    #ifdef __CUDA_ARCH__
+      int more;
+    #endif
+      float v;
+    };
+    __global__ void k(P p, float* out) { *out = p.v; }
+    void go(float* out) { k<<<1, 1>>>(P{}, out); }"""
+    with pytest.raises(RuntimeError, match=r"\[4, 8\] bytes on the host, but \[8, 8\]"):
+        load(written(tmp_path, [text]))()
+
+
+def test_a_mistake_shows_at_its_launch_or_with_eager_at_the_load(emulated, tmp_path, monkeypatch):
+    monkeypatch.setenv("JIT_KERNEL_COMPILER", "nvrtc")
+    text = PUT + "__global__ void bad(float* out) { *out = nowhere; }\nvoid go(float* out) { LAUNCH; }"
+    assert load(written(tmp_path, [text.replace("LAUNCH", "put<<<1, 1>>>(out, 1)")]))() == padded([1])
+    with pytest.raises(jk.CompileError, match=r"file0\.cu\(2\).*nowhere"):
+        load([tmp_path / "file0.cu"], eager=True)
+    run = load(written(tmp_path, [text.replace("LAUNCH", "bad<<<1, 1>>>(out)")]))
+    with pytest.raises(RuntimeError, match=r"file0\.cu\(2\).*nowhere"):
+        run()
