@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from .arch import arch_number, specific_arch
+from .compiler.precompiled import FOR_BINDINGS
 from .loader import record, resolve
 from .loader.host_halves import open_extension
 from .loader.load_jit import as_files, as_flags, as_paths, as_sources
@@ -143,6 +144,12 @@ def _joined(name: str, sources: str | Iterable[str] | None) -> str:
     return "\n".join(as_sources(name, [part for part in parts if not isinstance(part, str) or part.strip()]))
 
 
+def _has_only_plain_declarations(source: str) -> bool:
+    """Most C++ sources of `load_inline` only declare functions of tensors and numbers, and so need few headers."""
+    rest = re.sub(r"\b(?:(?:torch|at)::Tensor|std::(?:vector|tuple|optional))\b", "", source)
+    return not re.search(r"[^\w\s(),;<>&*]|\b(TORCH|PYBIND11|Py|THP)", rest)
+
+
 def _bindings(functions: str | Sequence[str] | Mapping[str, str], translates_errors: bool) -> str:
     if not isinstance(functions, (str, Sequence, Mapping)):
         raise ValueError(f"functions must be a name, a list of names or a dict of docstrings, got {functions!r}")
@@ -195,7 +202,8 @@ def load_inline(
     def start(*headers: str) -> str:
         return "" if no_implicit_headers else "".join(f"#include <{each}>\n" for each in headers)
 
-    cpp = start("torch/extension.h") + _joined("cpp_sources", cpp_sources)
+    cpp = _joined("cpp_sources", cpp_sources)
+    cpp = (start(*FOR_BINDINGS) if _has_only_plain_declarations(cpp) else start("torch/extension.h")) + cpp
     cpp += "" if functions is None else _bindings(functions, with_pytorch_error_handling)
     cuda = _joined("cuda_sources", cuda_sources)
     cuda_texts = (start("torch/types.h", "cuda.h", "cuda_runtime.h") + cuda,) if cuda else ()

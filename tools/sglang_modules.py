@@ -2,30 +2,39 @@
 
 It asks SGLang's functions that load a JIT module for usual variants. For each module and architecture, the compilers
 must be told the same by both loaders. With `--build N`, it also builds and loads N modules, spread over all of them.
+With `--compare`, it builds those with nvcc too, and compares each kernel's machine code.
 """
 
 import argparse
 import contextlib
 import importlib
 import inspect
+import io
 import itertools
 import json
+import multiprocessing
 import re
 import shlex
+import statistics
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from elftools.elf.elffile import ELFFile
 
 from jit_kernel.cache.key import fingerprint
+from jit_kernel.cuda_source.instances import demangle, split_signature
 from jit_kernel.errors import JitKernelError
 from jit_kernel.loader import record, resolve
-from jit_kernel.loader.jobs import side_by_side
+from jit_kernel.loader.jobs import default_jobs, side_by_side
 from jit_kernel.sglang import loader
 from jit_kernel.specs import flags as our_flags
 from jit_kernel.specs.spec import CXX_FLAGS, INCLUDE_DIR, NVCC_FLAGS, LibrarySpec
@@ -138,10 +147,44 @@ def _build(spec: LibrarySpec, build: Any) -> str:
     return "build and load"
 
 
+def _machine_code(library: bytes) -> dict[str, bytes]:
+    """Reads each kernel's code from the cubins in a library."""
+    code = {}
+    for found in re.finditer(rb"\x7fELF.{14}\xbe\0", library, re.DOTALL):
+        for section in ELFFile(io.BytesIO(library[found.start() :])).iter_sections():
+            if section.name.startswith(".text."):
+                code[split_signature(demangle(section.name.removeprefix(".text.")))[0]] = section.data()
+    return code
+
+
+def _compare(spec: LibrarySpec) -> tuple[str, float]:
+    """Returns the outcome, and how many times as long nvcc took. NVRTC and nvcc must be of one CUDA version."""
+    by_nvcc = replace(spec, compiler="nvcc", cuda_flags=(*spec.cuda_flags, our_flags.Option("", "--no-compress")))
+    builds, times = [], []
+    for each in (by_nvcc, spec):
+        start = time.perf_counter()
+        try:
+            builds.append(resolve.resolve(each, load=True))
+        except JitKernelError as error:
+            if builds:
+                print(f"{spec.title}: {str(error).splitlines()[0][:300]}", flush=True)
+            return _OUR_FAULT if builds else "do not build with nvcc", 0
+        times.append(time.perf_counter() - start)
+    if builds[1].manifest.toolchain.fallback:
+        return "go to nvcc", 0
+    theirs, ours = (_machine_code(each.binary) for each in builds)
+    if different := [name for name, code in ours.items() if theirs.get(name) != code]:
+        sizes = len(ours[different[0]]), len(theirs.get(different[0], b""))
+        print(f"{spec.title}: {len(different)} of {len(ours)} differ, first {different[0][:80]} {sizes}", flush=True)
+    return "DIFFER" if different else "have the same machine code" if ours else "have no kernel", times[0] / times[1]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.sglang_modules", description=__doc__)
     parser.add_argument("--build", type=int, default=0, metavar="N")
-    count = parser.parse_args().build
+    parser.add_argument("--compare", action="store_true")
+    args = parser.parse_args()
+    count = args.build
     requests, specs, faults, compared = list(_requests()), {}, 0, 0
     for request, capability, policy in itertools.product(requests, CAPABILITIES, ("specific", "family")):
         try:
@@ -157,7 +200,13 @@ def main() -> int:
     print(f"{len(specs)} of {len(requests)} modules, in {compared} builds: {faults} differences", flush=True)
     sample = [spec for spec in specs if spec.files][:count]
     sample += list(specs)[:: max(1, len(specs) // count)][: count - len(sample)] if count else []
-    outcomes = Counter(side_by_side(lambda spec: _build(spec, specs[spec]), sample))
+    if args.compare:
+        with ProcessPoolExecutor(default_jobs(), multiprocessing.get_context("fork")) as pool:
+            results = list(pool.map(_compare, [spec for spec in dict.fromkeys(sample) if spec.cuda]))
+        outcomes = Counter(outcome for outcome, _ in results)
+        print(f"nvcc takes {statistics.median(ratio for _, ratio in results if ratio):.1f} times as long")
+    else:
+        outcomes = Counter(side_by_side(lambda spec: _build(spec, specs[spec]), sample))
     print("; ".join(f"{number} {outcome}" for outcome, number in outcomes.items()))
     return int(bool(faults) or _OUR_FAULT in outcomes or not specs)
 

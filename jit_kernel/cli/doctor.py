@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sysconfig
 import time
 from collections.abc import Callable
 from importlib import metadata
@@ -59,6 +60,16 @@ def _gpus() -> str:
 def _cuda(archs: list[str], *kinds: str) -> str:
     found = {arch: toolchain.find_cuda(arch, *kinds) for arch in archs}
     return "; ".join(f"{compiler.identity} at {compiler.path} for sm_{arch}" for arch, compiler in found.items())
+
+
+def _host_headers(archs: list[str]) -> str:
+    """These are for the host code of CUDA files, and of extensions."""
+    compiler = toolchain.find_cuda(archs[0], *toolchain.device_compiler_kinds())
+    if compiler.kind == "NVRTC" and not toolchain.has_host_headers(compiler):
+        raise ToolchainError(f"CUDA's were not found; {toolchain.INSTALL_HEADERS}")
+    if not os.path.isfile(f"{sysconfig.get_path('include', scheme='posix_prefix')}/Python.h"):
+        raise ToolchainError("Python's were not found; install them, as with `apt install python3-dev`")
+    return "CUDA's and Python's"
 
 
 def _caches() -> str:
@@ -126,8 +137,9 @@ def run(args: argparse.Namespace) -> int:
         check("host runtime", _runtime),
         check("device compiler", lambda: _cuda(archs, *toolchain.device_compiler_kinds()), needed=compiles),
     ]
-    # Only `load_jit`, a kernel with its own launcher and a source install need these.
+    # Only `load_jit`, extensions, a kernel with its own launcher and a source install need these.
     check("C++ compiler", lambda: toolchain.find_cxx().identity, needed=False)
+    check("host headers", lambda: _host_headers(archs), needed=False)
     check("ninja", toolchain.find_ninja, needed=False)
     check("nvcc (optional)", lambda: _cuda(archs, "nvcc"), needed=False)
     if compiles and all(tools):

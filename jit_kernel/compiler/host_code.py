@@ -30,6 +30,7 @@ _FOR_HOST_HALF = (
 )
 # Each library keeps its own statics, though an earlier build of it is loaded. The tables refer to real symbols.
 _FOR_GCC = ("-fno-gnu-unique", "-fno-lto", "-ftrack-macro-expansion=0")
+_FASTER_GCC = ("--param=ggc-min-heapsize=1000000",)  # a garbage collection would read the whole precompiled header
 _MAY_REACH_HEADERS = re.compile(r"_|NDEBUG|TORCH_API|C10_|USE_|WITH_")  # so a precompiled header is built with them
 _MAY_BE_PRECOMPILED = re.compile(r"ambiguous|redefinition|redeclar|conflict|internal compiler|PCH|precompiled|\.gch")
 _LABEL = re.compile(r"^([\w$]+):", re.MULTILINE)
@@ -145,7 +146,7 @@ class HostCompiler:
                 macros += [f"__CUDACC_VER_{part}__={number}", f"__CUDA_API_VER_{part}__={number}"]
             macros += [macro for flag, macro in device_flags.MACROS_OF_BOTH_HALVES.items() if flag in given]
             flags = [*device_flags.for_host_compiler(options), *_FOR_HOST_HALF, *(f"-D{each}" for each in macros)]
-        flags += _FOR_GCC if self._is_gcc else ()
+        flags += _FOR_GCC + _FASTER_GCC if self._is_gcc else ()
         return flags + [word for folder in self._system for word in ("-isystem", folder)]
 
     def _own_folders(self, options: Options) -> Options:
@@ -167,10 +168,17 @@ class HostCompiler:
         key, name = _digest(self._cxx.identity, words, text, self._installed), f"{unit}.first.h"
 
         def make() -> bytes:
-            self._run([*words, "-w", "-x", "c++-header", space.write(name, text)], f"{unit}.gch")
+            try:
+                self._run([*words, "-w", "-x", "c++-header", space.write(name, text)], f"{unit}.gch")
+            except HostFailure as failure:
+                if failure.compiled.status is Status.KILLED or "No space" in failure.compiled.log:
+                    raise
+                return b""  # which is stored too, so that no later build spends that time again
             return self._read(f"{unit}.gch")
 
         if not (path := self._parts.header(f"{choice.headers[0]}{' for CUDA' * is_cuda}", key, make)):
+            return None
+        if not path.stat().st_size:
             return None
         (space.folder / f"{name}.gch").symlink_to(path)
         space.write(name, "#error the precompiled header does not serve\n")  # which is read only in that case

@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 from ..specs import folders
 
+# All that it takes to bind functions of tensors. It compiles in two thirds of the time of torch/extension.h.
+FOR_BINDINGS = ("torch/types.h", "torch/csrc/Exceptions.h", "torch/csrc/utils/pybind.h")
 # What is precompiled for a source that includes one of these. Of torch's rows, only the first that applies counts.
 _OF_TORCH: dict[str, tuple[str, ...]] = {
     r"torch/(extension|all|torch|python)\.h": ("torch/extension.h",),
+    r"torch/csrc/utils/pybind\.h": FOR_BINDINGS,
     r"torch/types\.h": ("torch/types.h",),
     r"ATen/ATen\.h": ("ATen/ATen.h",),
 }

@@ -20,7 +20,7 @@ _DEFINITION = re.compile(
 )
 _OF_THE_COMPILER = re.compile(
     r"jit_kernel_(signature|entry|variable|default)|\$str|__unnamed_|__cudart_|__const_\$|__PRETTY_FUNCTION__"
-    r"|__FUNCTION__|__func__|^_ZT[VIST]"
+    r"|__FUNCTION__|__func__|^_ZT[VIST]|\$\d+$"
 )
 _PASSES_ADDRESS_ON = ("mov", "cvta", "add", "sub", "mad", "selp", "and", "or")
 _ONLY_READS = ("ld", "ldu", "prefetch", "setp")

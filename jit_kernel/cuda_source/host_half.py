@@ -195,7 +195,8 @@ class _Rewriter:
             addresses = "".join(f"(void*)__builtin_addressof({each}){dots}, " for each, dots in names)
             self._replace_body(
                 declaration.body,
-                f"static volatile unsigned long {STUB}[] = {{1, {sizes}1}}; void* jit_kernel_arguments[] = {{{addresses}0}}; "
+                f"static volatile unsigned long {STUB}[] = {{1, {sizes}1}}; "
+                f"void* jit_kernel_arguments[] = {{{addresses}0}}; "
                 f"::jit_kernel_launch({STUB}, jit_kernel_arguments);",
             )
 

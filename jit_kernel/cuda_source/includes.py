@@ -81,6 +81,9 @@ def _lines(include: Include, names: set[str]) -> str:
     for name in sorted(include.assumed):
         report = f'static_assert(false, "jit_kernel_learned {include.number} {name} = " JIT_KERNEL_VALUE({name}) " ;");'
         lines += [f"#ifdef {name}", report, "#endif"]
+    if include.assumed:  # a missing header ends the compile at once, which could else take as long as a real one
+        is_wrong = " || ".join(f"defined({name})" for name in sorted(include.assumed))
+        lines += [f"#if {is_wrong}", 'static_assert(true, "");', "#include <jit_kernel_stop>", "#endif"]
     return "\n".join(lines)
 
 

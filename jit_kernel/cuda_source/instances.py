@@ -39,8 +39,8 @@ def split_signature(signature: str) -> tuple[str, str]:
             break
     # The result's type ends at the last space outside all brackets.
     name, begin = signature[:start], 0
-    for found in re.finditer(r"[<(>) ]", name):
-        depth += (found[0] in "<(") - (found[0] in ">)")
+    for found in re.finditer(r"\)[<>]=?\(|[<(>) ]", name):  # it writes a comparison as (a)>(b)
+        depth += (found[0] in ("<", "(")) - (found[0] in (">", ")"))
         begin = found.end() if found[0] == " " and not depth else begin
     return name[begin:], signature[start:]
 

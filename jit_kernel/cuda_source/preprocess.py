@@ -332,6 +332,8 @@ class Preprocessor:
                 self._enter(f"#include <{name}>", name, False, -1)
             else:
                 self._read(path, False, -1, place)
+        elif name == "ATen/cuda/CUDAGeneratorImpl.h" and path:  # the usual way to the state that kernels take
+            self._enter("#include <ATen/cuda/PhiloxCudaState.h>", name, False, -1)
         elif name.startswith("THC/"):  # which only CUDA builds of torch have
             self._enter("#include <ATen/cuda/Atomic.cuh>\n#include <ATen/cuda/DeviceUtils.cuh>", name, False, -1)
         elif not path and file.is_users:

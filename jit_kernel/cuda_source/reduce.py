@@ -54,6 +54,9 @@ class Reduction:
         self._find_live(widely)
         self._keep_the_rest(unit.walk())
 
+    def is_host(self, function: Declaration) -> bool:
+        return self._functions.is_for_host(function)
+
     def _find_live(self, widely: bool) -> None:
         names, declarations = self._names, list(self._unit.walk())
         for each in declarations:
@@ -243,7 +246,9 @@ class Reduction:
                 return False
             if not is_name(name) or name in KEYWORDS or (is_new and index == each.name_at and not is_qualified):
                 continue
-            if is_qualified and texts[index - 2] in HOST_NAMESPACES and name not in self._names.namespaces:
+            scope = texts[index - 2]
+            is_qualified = is_qualified and (scope in (">", ">>", ")") or (is_name(scope) and scope not in KEYWORDS))
+            if is_qualified and scope in HOST_NAMESPACES and name not in self._names.namespaces:
                 is_there = self._available.get(name, False) and not self._names.is_left_out(index)
             elif not is_qualified and (name in known or _BUILT_IN.fullmatch(name)):
                 is_there = True

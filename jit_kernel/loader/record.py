@@ -43,6 +43,7 @@ _SCALARS = {
     "is_module": bool,
     "is_extension": bool,
     "eager": bool,
+    "emulated": bool,
     "has_variables": bool,
 }
 
@@ -112,6 +113,7 @@ def _encode(spec: Spec) -> str:
         line |= {"signatures": spec.signatures, "has_variables": spec.has_variables}
     elif isinstance(spec, LibrarySpec):
         line |= {"is_extension": True, "eager": spec.eager} if isinstance(spec, ExtensionSpec) else {}
+        line["emulated"] = spec.emulated
         line |= _encode_code("cpp", spec.cpp) | _encode_code("cuda", spec.cuda)
         line |= {"cflags": _encode_flags(spec.cxx_flags), "ldflags": _encode_flags(spec.link_flags)}
     line = {name: value for name, value in line.items() if value}
@@ -155,6 +157,7 @@ def _decode(line: dict[str, Any]) -> Spec:
         cxx_flags=flags.parse(take_paths("cflags")),
         link_flags=flags.parse_for_linker(take_paths("ldflags")),
         header_only=scalars.get("header_only", True),
+        emulated=scalars.get("emulated", False),
     )
     instances = map(EntryName.from_label, take("group"))
     signatures = take("signatures")

@@ -8,7 +8,7 @@ from ..arch import arch_number, specific_arch
 from ..kernels.template import KERNELS
 from ..loader import record
 from ..ops.machinery.builtin_kernel import OWNER
-from ..specs.spec import BuiltinSpec, Spec
+from ..specs.spec import BuiltinSpec, LibrarySpec, Spec
 from .selection import select
 
 
@@ -24,11 +24,14 @@ def _retargeted(recorded: Spec, archs: Sequence[str]) -> Iterator[Spec]:
     if not recorded.arch:
         yield recorded
         return
-    for arch in archs or [recorded.arch]:
+    if isinstance(recorded, LibrarySpec) and recorded.emulated:  # the same program may next run on a GPU
+        yield recorded
+        recorded = replace(recorded, emulated=False)
+    for arch in archs or [str(recorded.arch)]:
         if isinstance(recorded, BuiltinSpec):
             yield from _builtin_specs(recorded, arch)
         else:  # as the program will ask for it there
-            number, suffix = arch_number(arch), recorded.arch.lstrip("0123456789")
+            number, suffix = arch_number(arch), str(recorded.arch).lstrip("0123456789")
             wanted = f"{number}f" if suffix == "f" and number >= 100 else str(number)
             yield replace(recorded, arch=specific_arch(wanted) if suffix or recorded.arch_specific else wanted)
 

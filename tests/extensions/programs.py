@@ -56,7 +56,8 @@ PROGRAMS = {
         }
         __device__ auto lane() { return threadIdx.x % 32; }
         __device__ constexpr int three() { return 3; }
-        struct Pair { int a, b; __device__ Pair(int x) : a{x}, b(x + 1) {} __device__ int operator()() { return a * b; } };
+        struct Pair { int a, b; __device__ Pair(int x) : a{x}, b(x + 1) {}
+          __device__ int operator()() { return a * b; } };
         template <float (*F)(const float&)> __global__ void k(float* out, int host, decltype(lane()) extra) {
           out[0] = F(three()), out[1] = side(), out[2] = host, out[3] = Pair(4)() + lane() + extra;
         }

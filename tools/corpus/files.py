@@ -12,7 +12,7 @@ from pathlib import Path
 import jit_kernel as jk
 
 PACKAGES = json.loads(Path(__file__).with_name("packages.json").read_text())
-_SOURCES = (".cu", ".cuh", ".h", ".hpp", ".inl")
+_SOURCES = (".cu", ".cuh", ".h", ".hpp", ".inl", ".cpp")
 # torch.utils.cpp_extension passes these, and some packages undefine them again.
 _NO_HALF = ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
 
@@ -59,15 +59,13 @@ def _members(archive: bytes, is_wheel: bool) -> Iterator[tuple[str, bytes]]:
             )
 
 
-def _download(package: str, folder: Path) -> None:
+def download(package: str, sha256: str, folder: Path) -> None:
     """Unpacks its C++ sources. Nothing of the package is run."""
     from pypi_simple import PyPISimple
 
     with PyPISimple() as index, tempfile.TemporaryDirectory(dir=folder.parent) as staging:
         offered = index.get_project_page(package).packages
-        chosen = next(
-            each for each in offered if each.digests.get("sha256", "").startswith(PACKAGES[package]["sha256"])
-        )
+        chosen = next(each for each in offered if each.digests.get("sha256", "").startswith(sha256))
         index.download_package(chosen, archive := Path(staging, "archive"))
         unpacked = Path(staging, "unpacked").resolve()
         for name, content in _members(archive.read_bytes(), chosen.package_type == "wheel"):
@@ -81,5 +79,5 @@ def fetch(root: Path) -> list[File]:
     root.mkdir(parents=True, exist_ok=True)
     for package in PACKAGES:
         if not (root / package).is_dir():
-            _download(package, root / package)
+            download(package, PACKAGES[package]["sha256"], root / package)
     return [File(root.resolve(), package, name) for package in PACKAGES for name in PACKAGES[package]["files"]]

@@ -52,3 +52,7 @@ static inline void jit_kernel_launch(const volatile unsigned long* stub, void** 
   if (__cudaPopCallConfiguration(&grid, &block, &shared_bytes, &stream) != cudaSuccess) return;
   cudaLaunchKernel(reinterpret_cast<const void*>(stub[0]), grid, block, arguments, shared_bytes, stream);
 }
+
+// A precompiled header goes on from here. It is not rewritten, so its keywords must vanish by themselves.
+#undef __location__
+#define __location__(a)
