@@ -2,7 +2,7 @@
 
 It asks SGLang's functions that load a JIT module for usual variants. For each module and architecture, the compilers
 must be told the same by both loaders. With `--build N`, it also builds and loads N modules, spread over all of them.
-With `--compare`, it builds those with nvcc too, and compares each kernel's machine code.
+With `--compare`, it builds all of them with and without nvcc, and compares each kernel's machine code.
 """
 
 import argparse
@@ -15,10 +15,9 @@ import json
 import multiprocessing
 import re
 import shlex
-import statistics
+import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -31,8 +30,10 @@ import torch
 from elftools.elf.elffile import ELFFile
 
 from jit_kernel.cache.key import fingerprint
+from jit_kernel.compiler.toolchain import find_cuda
 from jit_kernel.cuda_source.instances import demangle, split_signature
 from jit_kernel.errors import JitKernelError
+from jit_kernel.ffi import tvm_ffi
 from jit_kernel.loader import record, resolve
 from jit_kernel.loader.jobs import default_jobs, side_by_side
 from jit_kernel.sglang import loader
@@ -157,26 +158,32 @@ def _machine_code(library: bytes) -> dict[str, bytes]:
     return code
 
 
-def _compare(spec: LibrarySpec) -> tuple[str, float]:
-    """Returns the outcome, and how many times as long nvcc took. NVRTC and nvcc must be of one CUDA version."""
-    by_nvcc = replace(spec, compiler="nvcc", cuda_flags=(*spec.cuda_flags, our_flags.Option("", "--no-compress")))
-    builds, times = [], []
-    for each in (by_nvcc, spec):
-        start = time.perf_counter()
-        try:
-            builds.append(resolve.resolve(each, load=True))
-        except JitKernelError as error:
-            if builds:
-                print(f"{spec.title}: {str(error).splitlines()[0][:300]}", flush=True)
-            return _OUR_FAULT if builds else "do not build with nvcc", 0
-        times.append(time.perf_counter() - start)
-    if builds[1].manifest.toolchain.fallback:
-        return "go to nvcc", 0
-    theirs, ours = (_machine_code(each.binary) for each in builds)
+def _by_nvcc(spec: LibrarySpec) -> dict[str, bytes] | None:
+    nvcc, code = find_cuda(str(spec.arch), "nvcc"), {}
+    folders = [tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()]
+    flags = [*our_flags.words_of(spec.cuda_options), *(f"-I{folder}" for folder in folders), f"-arch=sm_{spec.arch}"]
+    with tempfile.TemporaryDirectory() as folder:
+        for text in (*(f'#include "{file}"' for file in spec.cuda.files), *spec.cuda.texts):
+            Path(folder, "unit.cu").write_text(text)
+            if subprocess.run([nvcc.path, "-cubin", *flags, "unit.cu"], cwd=folder, capture_output=True).returncode:
+                return None
+            code |= _machine_code(Path(folder, "unit.cubin").read_bytes())
+    return code
+
+
+def _compare(spec: LibrarySpec) -> str:
+    """NVRTC and nvcc must be of one CUDA version."""
+    if (theirs := _by_nvcc(spec)) is None:
+        return "do not build with nvcc"
+    try:
+        ours = _machine_code(resolve.resolve(replace(spec, compiler="nvrtc"), load=True).binary)
+    except JitKernelError as error:
+        print(f"{spec.title}: {str(error).splitlines()[0][:300]}", flush=True)
+        return "go to nvcc"
     if different := [name for name, code in ours.items() if theirs.get(name) != code]:
         sizes = len(ours[different[0]]), len(theirs.get(different[0], b""))
         print(f"{spec.title}: {len(different)} of {len(ours)} differ, first {different[0][:80]} {sizes}", flush=True)
-    return "DIFFER" if different else "have the same machine code" if ours else "have no kernel", times[0] / times[1]
+    return "DIFFER" if different else "have the same machine code" if ours else "have no kernel"
 
 
 def main() -> int:
@@ -202,13 +209,11 @@ def main() -> int:
     sample += list(specs)[:: max(1, len(specs) // count)][: count - len(sample)] if count else []
     if args.compare:
         with ProcessPoolExecutor(default_jobs(), multiprocessing.get_context("fork")) as pool:
-            results = list(pool.map(_compare, [spec for spec in dict.fromkeys(sample) if spec.cuda]))
-        outcomes = Counter(outcome for outcome, _ in results)
-        print(f"nvcc takes {statistics.median(ratio for _, ratio in results if ratio):.1f} times as long")
+            outcomes = Counter(pool.map(_compare, [spec for spec in specs if spec.cuda]))
     else:
         outcomes = Counter(side_by_side(lambda spec: _build(spec, specs[spec]), sample))
     print("; ".join(f"{number} {outcome}" for outcome, number in outcomes.items()))
-    return int(bool(faults) or _OUR_FAULT in outcomes or not specs)
+    return int(bool(faults) or _OUR_FAULT in outcomes or "DIFFER" in outcomes or not specs)
 
 
 if __name__ == "__main__":

@@ -87,8 +87,11 @@ class DeviceCompiler:
         if compiler.version >= (12, 9):
             words.append("--no-cache")  # for a cache of its own it would start the CUDA driver
         words += self._flags(device_flags.for_nvrtc(space.cuda_options_for(compiler)), more)
-        unit = space.write("device.cu", text)
-        return nvrtc.compile_unit(compiler.path, space.folder, unit, words, self.deadline - time.monotonic())
+        unit, names = (
+            space.write("device.cu", text),
+            [f"{each}::jit_kernel_get()" for each in re.findall(r"jit_kernel_entry_\d+", text)],
+        )
+        return nvrtc.compile_unit(compiler.path, space.folder, unit, words, self.deadline - time.monotonic(), names)
 
     def with_nvcc(self, text: str, more: Sequence[str] = (), *, with_torch: bool = False) -> Compiled:
         space, compiler, system = self.space, self._compiler, []

@@ -26,7 +26,7 @@ Facts = dict[str, Any]
 
 _FOR_HOST_HALF = (
     "-fpermissive",  # cub has names that only nvcc finds
-    *(f"-Wno-{name}" for name in ("attributes", "unknown-pragmas", "unused", "psabi")),
+    *(f"-Wno-{name}" for name in ("attributes", "unknown-pragmas", "unused", "psabi", "deprecated-declarations")),
 )
 # Each library keeps its own statics, though an earlier build of it is loaded. The tables refer to real symbols.
 _FOR_GCC = ("-fno-gnu-unique", "-fno-lto", "-ftrack-macro-expansion=0")
@@ -37,6 +37,7 @@ _LABEL = re.compile(r"^([\w$]+):", re.MULTILINE)
 _STUB = re.compile(rf"^(_ZZ(\w+)E{len(STUB)}{STUB}):.*((?:\n\s+\.(?:quad|xword)\s+\d+.*)+)", re.MULTILINE)
 _DATA = re.compile(r"^\s+\.(?:type\s+([\w$]+),\s*[@%]object|comm\s+([\w$]+))", re.MULTILINE)
 _CUDA_FUNCTION = re.compile(r"^\s+(?:[a-z]\w*|\.quad|\.xword)\s.*?\b(cu(?:da)?[A-Z]\w+)", re.MULTILINE)
+_ALWAYS_THERE = re.compile(r"void cub::[\w:]*EmptyKernel<")  # with cub's headers; only its algorithms would use it
 _ONLY_UNDER_NVCC = re.compile(
     r"\b((thread|block)Idx|(block|grid)Dim|__syncthreads|(rcbrt|erfc?inv|normcdf(inv)?|erfcx|sincospi)f?)@"
 )
@@ -96,7 +97,8 @@ def _table(name: str, assembly: str, variables: frozenset[str]) -> tuple[str, li
         # A function that was inlined everywhere has no address, so that of its stub stands for it.
         function = next((each for each in (f"_Z{encoding}", encoding.lstrip("0123456789")) if each in labels), stub)
         lines.append(f".quad {function}, {stub}\n")
-        rows.append(Row(demangle(f"_Z{encoding}"), list(map(int, re.findall(r"\.\w+\s+(\d+)", numbers)))[1:-1]))
+        signature, sizes = demangle(f"_Z{encoding}"), list(map(int, re.findall(r"\.\w+\s+(\d+)", numbers)))[1:-1]
+        rows.append(Row(signature, None if _ALWAYS_THERE.match(signature) else sizes))
     if len(rows) != sum(STUB in label for label in labels):
         raise HostFailure(Compiled(Status.REJECTED, "error: the C++ compiler wrote a kernel's stub in an unknown form"))
     for label in dict.fromkeys(map("".join, _DATA.findall(assembly) if variables else ())):

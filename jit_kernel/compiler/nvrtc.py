@@ -192,9 +192,19 @@ def _ask(library: Path, request: tuple[Any, ...], timeout: float) -> dict[str, A
     raise ToolchainError(f"NVRTC could not be loaded: {reply['failure']}", transient=bool(lacks_memory))
 
 
-def compile_unit(library: Path, folder: Path, unit: str, options: Sequence[str], timeout: float) -> Compiled:
-    """Compile the file `unit` with `folder` as the working directory. Raises `subprocess.TimeoutExpired`."""
-    request = ("compile", os.fsencode(folder), os.fsencode(unit), list(map(os.fsencode, options)))
+def compile_unit(
+    library: Path, folder: Path, unit: str, options: Sequence[str], timeout: float, names: Sequence[str] = ()
+) -> Compiled:
+    """Compile the file `unit` with `folder` as the working directory. Raises `subprocess.TimeoutExpired`.
+
+    `names` are constant expressions that point to kernels. The PTX ends with a comment `name = symbol` for each.
+    """
+    request = (
+        "compile",
+        os.fsencode(folder),
+        os.fsencode(unit),
+        *(list(map(os.fsencode, each)) for each in (options, names)),
+    )
     reply = _ask(library, request, timeout)
     if isinstance(reply, Compiled):
         return reply

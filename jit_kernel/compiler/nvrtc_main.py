@@ -27,11 +27,13 @@ class Nvrtc:
         self._api.nvrtcGetSupportedArchs(numbers := (ctypes.c_int * count.value)())
         return {"numbers": list(numbers)}
 
-    def compile(self, folder: bytes, unit: bytes, options: list) -> dict:
+    def compile(self, folder: bytes, unit: bytes, options: list, names: list) -> dict:
         os.chdir(folder)
         program, outputs = ctypes.c_void_p(), {"log": b""}
         with open(unit, "rb") as file:
             status = self._api.nvrtcCreateProgram(ctypes.byref(program), file.read(), unit, 0, None, None)
+        for name in names:
+            status = status or self._api.nvrtcAddNameExpression(program, name)
         if not status:
             status = self._api.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*options))
             outputs["log"] = self._fetch(program, "ProgramLog").replace(b"\0", b"")
@@ -39,6 +41,9 @@ class Nvrtc:
             outputs["log"] += b"\nerror: " + self._api.nvrtcGetErrorString(status) + b"\n"
         else:
             outputs.update(cubin=self._fetch(program, "CUBIN"), ptx=self._fetch(program, "PTX").rstrip(b"\0"))
+            for name in names:
+                self._api.nvrtcGetLoweredName(program, name, ctypes.byref(symbol := ctypes.c_char_p()))
+                outputs["ptx"] += b"// %s = %s\n" % (name, symbol.value or b"")
         self._api.nvrtcDestroyProgram(ctypes.byref(program))
         os.chdir("/")  # or the cache's file system would stay busy
         return outputs

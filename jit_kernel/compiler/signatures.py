@@ -48,7 +48,7 @@ def _records(cubin: bytes) -> dict[int, list[_Record]]:
 
 
 def _pointed_to(ptx: str, pointer: str) -> str:
-    found = re.search(rf"\b{pointer} = (?:generic\()?([\w$]+)", ptx)
+    found = re.search(rf"\b{pointer}(?:::jit_kernel_get\(\))? = (?:generic\()?([\w$]+)", ptx)
     return found[1] if found else ""
 
 

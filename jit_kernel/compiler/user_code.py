@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable
 
 from ..cuda_source import entries, includes, sources
@@ -20,6 +21,12 @@ from .outcome import Compiled, Status
 
 _SHOW_LAYOUTS = "#undef __CUDACC_DEBUG__\n#define JIT_KERNEL_LAYOUTS\n"
 _MOST_COMPILES = 8  # all but the last only show which macros a library defines
+_NO_KERNEL = re.compile(r"address of a non-__global__.*jit_kernel_entry_(\d+)")
+
+
+def _no_kernel(label: str) -> DeviceBuild:
+    reason = f"error: {label} is no kernel. {entries.BAD_ENTRY}"
+    return DeviceBuild(Compiled(Status.REJECTED), reason=reason, is_final=True)
 
 
 class UserCode:
@@ -48,6 +55,8 @@ class UserCode:
             build.headers = set(filter(os.path.isabs, [*program.preprocessor.read, *version]))
         if build.compiled.status is Status.BUILT:
             return self._with_interface(build)
+        if self._tail and (other := _NO_KERNEL.search(build.compiled.log)):
+            return _no_kernel(list(self._tail.entries)[int(other[1])].label)
         build.reason = str(objection) if objection else None
         # Plain NVRTC does not say which header it read behind `#include MACRO`.
         is_plain_safe = not program or not program.preprocessor.has_computed_include
@@ -85,8 +94,7 @@ class UserCode:
             try:
                 build.interface = signatures.read(build.compiled.cubin, ptx, self._tail, self._layouts)
             except signatures.NotAKernel as error:
-                reason = f"error: {error} is no kernel. {entries.BAD_ENTRY}"
-                return DeviceBuild(Compiled(Status.REJECTED), reason=reason, is_final=True)
+                return _no_kernel(str(error))
             for wanted, entry in build.interface.entries.items() if self._tail.is_literal else ():
                 if split_signature(found := demangle(entry.symbol))[0] != split_signature(wanted)[0]:
                     reason = f"error: the host code launches {wanted}, but outside its scope that name means {found}"

@@ -20,7 +20,7 @@ _ALTERNATIVES = {"int8_t": "char", "int64_t": "long long", "uint64_t": "unsigned
 def entry_code(index: int, pointer: str) -> str:
     return (
         f"__device__ jit_kernel_of<{index}, decltype({pointer})> jit_kernel_signature_{index}{{}};\n"
-        f"__device__ decltype({pointer}) jit_kernel_entry_{index} = {pointer};\n"
+        f"JIT_KERNEL_ADDRESS(jit_kernel_entry_{index}, {pointer});\n"
     )
 
 

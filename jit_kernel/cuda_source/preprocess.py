@@ -285,6 +285,7 @@ class Preprocessor:
         if name.startswith("tvm/ffi/") or name == "dlpack/dlpack.h":  # of the former, device code can use only that
             path, _ = self._find(file, "<dlpack/dlpack.h") or (self._reading.dlpack_header, -1)
             self._read(path, False, -1, place)
+            self._read(f"{self._own_folder}/jit_kernel/standard/tvm_ffi.h", False, -1, place)
             return None
         found = None if folders.LIBRARY.fullmatch(name) or is_torchs else self._find(file, header, is_next)
         if found and not headers.is_toolkit_header(name, found[0]):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..specs.spec import EntryName
-from . import entries, includes, standard
+from . import entries, includes, standard, tuples
 from .declarations import KEYWORDS, Declaration, Kind, Unit
 from .entries import BAD_ENTRY, ENTRY_FILE, Candidates, Described, Tail
 from .functions import Functions
@@ -20,7 +20,6 @@ from .tokens import NeedsNvcc, Place, Token, is_name, render, tokens_of
 
 # torch's headers for these are read only if the sources have the word.
 _MENTIONS = {"Float8": "[Ff]loat8", "Accessor": "Accessor", "opmath": "opmath|OpMath", "complex": "c10 ?:: ?complex"}
-_TUPLES = frozenset({"tuple", "make_tuple", "tie"})
 _NEEDS_RUNTIME = re.compile(r"cuda[A-Z]\w+|(tex|surf)\w+|cu[A-Z]\w+")  # which NVRTC's --minimal leaves out
 
 
@@ -265,9 +264,7 @@ class Program:
                 token for token in user.output if "trivial" in token.text and token.text in reduction.reached
             ):
                 raise NeedsNvcc(token.place, "device code may depend on whether std::pair is trivial")
-        if mapped & _TUPLES:
-            if standard.opens_std(self._unit.texts):
-                raise NeedsNvcc(self._sources.texts[-1][1], "it uses std::tuple after `using namespace std`")
+        if mapped & {"tuple", "make_tuple"}:
             self._refuse_stored_tuples(reduction, ending)
         head, tokens, is_light = includes.resolve(
             tokens, reduction.reached, filter(None, map(standard.header_of, mapped))
@@ -276,23 +273,10 @@ class Program:
         return DeviceCode(text, is_light and not any(map(_NEEDS_RUNTIME.fullmatch, reduction.reached)))
 
     def _refuse_stored_tuples(self, reduction: Reduction, ending: list[Token]) -> None:
-        """A tuple may be a function's result or a local variable. Anywhere else the host could see its layout."""
-        texts, reason = self._unit.texts, "std::tuple has another layout under NVRTC, so it may only be a local value"
-        for token in (token for token, before in zip(ending[2:], ending, strict=False) if before.text == "std"):
-            if token.text in _TUPLES:
-                raise NeedsNvcc(token.place, reason)
-        for each in reduction.live:
-            is_class, is_function = each.kind is Kind.CLASS and each.members, each.kind is Kind.FUNCTION
-            if self._unit.tokens[each.start].place.file == FROM_LIBCUDACXX or (is_function and reduction.is_host(each)):
-                continue
-            for at in range(each.start, each.members[0].start if is_class else each.end):
-                if texts[at] not in _TUPLES or texts[at - 2 : at] != ["std", "::"] or texts[at - 3] == "::":
-                    continue
-                is_inside = is_function and each.body is not None and at > each.body
-                is_value = texts[at - 3] in (";", "{", "}", "const", "return", "=", "else", ")")
-                is_result = is_function and at < each.name_at and not each.is_kernel
-                if not (is_result or (is_inside and is_value and texts[at - 5] != "using")):
-                    raise NeedsNvcc(self._unit.tokens[at].place, reason)
+        if standard.opens_std(self._unit.texts) or "std :: tuple" in " ".join(token.text for token in ending):
+            raise NeedsNvcc(self._sources.texts[-1][1], tuples.REASON)
+        live = (each for each in reduction.live if self._unit.tokens[each.start].place.file != FROM_LIBCUDACXX)
+        tuples.refuse_stored_tuples(self._unit, [each for each in live if not reduction.is_host(each)])
 
     def _refuse_types_of_enums(self, reduction: Reduction) -> None:
         """An enum that states no type is signed under NVRTC and mostly unsigned under nvcc. Only that trait tells."""

@@ -24,12 +24,13 @@ _RENAMED = f"{_MATH['JIT_POWER']} {_MATH['JIT_CLASSIFY']} {_PDL}".split()
 _NAMES = {name: f"jit_kernel_{name}" for name in _RENAMED} | {f"jit_kernel_builtin_{name}": name for name in _RENAMED}
 _IN_LIBRARY = re.compile(r"\b(cuda|cute|cutlass|thrust|cub) ::( \w+ ::)?$")
 # The rest of namespace std that device code may use, by the header of libcu++ that has it.
-# It lays out optional and tuple otherwise than libstdc++ does. So one is left to nvcc, and the other must stay local.
+# It lays out optional and tuple otherwise than libstdc++ does. So one is left to nvcc, and see tuples.py for the other.
 _FROM_LIBCUDACXX = {
     "array": "array",
     "concepts": "((un)?signed_)?integral floating_point same_as convertible_to derived_from",
+    "numeric": "gcd lcm",
     "cstddef": "byte to_integer",
-    "tuple": "get apply tuple make_tuple tie",
+    "tuple": "get apply tuple make_tuple",
     "functional": "plus minus multiplies divides less greater less_equal greater_equal equal_to",
     "utility": "pair make_pair (make_)?(index|integer)_sequence exchange",
     "bit": "popcount count[lr]_(zero|one) has_single_bit bit_(ceil|floor|width) rot[lr]",

@@ -1,5 +1,6 @@
 """The device code is what nvcc would make, or the build goes to nvcc, or it is refused with the reason."""
 
+import contextlib
 import re
 
 import pytest
@@ -193,6 +194,29 @@ def test_where_libcudacxx_differs_from_libstdcxx_nvcc_builds(code, reason, value
     module = jk.Module(source=source, extra_cuda_cflags=["--expt-relaxed-constexpr"])
     module.kernel("k")[1, 1](out := torch.zeros(1, dtype=torch.int64))
     assert out.item() == value and reason in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("code", "is_refused"),
+    [
+        ("auto [a, b] = two(); *out = 10 * a + b;", False),
+        ("const auto t = two(); *out = 10 * std::get<0>(t) + std::get<1>(t);", False),
+        ("auto t = two(); memcpy(out, &t, 8);", True),
+        ("*out = __builtin_bit_cast(long, two());", True),
+    ],
+)
+def test_a_tuple_may_be_a_result(code, is_refused, emulated, cccl):
+    source = "#include <tuple>\n__device__ std::tuple<int, int> two() { return std::make_tuple(1, 2); }"
+    kernel = jk.Kernel("k", source=f"{source} __global__ void k(long* out) {{ {code} }}", compiler="nvrtc")
+    with pytest.raises(jk.CompileError, match="its layout differs") if is_refused else contextlib.nullcontext():
+        kernel[1, 1](out := torch.zeros(1, dtype=torch.int64))
+        assert out == 12
+
+
+def test_no_address_of_a_kernel_is_stored_on_the_device():
+    """ptxas would make longer code of it."""
+    ptx = load("__global__ void k() {}", compiler="nvrtc").ptx
+    assert "_Z1kv" in ptx and not re.search(r"\.global.*_Z1kv", ptx)
 
 
 @pytest.mark.parametrize("kind", ["optional<int>", "aligned_storage_t<4>"])

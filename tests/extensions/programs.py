@@ -58,7 +58,7 @@ PROGRAMS = {
         __device__ constexpr int three() { return 3; }
         struct Pair { int a, b; __device__ Pair(int x) : a{x}, b(x + 1) {}
           __device__ int operator()() { return a * b; } };
-        template <float (*F)(const float&)> __global__ void k(float* out, int host, decltype(lane()) extra) {
+        template <float (*F)(const float&)> __global__ void k(float* out, int host, decltype(three()) extra) {
           out[0] = F(three()), out[1] = side(), out[2] = host, out[3] = Pair(4)() + lane() + extra;
         }
         void go(float* out) { k<square<float>><<<1, 1>>>(out, side(), 1); }""",
@@ -150,12 +150,6 @@ PROGRAMS = {
         "template <class F> __global__ void k(F f) { f(); }\n"
         "void go(float* out) { k<<<1, 1>>>([=] __device__() { *out = 5; }); }",
         [5],
-        refusal="lambda or a local type",
-    ),
-    "a local type": program(
-        "template <class S> __global__ void k(float* out, S s) { *out = s.v; } struct S { int v; };\n"
-        "void go(float* out) { struct S { float v; } s{2.5}; k<<<1, 1>>>(out, s); }",
-        [2.5],
         refusal="lambda or a local type",
     ),
     "an anonymous namesake": program(

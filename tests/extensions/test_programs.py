@@ -78,3 +78,10 @@ def test_a_mistake_shows_at_its_launch_or_with_eager_at_the_load(emulated, tmp_p
     run = load(written(tmp_path, [text.replace("LAUNCH", "bad<<<1, 1>>>(out)")]))
     with pytest.raises(RuntimeError, match=r"file0\.cu\(2\).*nowhere"):
         run()
+
+
+def test_a_local_type_is_not_taken_for_its_namesake(emulated, tmp_path):
+    text = """template <class S> __global__ void k(float* out, S s) { *out = s.v; } struct S { int v; };
+        void go(float* out) { struct S { float v; } s{2.5}; k<<<1, 1>>>(out, s); }"""
+    with pytest.raises(jk.CompileError, match="local type"):
+        load(written(tmp_path, [text]))

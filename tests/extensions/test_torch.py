@@ -14,7 +14,7 @@ SCALE = """
 template <class T> __global__ void scale(const T* x, T* y, int n) {
   if (threadIdx.x < n) y[threadIdx.x] = BY * x[threadIdx.x];
 }
-torch::Tensor scaled(torch::Tensor x, int n) {
+torch::Tensor scaled(torch::Tensor x, int64_t n) {
   TORCH_CHECK(x.dim() == 1, "x must be a vector");
   auto y = torch::empty_like(x);
   AT_DISPATCH_FLOATING_TYPES_AND_HALF(x.scalar_type(), "scaled", [&] {
@@ -58,7 +58,7 @@ def test_bad_arguments(options, message):
 def test_load_inline(kernel_device):
     def load(by):
         source = SCALE.replace("BY", by).replace("NAMESPACE", f"scale_{kernel_device}")
-        declaration = "torch::Tensor scaled(torch::Tensor x, int n);"
+        declaration = "torch::Tensor scaled(torch::Tensor x, int64_t n);"
         return cpp_extension.load_inline("scale", declaration, source, functions={"scaled": 'Its "doc"'})
 
     module = load("2")

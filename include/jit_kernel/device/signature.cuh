@@ -134,3 +134,14 @@ template <class Function, Function kFunction>
 struct jit_kernel_pointer {
   static __device__ constexpr Function jit_kernel_get() { return kFunction; }
 };
+
+// ptxas makes longer and slower code for a kernel whose address is stored on the device. So NVRTC is asked for the
+// symbol of `name::jit_kernel_get()` instead. nvcc cannot be asked, and shows it in a variable's initialiser.
+#ifdef __CUDACC_RTC__
+#define JIT_KERNEL_ADDRESS(name, ...)                                                          \
+  struct name {                                                                                \
+    static __device__ constexpr decltype(__VA_ARGS__) jit_kernel_get() { return __VA_ARGS__; } \
+  }
+#else
+#define JIT_KERNEL_ADDRESS(name, ...) __device__ decltype(__VA_ARGS__) name = __VA_ARGS__
+#endif

@@ -136,7 +136,7 @@ const void* ready(const void* address) {
     add_copy(instance.unit, image.data(), image.size());
   }
   if (found->second.is_registered) return address;
-  throw std::runtime_error("host code names a device variable that only nvcc builds; set JIT_KERNEL_COMPILER=nvcc");
+  throw std::runtime_error("host code names device code that only nvcc builds; set JIT_KERNEL_COMPILER=nvcc");
 }
 
 __attribute__((constructor(101))) void start() {
