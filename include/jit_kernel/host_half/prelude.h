@@ -21,8 +21,11 @@ using namespace std;
 #define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
 #include <builtin_types.h>
 #define std jit_kernel_std
+#define __MATH_FUNCTIONS_HPP__  // the definitions, which must see the real one
 #include <crt/math_functions.h>
+#undef __MATH_FUNCTIONS_HPP__
 #undef std
+#include <crt/math_functions.hpp>
 #undef __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
 #include <cuda_runtime.h>
 // clang-format on
