@@ -146,8 +146,7 @@ class Halves:
     def description(self) -> dict[str, Any]:
         """Returns what the loader must know of an extension. Its units are those of `jit_kernel_units`."""
         units = [(unit.number, [] if unit.image or not unit.host else unit.host.rows) for unit in self._with_rows()]
-        libraries = {name for unit in self.units if unit.host for name in unit.host.torch_libraries}
-        return {"units": units, "torch_libraries": sorted(libraries)}
+        return {"units": units}
 
 
 # Each of these yields to a function of emulated.cc.

@@ -68,7 +68,6 @@ class HostObject(NamedTuple):
     file: str
     rows: list[Row]
     cuda_functions: list[str]  # that it calls
-    torch_libraries: list[str]  # the namespaces that it defines with TORCH_LIBRARY
     log: str
 
 
@@ -228,15 +227,14 @@ class HostCompiler:
                 raise HostFailure(Compiled(Status.REJECTED, f"error: only nvcc gives host code {found[1]}"))
             table, rows = _table(table_of(unit), assembly, variables) if is_cuda else ("", [])
             self._run(["-c", space.write(f"{unit}.s", assembly + table)], f"{unit}.o")
-            libraries = re.findall(r"(?m)\b_ZL\d+TORCH_LIBRARY_static_init_(\w+)", assembly)
-            facts = [rows, sorted(set(_CUDA_FUNCTION.findall(assembly))), sorted(set(libraries)), warnings]
+            facts = [rows, sorted(set(_CUDA_FUNCTION.findall(assembly))), warnings]
             return self._read(f"{unit}.o"), dict(zip(HostObject._fields[1:], facts, strict=True))
 
         data, facts = self._parts.object(f"{self._spec.markers[0]} {unit}", key, make)
         (space.folder / f"{unit}.o").write_bytes(data)
         rows = [Row(*each) for each in facts["rows"]]
         log += space.with_real_paths(facts["log"])
-        return HostObject(f"{unit}.o", rows, facts["cuda_functions"], facts["torch_libraries"], log)
+        return HostObject(f"{unit}.o", rows, facts["cuda_functions"], log)
 
     def build_ours(self, name: str) -> str:
         """Compiles a file of include/jit_kernel/host_half, and returns the object's name."""

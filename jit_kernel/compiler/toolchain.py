@@ -297,7 +297,7 @@ def has_host_headers(compiler: Cuda) -> bool:
 def _for_cuda_files(spec: LibrarySpec) -> Cuda:
     assert spec.arch
     kinds = ("NVRTC",) if spec.emulated else device_compiler_kinds(spec.compiler)
-    found = find_cuda(spec.arch, *kinds)
+    found = find_cuda(spec.arch, *(reversed(kinds) if spec.prefers_nvcc else kinds))
     if found.kind == "nvcc" or has_host_headers(found):
         return found
     with contextlib.suppress(ToolchainError):

@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 import pickle
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,6 @@ from ..ffi import tvm_ffi
 from ..once import cache_once
 from ..specs.spec import PACKAGE_DIR, ExtensionSpec
 from . import dynlib, emulated_library
-from .archive import description_in
 from .lazy_kernels import LazyKernels
 from .lookup import Resolved
 
@@ -39,7 +39,7 @@ class _Loader(ctypes.Structure):
 
 
 _loaders: list[_Loader] = []  # libraries are never unloaded
-_torch_libraries: dict[str, str] = {}  # by namespace, the key of the extension that has defined it
+_torch_libraries: dict[str, "_Extension"] = {}  # by the namespace that each has defined
 
 
 def _with_loader(library: bytes, command: Sequence[str] = (), description: bytes = b"") -> bytes:
@@ -71,10 +71,10 @@ class _Extension:
         return isinstance(other, _Extension) and self._identity == other._identity
 
 
-def _claim_namespaces(kernels: LazyKernels) -> None:
+def _claim_namespaces(extension: _Extension) -> None:
     """torch ends the process if a second library defines a namespace."""
-    for name in description_in(kernels.zipped)["torch_libraries"]:
-        if _torch_libraries.setdefault(name, kernels.key) != kernels.key:
+    for name in map(bytes.decode, re.findall(rb"_ZL\d+TORCH_LIBRARY_static_init_(\w+)", extension.library)):
+        if _torch_libraries.setdefault(name, extension) != extension:
             raise RuntimeError(
                 f"this process has loaded other code with TORCH_LIBRARY({name}), which torch cannot replace; "
                 "restart it, or choose another namespace"
@@ -86,7 +86,7 @@ def _open(extension: _Extension) -> tuple[str, int]:
     """Returns the library's path, and the descriptor that keeps it valid."""
     kernels, name = extension.kernels, extension.kernels.spec.markers[0]
     images = list(kernels.cached_images())
-    _claim_namespaces(kernels)
+    _claim_namespaces(extension)
     caches, level = (
         [str(cache.root) for cache in readonly_caches()],
         logging.getLogger("jit_kernel").getEffectiveLevel(),

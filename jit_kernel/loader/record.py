@@ -44,6 +44,7 @@ _SCALARS = {
     "is_extension": bool,
     "eager": bool,
     "emulated": bool,
+    "prefers_nvcc": bool,
     "has_variables": bool,
 }
 
@@ -113,7 +114,7 @@ def _encode(spec: Spec) -> str:
         line |= {"signatures": spec.signatures, "has_variables": spec.has_variables}
     elif isinstance(spec, LibrarySpec):
         line |= {"is_extension": True, "eager": spec.eager} if isinstance(spec, ExtensionSpec) else {}
-        line["emulated"] = spec.emulated
+        line |= {"emulated": spec.emulated, "prefers_nvcc": spec.prefers_nvcc}
         line |= _encode_code("cpp", spec.cpp) | _encode_code("cuda", spec.cuda)
         line |= {"cflags": _encode_flags(spec.cxx_flags), "ldflags": _encode_flags(spec.link_flags)}
     line = {name: value for name, value in line.items() if value}
@@ -158,6 +159,7 @@ def _decode(line: dict[str, Any]) -> Spec:
         link_flags=flags.parse_for_linker(take_paths("ldflags")),
         header_only=scalars.get("header_only", True),
         emulated=scalars.get("emulated", False),
+        prefers_nvcc=scalars.get("prefers_nvcc", False),
     )
     instances = map(EntryName.from_label, take("group"))
     signatures = take("signatures")

@@ -97,6 +97,7 @@ def spec_of(build: Any) -> LibrarySpec:
         link_flags=flags.parse_for_linker(_words(build.ldflags)),
         include_paths=(*(Path(folder).absolute() for folder in build.include_paths), *roots),
         header_only=False,
+        prefers_nvcc=True,  # they run in production, and NVRTC's machine code differs for some
     )
 
 

@@ -193,6 +193,7 @@ class LibrarySpec(Spec):
     link_flags: Options = ()
     header_only: bool = True
     emulated: bool = False  # whether a stand-in takes the place of CUDA's runtime
+    prefers_nvcc: bool = field(default=False, compare=False)  # wherever there is one; no part of the key
 
     @property
     def calls_cuda(self) -> bool:
