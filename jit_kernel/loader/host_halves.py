@@ -9,10 +9,12 @@ import pickle
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
+from .. import settings
 from ..cache.entry import digest
 from ..cache.store import readonly_caches
 from ..compiler.nvrtc import interpreter
@@ -127,5 +129,6 @@ def _import(extension: _Extension) -> ModuleType:
 
 def open_extension(spec: ExtensionSpec, found: Resolved, archs: tuple[str, ...], *, is_python_module: bool) -> Any:
     """Returns the module, or else the library's path."""
-    extension = _Extension(spec, found, archs)
+    built = replace(spec, arch=found.manifest.arch, lineinfo=bool(spec.arch) and settings.lineinfo())
+    extension = _Extension(built, found, archs)
     return _import(extension) if is_python_module else _open(extension)[0]

@@ -28,8 +28,8 @@ def builds(monkeypatch, spec):
         pytest.skip("needs CUDA 12.8")
     seen, compile_unit = [], nvrtc.compile_unit
 
-    def record(library, folder, unit, options, timeout):
-        result = compile_unit(library, folder, unit, options, timeout)
+    def record(library, folder, unit, options, *rest):
+        result = compile_unit(library, folder, unit, options, *rest)
         seen.append(SimpleNamespace(split=FLAG in options, output=result.log))
         return result
 

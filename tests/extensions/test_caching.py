@@ -148,3 +148,8 @@ def test_only_the_file_that_needs_nvcc_goes_there(tmp_path, nvcc, caplog, monkey
             jk.load_jit("mixed", "without", **options)
     jk.load_jit("mixed", **options)
     assert caplog.text.count("is built by nvcc") == 1
+
+
+def test_line_tables(files, monkeypatch):
+    monkeypatch.setenv("JIT_KERNEL_LINEINFO", "1")
+    assert emulated_run(files) == padded([5])
