@@ -28,7 +28,7 @@ _FOREIGN_FUNCTION = re.compile(r"cu(da)?[A-Z]\w+")
 
 
 @dataclass
-class Unit:
+class LibraryUnit:
     file: str  # in the workspace
     number: int | None  # among the CUDA units
     host: HostObject | None = None
@@ -38,7 +38,7 @@ class Unit:
     headers: set[str] = field(default_factory=set)
     log: str = ""
 
-    def attempt(self, step: Callable[["Unit"], None]) -> None:
+    def attempt(self, step: Callable[["LibraryUnit"], None]) -> None:
         try:
             step(self)
         except HostFailure as error:
@@ -62,7 +62,10 @@ class Halves:
         self._ours: list[str] = []
         cuda = space.units(spec.cuda, "cu") if space.tools.nvrtc else []
         cpp = space.units(spec.cpp, "cc") if isinstance(spec, ExtensionSpec) else []
-        self.units = [*(Unit(file, None) for file in cpp), *(Unit(file, number) for number, file in enumerate(cuda))]
+        self.units = [
+            *(LibraryUnit(file, None) for file in cpp),
+            *(LibraryUnit(file, number) for number, file in enumerate(cuda)),
+        ]
 
     def build(self) -> None:
         """Raises `HostFailure` if our own files do not compile."""
@@ -79,10 +82,10 @@ class Halves:
     def _cuda_functions(self) -> set[str]:
         return {name for unit in self.units if unit.host for name in unit.host.cuda_functions}
 
-    def _with_rows(self) -> list[Unit]:
+    def _with_rows(self) -> list[LibraryUnit]:
         return [unit for unit in self.units if unit.host and unit.host.rows and not unit.failure]
 
-    def _build_unit(self, unit: Unit) -> None:
+    def _build_unit(self, unit: LibraryUnit) -> None:
         is_cuda = unit.number is not None
         flags = " ".join(values_of(self._spec.cuda_flags, "")) if is_cuda else ""
         if found := next(filter(None, map(_NEEDS_NVCC.match, re.split(" (?=-)", flags))), None):
@@ -94,12 +97,12 @@ class Halves:
         if is_cuda and not self._is_lazy:
             self._embed(unit)
 
-    def _name_of(self, unit: Unit) -> str:
+    def _name_of(self, unit: LibraryUnit) -> str:
         assert unit.number is not None
         files = self._spec.cuda_units[unit.number].files
         return str(files[0]) if files else self._spec.names_of_texts([""], "cu")[0]
 
-    def _embed(self, unit: Unit) -> None:
+    def _embed(self, unit: LibraryUnit) -> None:
         """Builds all of its instances as one module, in which they share their variables."""
         outer, rows = self._space, unit.host.rows if unit.host else []
         assert outer.tools.nvrtc and unit.number is not None and self._spec.arch
@@ -131,7 +134,7 @@ class Halves:
             words.append(self._space.write("refused.cc", _REFUSE + "".join(f"REFUSE({name})\n" for name in names)))
         return Prebuilt(objects, words)
 
-    def _list_of_units(self, units: Sequence[Unit]) -> str:
+    def _list_of_units(self, units: Sequence[LibraryUnit]) -> str:
         lines = ['.section .data.rel.ro,"aw"', ".balign 8", ".globl jit_kernel_units", ".hidden jit_kernel_units"]
         lines.append("jit_kernel_units:")
         data = [".section .rodata"]

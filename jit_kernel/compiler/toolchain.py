@@ -17,7 +17,7 @@ from .. import arch as archs
 from .. import settings
 from ..errors import ToolchainError
 from ..once import cache_once, no_fork
-from ..specs.folders import torch_version
+from ..specs.folders import torch_cuda_version
 from ..specs.spec import LibrarySpec, Spec
 from . import nvrtc, process
 
@@ -193,7 +193,7 @@ def find_program(name: str) -> str | None:
 
 def _nvrtcs() -> list[Cuda]:
     wheels = [found for root in _wheel_folders() for found in _nvrtc_in(root)]
-    wheels.sort(key=lambda found: not re.search(rf"(?m)^cuda\b.*'{found.version[0]}\.", torch_version()))
+    wheels.sort(key=lambda found: not torch_cuda_version().startswith(f"{found.version[0]}."))
     return wheels + [found for root in _toolkit_folders() for found in _nvrtc_in(root)]
 
 

@@ -38,7 +38,7 @@ class HostHalf(NamedTuple):
     variables: frozenset[str]  # has the unqualified name of each device variable, among other words
 
 
-class _Piece(NamedTuple):
+class _Span(NamedTuple):
     """A token, or a whole bracketed group, whose text is then its opening bracket."""
 
     text: str
@@ -46,10 +46,10 @@ class _Piece(NamedTuple):
     end: int
 
 
-class _Declaration(NamedTuple):
+class _MarkedDeclaration(NamedTuple):
     before: list[str]  # the tokens ahead of the keyword
-    head: list[_Piece]  # from the keyword up to the body, the initialiser or the end
-    body: _Piece | None
+    head: list[_Span]  # from the keyword up to the body, the initialiser or the end
+    body: _Span | None
 
     @property
     def words(self) -> set[str]:
@@ -64,13 +64,13 @@ def _masked(found: re.Match[str]) -> str:
     return (" " if found[0][0] == "#" else "0") * len(found[0])
 
 
-class _Rewriter:
+class _HalfWriter:
     def __init__(self, text: str) -> None:
         self._text = text
         self._code = _NOT_CODE.sub(_masked, text)  # of the same length
         self._edits: list[tuple[int, int, str]] = []
         self._variables: set[str] = set()
-        self._templates: list[tuple[str, _Piece]] = []  # each declaration of a kernel template, with its keyword
+        self._templates: list[tuple[str, _Span]] = []  # each declaration of a kernel template, with its keyword
         self._defined: set[str] = set()
         self._instantiated: set[str] = set()
 
@@ -95,10 +95,10 @@ class _Rewriter:
         line = int(marker[1]) + self._text.count("\n", marker.end(), at) - 1 if marker else 1
         return NeedsNvcc(Place(marker[2] if marker else "the source", line), reason)
 
-    def _pieces(self, at: int, end: int | None = None) -> Iterator[_Piece]:
+    def _pieces(self, at: int, end: int | None = None) -> Iterator[_Span]:
         while found := _TOKEN.search(self._code, at, len(self._code) if end is None else end):
             at = self._after_group(found.start()) if found[0] in "([{" else found.end()
-            yield _Piece(found[0], found.start(), at)
+            yield _Span(found[0], found.start(), at)
 
     def _after_group(self, start: int) -> int:
         depth = 0
@@ -115,9 +115,9 @@ class _Rewriter:
             start = max(start, self._code.rfind(stop, start, at) + 1)
         return list(_TOKEN.finditer(self._code, start, at))
 
-    def _declaration(self, at: int) -> _Declaration:
+    def _declaration(self, at: int) -> _MarkedDeclaration:
         before = [found[0] for found in self._tokens_before(at, ";{}")]
-        head: list[_Piece] = []
+        head: list[_Span] = []
         for piece in self._pieces(at):
             texts = [each.text for each in head[-3:]] if piece.text == "=" else []
             if piece.text in (";", ")", "]", "}") or (piece.text == "=" and "operator" not in texts):
@@ -125,12 +125,12 @@ class _Rewriter:
             if piece.text == "{" and any(each.text == "(" for each in head):
                 following = _TOKEN.search(self._code, piece.end)
                 if not following or following[0] not in _FOLLOW_NO_BODY:
-                    return _Declaration(before, head, piece if self._parameters(head) else None)
+                    return _MarkedDeclaration(before, head, piece if self._parameters(head) else None)
             head.append(piece)
-        return _Declaration(before, head, None)
+        return _MarkedDeclaration(before, head, None)
 
     @staticmethod
-    def _parameters(head: list[_Piece]) -> int:
+    def _parameters(head: list[_Span]) -> int:
         """Returns the index of a function's parameters, or 0 if the declaration is no function's."""
         found = 0
         for index, piece in enumerate(head):
@@ -163,12 +163,12 @@ class _Rewriter:
             self._replace_body(body, "__builtin_trap();")
         return (body or declaration.head[-1]).end
 
-    def _replace_body(self, body: _Piece, code: str) -> None:
+    def _replace_body(self, body: _Span, code: str) -> None:
         lines = self._text[body.start : body.end].split("\n")[1:]
         kept = "".join(f"\n{line if _LINE_MARKER.match(line) else ''}" for line in lines)  # for the lines' numbers
         self._edits.append((body.start, body.end, f"{{ {code} }}{kept}"))
 
-    def _variable(self, declaration: _Declaration) -> None:
+    def _variable(self, declaration: _MarkedDeclaration) -> None:
         """It may also be the prototype of a function."""
         keyword = declaration.head[0]
         end = self._code.find(";", declaration.head[-1].end)
@@ -176,7 +176,7 @@ class _Rewriter:
         if not (self._parameters(declaration.head) or declaration.words & _HAVE_LINKAGE):
             self._edits.append((keyword.start, keyword.start, "static "))
 
-    def _kernel(self, declaration: _Declaration) -> None:
+    def _kernel(self, declaration: _MarkedDeclaration) -> None:
         head, index = declaration.head, self._parameters(declaration.head)
         if not index:
             raise self._refusal(head[0].start, "this kernel's parameters cannot be found")
@@ -200,9 +200,9 @@ class _Rewriter:
                 f"::jit_kernel_launch({STUB}, jit_kernel_arguments);",
             )
 
-    def _split(self, parameters: _Piece) -> list[list[_Piece]]:
+    def _split(self, parameters: _Span) -> list[list[_Span]]:
         """Returns each parameter without its default."""
-        parts: list[list[_Piece]] = [[]]
+        parts: list[list[_Span]] = [[]]
         depth, is_default = 0, False
         for piece in self._pieces(parameters.start + 1, parameters.end - 1):
             depth += (piece.text == "<") - (piece.text == ">")
@@ -215,7 +215,7 @@ class _Rewriter:
             raise self._refusal(parameters.start, "a comparison among a kernel's parameters needs parentheses")
         return [part for part in parts if [piece.text for piece in part] not in ([], ["void"])]
 
-    def _name_of(self, parameter: list[_Piece], number: int) -> tuple[str, str]:
+    def _name_of(self, parameter: list[_Span], number: int) -> tuple[str, str]:
         """Returns its name, which it is given if it has none, and "..." if it is a pack."""
         pieces, depth = [], 0
         for previous, piece in zip([parameter[0], *parameter], parameter, strict=False):
@@ -235,7 +235,7 @@ class _Rewriter:
         before = self._tokens_before(opening.start(), ";")
         if before and before[-1][0] == "operator":
             return opening.end()
-        pieces: list[_Piece] = []
+        pieces: list[_Span] = []
         closing = None
         for piece in self._pieces(opening.end()):
             if piece.text in (";", ")", "]", "}") or (piece.text == "<" and pieces and pieces[-1].text == "<<"):
@@ -288,4 +288,4 @@ def _start_of_callee(texts: list[str]) -> int:
 
 def host_half(text: str) -> HostHalf:
     """Raises `NeedsNvcc`."""
-    return _Rewriter(text).run()
+    return _HalfWriter(text).run()

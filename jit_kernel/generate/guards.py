@@ -173,6 +173,23 @@ class Watch:
             return False
 
 
+def _names_reached(waiting: list[Any], scopes: list[dict[str, Any]]) -> set[str]:
+    """Returns every name in these functions and code objects, and in the functions of the scopes that they name."""
+    names: set[str] = set()
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, (staticmethod, classmethod, property)):
+            waiting.append(value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, FunctionType):
+            waiting += value.__code__, vars(value).get("__wrapped__")
+        elif isinstance(value, CodeType):
+            waiting += (each for each in value.co_consts if isinstance(each, CodeType))
+            words = {each for each in (*value.co_names, *value.co_consts) if isinstance(each, str)} - names
+            names |= words
+            waiting += (scope[word] for scope in scopes for word in words & scope.keys())
+    return names
+
+
 class CodeGuard:
     """The functions that a recording could reach: those of the model's classes, and all that its code names."""
 
@@ -230,8 +247,10 @@ class CodeGuard:
             self._note_functions(allowed, codes.values())
 
     def _note_functions(self, scopes: dict[int, dict[str, Any]], codes: Iterable[CodeType]) -> None:
-        named = {each for code in codes for each in (*code.co_names, *code.co_consts) if isinstance(each, str)}
-        for scope in (self._scopes | scopes).values():
+        # The stock code that a fusion stands in for did not run, but counts too.
+        scopes, methods = self._scopes | scopes, (value for table in self._tables for value in table.values())
+        named = _names_reached([*codes, *methods], list(scopes.values()))
+        for scope in scopes.values():
             values = {name: scope[name] for name in named if name in scope}
             names = [name for name, value in values.items() if callable(value) and not isinstance(value, nn.Module)]
             if names:

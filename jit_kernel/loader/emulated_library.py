@@ -20,7 +20,7 @@ _DL_CUDA = 2
 _DEVICE_OFFSET = 8  # in a DLTensor
 
 
-class Request(ctypes.Structure):
+class EmulatorRequest(ctypes.Structure):
     _fields_ = (
         ("kind", ctypes.c_char_p),
         ("binary", ctypes.c_void_p),
@@ -31,7 +31,7 @@ class Request(ctypes.Structure):
     )
 
 
-class _Call(threading.local):
+class _CurrentCall(threading.local):
     """The call of a library's function that this thread is in."""
 
     passed: tuple[gpu.Passed, ...] = ()
@@ -39,7 +39,7 @@ class _Call(threading.local):
     error: BaseException | None = None
 
 
-_call = _Call()
+_call = _CurrentCall()
 # A thread that waits for this lets go of the GIL, unlike one that waits for a lock of the host code's.
 _one_at_a_time = threading.RLock()
 
@@ -71,7 +71,7 @@ def _memory_pointed_to(definition: str, arguments: int) -> Iterator[gpu.Passed]:
                 yield gpu.Passed("memory of the host code's", torch.frombuffer(memory, dtype=torch.uint8))
 
 
-def _answer(request: Request) -> list[int]:
+def _answer(request: EmulatorRequest) -> list[int]:
     if not gpu.is_emulating():
         raise RuntimeError("this module was loaded for the emulator, so call it inside jit_kernel.testing.emulate()")
     emulator, symbol, numbers = gpu.emulator(), request.symbol.decode(), list(request.numbers)
@@ -93,7 +93,7 @@ def _answer(request: Request) -> list[int]:
     return []
 
 
-@ctypes.CFUNCTYPE(None, ctypes.POINTER(Request))
+@ctypes.CFUNCTYPE(None, ctypes.POINTER(EmulatorRequest))
 def serve(pointer: Any) -> None:
     request = pointer.contents
     try:

@@ -28,6 +28,13 @@ def torch_version() -> str:
     return Path(path).read_text(encoding="utf-8") if path else ""
 
 
+def torch_cuda_version() -> str:
+    """Returns "" for a CPU build. The process that builds a lazy instance does not import torch."""
+    if torch := sys.modules.get("torch"):
+        return torch.version.cuda or ""
+    return "".join(re.findall(r"(?m)^cuda\b.*'([\d.]+)'", torch_version()))
+
+
 def find(name: str, folders: tuple[str, ...]) -> str | None:
     return next((path for folder in folders if os.path.isfile(path := os.path.join(folder, name))), None)
 

@@ -93,7 +93,7 @@ def test_a_file_that_was_edited_or_joined_reads_the_same_and_takes_more(project,
     [
         ("", "is not a record file"),
         ('{"model_type": "llama"}', "is not a record file"),
-        ('{"jit_kernel_record": 3}', "of format 3"),
+        ('{"jit_kernel_record": 99}', "of format 99"),
         ('HEAD{"markers": ["m"], "cpp_sou', "line 2, is damaged"),
         ('HEAD{"markers": ["m"], "cpp_sources": "x"}', "cpp_sources must be a list"),
         ('HEAD{"markers": ["m"], "novelty": ["x"]}', "line 2, is damaged"),
