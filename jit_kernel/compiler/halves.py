@@ -62,10 +62,8 @@ class Halves:
         self._ours: list[str] = []
         cuda = space.units(spec.cuda, "cu") if space.tools.nvrtc else []
         cpp = space.units(spec.cpp, "cc") if isinstance(spec, ExtensionSpec) else []
-        self.units = [
-            *(LibraryUnit(file, None) for file in cpp),
-            *(LibraryUnit(file, number) for number, file in enumerate(cuda)),
-        ]
+        self.units = [LibraryUnit(file, None) for file in cpp]
+        self.units += (LibraryUnit(file, number) for number, file in enumerate(cuda))
 
     def build(self) -> None:
         """Raises `HostFailure` if our own files do not compile."""

@@ -173,8 +173,8 @@ class Watch:
             return False
 
 
-def _names_reached(waiting: list[Any], scopes: list[dict[str, Any]]) -> set[str]:
-    """Returns every name in these functions and code objects, and in the functions of the scopes that they name."""
+def _names_in(waiting: list[Any]) -> set[str]:
+    """Returns every name in these functions and code objects, and in the functions that they wrap."""
     names: set[str] = set()
     while waiting:
         value = waiting.pop()
@@ -184,14 +184,12 @@ def _names_reached(waiting: list[Any], scopes: list[dict[str, Any]]) -> set[str]
             waiting += value.__code__, vars(value).get("__wrapped__")
         elif isinstance(value, CodeType):
             waiting += (each for each in value.co_consts if isinstance(each, CodeType))
-            words = {each for each in (*value.co_names, *value.co_consts) if isinstance(each, str)} - names
-            names |= words
-            waiting += (scope[word] for scope in scopes for word in words & scope.keys())
+            names.update(each for each in (*value.co_names, *value.co_consts) if isinstance(each, str))
     return names
 
 
 class CodeGuard:
-    """The functions that a recording could reach: those of the model's classes, and all that its code names."""
+    """The functions that a recording could reach: those of the model's classes, and of each Python module that ran."""
 
     def __init__(self, modules: list[nn.Module], stood_in_for: list[object]) -> None:
         kinds = (Tensor, *map(type, modules), *map(type, stood_in_for))
@@ -247,11 +245,12 @@ class CodeGuard:
             self._note_functions(allowed, codes.values())
 
     def _note_functions(self, scopes: dict[int, dict[str, Any]], codes: Iterable[CodeType]) -> None:
-        # The stock code that a fusion stands in for did not run, but counts too.
-        scopes, methods = self._scopes | scopes, (value for table in self._tables for value in table.values())
-        named = _names_reached([*codes, *methods], list(scopes.values()))
-        for scope in scopes.values():
-            values = {name: scope[name] for name in named if name in scope}
+        # A fusion stands in for code of the model's own modules, so all of it counts, whether or not it ran.
+        # Of the thousands of other functions, only those count that some of this code names.
+        own = {key: scope for key, scope in self._scopes.items() if scope["__name__"].partition(".")[0] != "torch"}
+        named = _names_in([*codes, *(value for scope in (*self._tables, *own.values()) for value in scope.values())])
+        for key, scope in (self._scopes | scopes).items():
+            values = {name: value for name, value in list(scope.items()) if key in own or name in named}
             names = [name for name, value in values.items() if callable(value) and not isinstance(value, nn.Module)]
             if names:
                 getter = operator.itemgetter(*names)
