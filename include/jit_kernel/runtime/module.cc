@@ -1,4 +1,4 @@
-// The host runtime's functions for jit_kernel/torch_bridge/native.py. It is built as one unit with every op's launch.cc.
+// The functions for jit_kernel/torch_bridge/native.py. They are built as one unit with every op's launch.cc.
 // What these functions make is never freed: a captured graph or another thread may still use it.
 #include <jit_kernel/runtime/op.h>
 #include <jit_kernel/runtime/user_kernel.h>
