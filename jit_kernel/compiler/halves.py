@@ -24,7 +24,6 @@ _NEEDS_NVCC = re.compile(
     r"-?-(default-stream|ccbin|compiler-bindir|dc$|device-c$|dlto)|-?-(rdc|relocatable\S*)[= ]true"
 )
 _MAY_TAKE_KERNEL = re.compile(r"cuda(?!LaunchHostFunc)\w*(Kernel|Func|Symbol|Occupancy|AddNode|NodeSetParams)\w*")
-_FOREIGN_FUNCTION = re.compile(r"cu(da)?[A-Z]\w+")
 
 
 @dataclass
@@ -127,7 +126,7 @@ class Halves:
         words = [*self._ours, self._space.write("units.s", self._list_of_units(self._with_rows()))]
         words += (f"-Wl,--wrap={name}" for name in _wrapped_functions())
         if self._spec.emulated:
-            names = sorted(filter(_FOREIGN_FUNCTION.fullmatch, self._cuda_functions() | set(_wrapped_functions())))
+            names = sorted(self._cuda_functions() | set(_wrapped_functions()))
             words.append("-fPIC")
             words.append(self._space.write("refused.cc", _REFUSE + "".join(f"REFUSE({name})\n" for name in names)))
         return Prebuilt(objects, words)

@@ -89,10 +89,8 @@ def _open(extension: _Extension) -> tuple[str, int]:
     kernels, name = extension.kernels, extension.kernels.spec.markers[0]
     images = list(kernels.cached_images())
     _claim_namespaces(extension)
-    caches, level = (
-        [str(cache.root) for cache in readonly_caches()],
-        logging.getLogger("jit_kernel").getEffectiveLevel(),
-    )
+    caches = [str(cache.root) for cache in readonly_caches()]
+    level = logging.getLogger("jit_kernel").getEffectiveLevel()
     surroundings = [os.path.abspath(each) for each in sys.path], str(PACKAGE_DIR), caches, level
     command = [interpreter(), "-I", "-S", str(Path(__file__).with_name("lazy_main.py"))]
     library = _with_loader(extension.library, command, pickle.dumps(surroundings) + pickle.dumps(kernels))

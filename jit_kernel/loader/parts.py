@@ -6,7 +6,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,8 +63,8 @@ class CachedParts:
                 return found
             log.info("compiling the %s %s", kind, title)
             payload, facts = make()
-            manifest = Manifest(key, title, None, digest(payload), Origin(), 0, {}, kind)
-            manifest = replace(manifest, interface=facts | {"bytes": len(payload)})
+            interface = facts | {"bytes": len(payload)}
+            manifest = Manifest(key, title, None, digest(payload), Origin(), 0, {}, kind, interface=interface)
             try:
                 store.publish(name, manifest, payload, replace=True)
             except OSError as error:
