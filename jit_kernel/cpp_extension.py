@@ -1,4 +1,4 @@
-"""`load` and `load_inline`, in place of those of `torch.utils.cpp_extension`. They need no nvcc.
+"""Stands in for `torch.utils.cpp_extension`, and needs no nvcc.
 
 The C++ compiler builds the host code, and NVRTC builds each instance of a kernel at its first launch.
 """
@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,17 +19,30 @@ from .compiler.precompiled import FOR_BINDINGS
 from .loader import record, resolve
 from .loader.host_halves import open_extension
 from .loader.load_jit import as_files, as_flags, as_paths, as_sources
+from .once import no_fork
 from .specs import device_flags, flags, folders
 from .specs.spec import ExtensionSpec, SourceCode
 from .torch_bridge import gpu
 
-__all__ = ["load", "load_inline"]
+if TYPE_CHECKING:
+    from .packages.setuptools_build import BuildExtension, CUDAExtension
+
+__all__ = ["BuildExtension", "CUDAExtension", "load", "load_inline"]
 
 PathLike = str | os.PathLike[str]
 Flags = Iterable[str] | None
 
 _CUDA_SUFFIXES = (".cu", ".cuh")
 _WITHOUT_HALF_OPERATORS = ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with no_fork:
+        from .packages import setuptools_build  # which imports setuptools, and so takes a while
+
+    return getattr(setuptools_build, name)
 
 
 def _words(name: str, given: Flags) -> list[str]:

@@ -20,6 +20,11 @@ def _get(name: str, default: str = "") -> str:
     return os.environ.get(name) or default
 
 
+def variable(name: str) -> str:
+    """Returns another tool's variable, or "" if it is not set."""
+    return _get(name)
+
+
 def _invalid(name: str, expected: str) -> ValueError:
     return ValueError(f"{name} must be {expected}, got {_get(name)!r}")
 

@@ -21,9 +21,12 @@ from ..specs.spec import (
     KernelSpec,
     LibrarySpec,
     ModuleSpec,
+    PackagedSpec,
     Spec,
 )
 from .headers import Stamp, read, scan
+
+_REQUESTS = 1  # raise it when a library asks for its lazy instances in another way
 
 
 @dataclass
@@ -35,6 +38,10 @@ class Fingerprint:
 
 def fingerprint(spec: Spec) -> Fingerprint:
     """Reads the inputs and derives the key. Changing the key of a spec that exists today needs a new cache format."""
+    if isinstance(spec, PackagedSpec):
+        return Fingerprint(
+            _digest(json.dumps([spec.unit, spec.arch, spec.signatures, spec.has_variables, spec.lineinfo]))
+        )
     return _of_library(spec) if isinstance(spec, LibrarySpec) else _of_cubin(spec)
 
 
@@ -98,7 +105,7 @@ def _of_library(spec: LibrarySpec) -> Fingerprint:
     parts["wrappers"] = json.dumps([spec.cpp.wrappers, spec.cuda.wrappers, spec.header_only])
     parts["link"] = json.dumps([LINK_FLAGS, _without_paths(spec.link_flags), [each.sha256 for each in linked.values()]])
     if isinstance(spec, ExtensionSpec):  # the versions stand for the headers of torch and Python
-        parts["extension"] = json.dumps([torch_version(), sysconfig.get_config_var("SOABI"), spec.eager])
+        parts["extension"] = json.dumps([torch_version(), sysconfig.get_config_var("SOABI"), spec.eager, _REQUESTS])
     if spec.emulated:
         parts["emulated"] = "true"
     return Fingerprint(key_from(spec, parts, list(stamps), uses_ffi_cpp), stamps)

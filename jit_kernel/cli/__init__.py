@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import JitKernelError
-from . import cache, demo, doctor, inspect, listing, options, prewarm
+from . import cache, demo, doctor, inspect, listing, options, prewarm, wrap
 
 
 def _fail(words: Sequence[str], message: str, status: int) -> int:
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"jit-kernel {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (prewarm, listing, inspect, doctor, cache, demo):
+    for command in (prewarm, wrap, listing, inspect, doctor, cache, demo):
         command.register(commands)
     args = parser.parse_args(words)
     try:

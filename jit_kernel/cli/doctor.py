@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sysconfig
 import time
 from collections.abc import Callable
 from importlib import metadata
@@ -19,6 +18,7 @@ from ..loader import host_runtime
 from ..loader.resolve import find_without_building, resolve
 from ..ops import activation
 from ..prewarming.selection import architectures
+from ..specs.folders import python_folder
 from ..torch_bridge import gpu
 from . import options
 
@@ -67,7 +67,7 @@ def _host_headers(archs: list[str]) -> str:
     compiler = toolchain.find_cuda(archs[0], *toolchain.device_compiler_kinds())
     if compiler.kind == "NVRTC" and not toolchain.has_host_headers(compiler):
         raise ToolchainError(f"CUDA's were not found; {toolchain.INSTALL_HEADERS}")
-    if not os.path.isfile(f"{sysconfig.get_path('include', scheme='posix_prefix')}/Python.h"):
+    if not os.path.isfile(f"{python_folder()}/Python.h"):
         raise ToolchainError("Python's were not found; install them, as with `apt install python3-dev`")
     return "CUDA's and Python's"
 

@@ -28,7 +28,7 @@ from .workspace import SHELL_SPECIAL, KeepSource, Workspace
 
 if TYPE_CHECKING:
     from .halves import Halves
-    from .host_code import Parts
+    from .host_code import HostCompiler, HostObject, Parts
 
 log = logging.getLogger("jit_kernel")
 
@@ -99,7 +99,8 @@ def _failure(space: Workspace, status: Status, output: str, reason: str | None =
     return BuildFailure(f"{error if is_in_source else reason or error}\nwhile building {title}", output or reason or "")
 
 
-def _headers(space: Workspace, scanned: set[str]) -> set[str]:
+def headers_read(space: Workspace, scanned: set[str]) -> set[str]:
+    """Adds those that the compilers report, and leaves out the toolchain's own."""
     names = set(scanned)
     for depfile in space.folder.glob("*.d"):
         text = os.fsdecode(depfile.read_bytes()).replace("\\\n", " ").partition(":")[2]
@@ -156,6 +157,32 @@ def _halves(space: Workspace, spec: LibrarySpec, parts: "Parts") -> tuple["Halve
     return halves, reasons
 
 
+def host_half_alone(
+    space: Workspace, spec: LibrarySpec, file: str, parts: "Parts"
+) -> tuple["HostCompiler", "HostObject", set[str]]:
+    """Builds the host half of a spec's one CUDA unit. Also returns the headers that the scanner read."""
+    with no_fork:
+        from .halves import Halves, LibraryUnit
+
+    space.write(_MARKER, "")
+    halves, unit = Halves(space, spec, parts), LibraryUnit(file, 0)
+    try:
+        unit.attempt(halves.check_lazily)
+    except subprocess.TimeoutExpired as timeout:
+        raise _timed_out(spec, timeout) from None
+    if unit.failure:
+        raise _failure(space, unit.failure.status, unit.failure.log, unit.reason)
+    assert unit.host
+    return halves.compiler, unit.host, unit.headers
+
+
+def _timed_out(spec: Spec, timeout: subprocess.TimeoutExpired) -> BuildFailure:
+    message = (
+        f"building {spec.title} took over {settings.compile_timeout():g} s (JIT_KERNEL_COMPILE_TIMEOUT) and was stopped"
+    )
+    return BuildFailure(message, (timeout.output or b"").decode(errors="replace"), transient=True)
+
+
 def _library(space: Workspace, spec: LibrarySpec, built: Built, parts: "Parts") -> Built:
     """`built` has the library's device files."""
     assert space.tools.ninja
@@ -194,7 +221,7 @@ def _compile(space: Workspace, way: Way, deadline: float, parts: "Parts") -> Bui
     if isinstance(spec, LibrarySpec):
         built = _library(space, spec, built, parts)
     warnings = diagnostics.warnings(built.output, _foreign_places(built.tools))
-    return replace(built, headers=_headers(space, built.headers), warnings=warnings)
+    return replace(built, headers=headers_read(space, built.headers), warnings=warnings)
 
 
 def _build_with(
@@ -208,8 +235,7 @@ def _build_with(
         try:
             return _compile(space, way, time.monotonic() + limit, parts)
         except subprocess.TimeoutExpired as timeout:
-            message = f"building {spec.title} took over {limit:g} s (JIT_KERNEL_COMPILE_TIMEOUT) and was stopped"
-            raise BuildFailure(message, (timeout.output or b"").decode(errors="replace"), transient=True) from None
+            raise _timed_out(spec, timeout) from None
 
 
 def _ways(spec: Spec, tools: Toolchain) -> list[Way]:

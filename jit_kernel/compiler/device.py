@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import sysconfig
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from ..specs import device_flags
 from ..specs.flags import SEARCH_OPTIONS, values_of
-from ..specs.folders import torch_folders
+from ..specs.folders import python_folder, torch_folders
 from ..specs.interface import Interface
 from ..specs.spec import CUBIN, DEVICE_FLAGS, INCLUDE_DIR, BuiltinSpec
 from . import diagnostics, nvrtc, process
@@ -98,7 +97,7 @@ class DeviceCompiler:
         if with_torch:
             text, more = _FOR_TORCH + text, [*more, "--expt-relaxed-constexpr"]
             cuda = map(str, (*compiler.include_dirs, *wheel_header_dirs(compiler)))  # so that a wheel's hide none
-            system = [*cuda, *torch_folders(), sysconfig.get_path("include")]
+            system = [*cuda, *torch_folders(), python_folder()]
         words = self._flags(device_flags.for_nvcc(space.cuda_options_for(compiler)), more)
         cubin, kept = space.folder / CUBIN, space.folder / "kept"
         cubin.unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from ..specs.flags import values_of
 from ..specs.spec import HOST_HALF_DIR, ExtensionSpec, LibrarySpec
 from . import diagnostics, images
 from .device import DeviceCompiler, Way
-from .host_code import HostCompiler, HostFailure, HostObject, Parts, table_of
+from .host_code import HostCompiler, HostFailure, HostObject, Parts, Row, table_of
 from .outcome import Compiled, Status
 from .plan import Prebuilt
 from .user_code import UserCode
@@ -23,7 +23,7 @@ from .workspace import Workspace
 _NEEDS_NVCC = re.compile(
     r"-?-(default-stream|ccbin|compiler-bindir|dc$|device-c$|dlto)|-?-(rdc|relocatable\S*)[= ]true"
 )
-_MAY_TAKE_KERNEL = re.compile(r"cuda(?!LaunchHostFunc)\w*(Kernel|Func|Symbol|Occupancy|AddNode|NodeSetParams)\w*")
+MAY_TAKE_KERNEL = re.compile(r"cuda(?!LaunchHostFunc)\w*(Kernel|Func|Symbol|Occupancy|AddNode|NodeSetParams)\w*")
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Halves:
 
     def __init__(self, space: Workspace, spec: LibrarySpec, parts: Parts) -> None:
         self._space, self._spec, self._parts = space, spec, parts
-        self._compiler = HostCompiler(space, parts, settings.compile_timeout())
+        self.compiler = HostCompiler(space, parts, settings.compile_timeout())
         self._is_lazy = isinstance(spec, ExtensionSpec) and not spec.eager
         self._ours: list[str] = []
         cuda = space.units(spec.cuda, "cu") if space.tools.nvrtc else []
@@ -69,11 +69,11 @@ class Halves:
         has_cuda = self._space.tools.nvrtc is not None
         names = ["registry.cc"] * has_cuda + ["emulated.cc"] * (has_cuda and self._spec.emulated)
         tasks: list[Callable[[], Any]] = [functools.partial(unit.attempt, self._build_unit) for unit in self.units]
-        tasks += (functools.partial(self._compiler.build_ours, name) for name in names)
+        tasks += (functools.partial(self.compiler.build_ours, name) for name in names)
         self._ours = self._parts.run("host code", tasks)[len(self.units) :]
         # Such a function would not wait for a lazy instance, and would say so only in its status.
-        if self._is_lazy and any(map(_MAY_TAKE_KERNEL.fullmatch, self._cuda_functions() - set(_wrapped_functions()))):
-            tasks = [functools.partial(unit.attempt, self._embed) for unit in self._with_rows()]
+        if self._is_lazy and any(map(MAY_TAKE_KERNEL.fullmatch, self._cuda_functions() - set(_wrapped_functions()))):
+            tasks = [functools.partial(unit.attempt, self._embed_all) for unit in self._with_rows()]
             self._parts.run("kernels", tasks)
 
     def _cuda_functions(self) -> set[str]:
@@ -83,25 +83,37 @@ class Halves:
         return [unit for unit in self.units if unit.host and unit.host.rows and not unit.failure]
 
     def _build_unit(self, unit: LibraryUnit) -> None:
+        self._build_host_code(unit)
+        if unit.number is not None and not self._is_lazy:
+            self._embed_all(unit)
+
+    def check_lazily(self, unit: LibraryUnit) -> None:
+        """Builds its host half, and its device code without any instance, which tries its flags and its headers."""
+        self._build_host_code(unit)
+        if unit.host and unit.host.rows:
+            self._embed(unit, [])
+
+    def _build_host_code(self, unit: LibraryUnit) -> None:
         is_cuda = unit.number is not None
         flags = " ".join(values_of(self._spec.cuda_flags, "")) if is_cuda else ""
         if found := next(filter(None, map(_NEEDS_NVCC.match, re.split(" (?=-)", flags))), None):
             raise NeedsNvcc(self._name_of(unit), f"only nvcc takes the flag {found.string}")
-        unit.host = self._compiler.build(unit.file, is_cuda=is_cuda)
+        unit.host = self.compiler.build(unit.file, is_cuda=is_cuda)
         unit.log = unit.host.log
         for reason in filter(None, (objection_to(row.name) for row in unit.host.rows if row.sizes is not None)):
             raise NeedsNvcc(self._name_of(unit), reason)
-        if is_cuda and not self._is_lazy:
-            self._embed(unit)
 
     def _name_of(self, unit: LibraryUnit) -> str:
         assert unit.number is not None
         files = self._spec.cuda_units[unit.number].files
         return str(files[0]) if files else self._spec.names_of_texts([""], "cu")[0]
 
-    def _embed(self, unit: LibraryUnit) -> None:
-        """Builds all of its instances as one module, in which they share their variables."""
-        outer, rows = self._space, unit.host.rows if unit.host else []
+    def _embed_all(self, unit: LibraryUnit) -> None:
+        self._embed(unit, unit.host.rows if unit.host else [])
+
+    def _embed(self, unit: LibraryUnit, rows: Sequence[Row]) -> None:
+        """Builds these instances as one module, in which they share their variables."""
+        outer = self._space
         assert outer.tools.nvrtc and unit.number is not None and self._spec.arch
         spec = self._spec.instances(unit.number, rows)
         (folder := outer.folder / f"{unit.file}.device").mkdir()
@@ -132,16 +144,16 @@ class Halves:
         return Prebuilt(objects, words)
 
     def _list_of_units(self, units: Sequence[LibraryUnit]) -> str:
-        lines = ['.section .data.rel.ro,"aw"', ".balign 8", ".globl jit_kernel_units", ".hidden jit_kernel_units"]
-        lines.append("jit_kernel_units:")
-        data = [".section .rodata"]
+        lines, data = ['.section jit_kernel_units,"aw"', ".balign 8"], [".section .rodata"]
         for at, unit in enumerate(units):
             assert unit.host
-            lines.append(f".quad {table_of(unit.file)}, {len(unit.host.rows)}, {f'image{at}' if unit.image else 0}")
+            image = f"image{at}" if unit.image else 0
+            lines.append(f".quad {table_of(unit.file)}, {len(unit.host.rows)}, {image}, name{at}")
+            data.append(f'name{at}: .asciz "{at}"')
             if unit.image:
                 (self._space.folder / f"image{at}").write_bytes(unit.image)
                 data += [".balign 64", f"image{at}:", f'.incbin "image{at}"']
-        return "\n".join([*lines, ".quad 0, 0, 0", *data, '.section .note.GNU-stack,"",%progbits\n'])
+        return "\n".join([*lines, *data, '.section .note.GNU-stack,"",%progbits\n'])
 
     def description(self) -> dict[str, Any]:
         """Returns what the loader must know of an extension. Its units are those of `jit_kernel_units`."""

@@ -236,6 +236,11 @@ class HostCompiler:
         log += space.with_real_paths(facts["log"])
         return HostObject(f"{unit}.o", rows, facts["cuda_functions"], log)
 
+    def joined(self, files: Sequence[str]) -> bytes:
+        """Returns one object with all that these objects and assembly files have."""
+        self._run(["-r", "-nostdlib", *files], "joined.o")
+        return self._read("joined.o")
+
     def build_ours(self, name: str) -> str:
         """Compiles a file of include/jit_kernel/host_half, and returns the object's name."""
         words = ["-c", "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-w"]

@@ -56,7 +56,7 @@ class Nvrtc:
         return buffer.raw
 
 
-def _exit_on_hang_up() -> None:
+def exit_on_hang_up() -> None:
     poller = select.poll()
     poller.register(0, select.POLLRDHUP)
     poller.poll()
@@ -66,7 +66,7 @@ def _exit_on_hang_up() -> None:
 def serve(library: str) -> None:
     failure = None
     try:
-        _thread.start_new_thread(_exit_on_hang_up, ())
+        _thread.start_new_thread(exit_on_hang_up, ())
         nvrtc = Nvrtc(library)
     except (OSError, RuntimeError, MemoryError) as error:
         failure = {"failure": str(error) or "out of memory"}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..specs import device_flags
-from ..specs.flags import Option, values_of
+from ..specs.flags import values_of
 from ..specs.folders import torch_folders
 from ..specs.spec import CUBIN, LIBRARY, LINK_FLAGS, ExtensionSpec, LibrarySpec, RuntimeSpec
 from .workspace import Workspace
@@ -53,9 +53,8 @@ class NinjaFile:
         space, nvcc = self._space, self._space.tools.nvcc
         assert nvcc
         options = space.cuda_options_for(nvcc)
-        if isinstance(self._spec, ExtensionSpec):  # whose flags may name targets, which we choose
-            flags = (Option("", flag) for flag in device_flags.for_nvcc(options))
-            options = (*(each for each in options if each.name), *flags)
+        if isinstance(self._spec, ExtensionSpec):
+            options = device_flags.without_targets(options)
         words = space.nvcc_command(nvcc, ["-c", *self._spec.fixed_nvcc_flags], values_of(options, ""))
         return self._step(f"{unit}.o", [unit], words + space.compile_words(unit, options, for_nvcc=True))
 

@@ -6,14 +6,13 @@ So an awkward folder appears only as a symlink with a plain name, and macros onl
 
 import os
 import re
-import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..ffi import tvm_ffi
 from ..specs.flags import MACRO_OPTIONS, SEARCH_OPTIONS, Options, macro_lines, values_of
-from ..specs.folders import torch_folders
-from ..specs.spec import ExtensionSpec, LibrarySpec, SourceCode, Spec
+from ..specs.folders import python_folder, torch_folders
+from ..specs.spec import ExtensionSpec, LibrarySpec, ObjectSpec, SourceCode, Spec
 from .toolchain import Cuda, Toolchain
 
 SHELL_SPECIAL = re.compile(r"""[$`"'\\;&|<>()*?\s]""")
@@ -88,8 +87,10 @@ class Workspace:
 
     def system_folders(self) -> list[str]:
         """Lists the folders whose headers count as a part of the toolchain."""
-        if isinstance(self.spec, ExtensionSpec):
-            own = [*torch_folders(), sysconfig.get_path("include", scheme="posix_prefix")]
+        if isinstance(self.spec, ObjectSpec):
+            own = list(self.spec.system_paths)
+        elif isinstance(self.spec, ExtensionSpec):
+            own = [*torch_folders(), python_folder()]
         else:
             own = [tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path()]
         return list(dict.fromkeys(map(str, [*own, *self.tools.cuda_include_dirs])))

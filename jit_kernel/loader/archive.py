@@ -2,13 +2,14 @@
 
 import io
 import json
+import os
 import zipfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..specs.flags import PATH_OPTIONS, Option
+from ..specs.flags import PATH_OPTIONS, SEARCH_OPTIONS, Option, Options, values_of
 from ..specs.spec import INCLUDE_DIR, ExtensionSpec
 
 _DESCRIPTION = "description.json"
@@ -31,17 +32,31 @@ def description_in(zipped: bytes) -> dict[str, Any]:
         return json.loads(file.read(_DESCRIPTION))
 
 
+def write_below(root: str, path: str, data: bytes) -> None:
+    file = Path(root + path)
+    if not os.path.normpath(file).startswith(os.path.normpath(root) + os.sep):
+        raise ValueError(f"the source {path} lies above the root folder")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(data)
+
+
+def relocated(options: Iterable[tuple[str, str]], root: str) -> Options:
+    """Returns the options with their paths below `root`. A folder must exist there, for a `..` in it to lead on."""
+    moved = tuple(Option(name, root + value if name in PATH_OPTIONS else value) for name, value in options)
+    for folder in values_of(moved, *SEARCH_OPTIONS):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    return moved
+
+
 def unpack(zipped: bytes, spec: ExtensionSpec, root: str) -> ExtensionSpec:
     """Writes the copy of the sources below `root`, and returns the spec that names them there."""
     with zipfile.ZipFile(io.BytesIO(zipped)) as file:
         for entry in (each for each in file.infolist() if each.comment):
-            path = Path(root + entry.comment.decode(errors="surrogateescape"))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(file.read(entry))
+            write_below(root, os.fsdecode(entry.comment), file.read(entry))
     places = description_in(zipped)
     return replace(
         spec,
         cuda=replace(spec.cuda, files=tuple(Path(root + each) for each in places["files"])),
         include_paths=tuple(Path(root + each) for each in places["include_paths"]),
-        cuda_flags=tuple(Option(name, root * (name in PATH_OPTIONS) + value) for name, value in places["cuda_flags"]),
+        cuda_flags=relocated(places["cuda_flags"], root),
     )

@@ -24,6 +24,7 @@ from ..specs.spec import (
     InstancesSpec,
     KernelSpec,
     LibrarySpec,
+    PackagedSpec,
     RuntimeSpec,
     Spec,
 )
@@ -153,6 +154,8 @@ class Lookup:
 
     def _anchor(self) -> str:
         spec = self.spec
+        if isinstance(spec, PackagedSpec):
+            return "/"
         return os.path.realpath(spec.files[0].parent if spec.files else (*spec.include_paths, INCLUDE_DIR)[0])
 
     def name_in_manifest(self, header: str) -> str:

@@ -15,7 +15,8 @@ from ..compiler.build import BuildFailure, build
 from ..compiler.toolchain import Toolchain
 from ..errors import CompileError
 from ..ffi import tvm_ffi
-from ..specs.spec import LIBRARY, ExtensionSpec
+from ..specs.spec import LIBRARY, ExtensionSpec, PackagedSpec
+from . import embedded
 from .archive import archive
 from .dynlib import load_library
 from .lookup import SCANNER_VERSION, Lookup, Resolved
@@ -67,11 +68,13 @@ def _build(lookup: Lookup, store: Store, tools: Toolchain, earlier: HeaderStamps
     spec, started_ns = lookup.spec, time.time_ns()
     log.info("compiling %s with %s", spec.title, tools.identity)
     with store.staging() as scratch:
+        copy = os.path.realpath(scratch / "sources")
+        present = embedded.unpack(spec, Path(copy)) if isinstance(spec, PackagedSpec) else spec
         try:
-            built = build(spec, tools, scratch, CachedParts(spec), store.keep_source if spec.lineinfo else None)
+            built = build(present, tools, scratch, CachedParts(spec), store.keep_source if spec.lineinfo else None)
         except BuildFailure as failure:
             _require_unchanged(lookup)
-            message = f"{failure}{_keep_log(store, lookup.name, failure.output)}"
+            message = f"{str(failure).replace(copy, '')}{_keep_log(store, lookup.name, failure.output)}"
             raise CompileError(message, transient=failure.transient) from None
         trailer = built.ptx
         if isinstance(spec, ExtensionSpec) and built.description:
@@ -79,6 +82,7 @@ def _build(lookup: Lookup, store: Store, tools: Toolchain, earlier: HeaderStamps
         _require_unchanged(lookup)
         payload = built.binary + trailer
         fallback = "" if built.tools.identity == tools.identity else built.tools.identity
+        lasting = {path for path in built.headers if not path.startswith(copy)}
         is_scanned = spec.has_users_device_code or tools.nvrtc
         manifest = Manifest(
             key=lookup.inputs.key,
@@ -87,7 +91,7 @@ def _build(lookup: Lookup, store: Store, tools: Toolchain, earlier: HeaderStamps
             sha256=digest(payload),
             toolchain=Origin(tools.identity, fallback, SCANNER_VERSION if is_scanned else 1),
             cuda_major=built.tools.cuda_major,
-            hidden_inputs=_hidden_inputs(lookup, built.headers, earlier, started_ns),
+            hidden_inputs=_hidden_inputs(lookup, lasting, earlier, started_ns),
             kind=lookup.kind,
             resources=diagnostics.resources(built.output),
             ptx_bytes=len(trailer),

@@ -23,9 +23,11 @@ from ..specs.spec import (
     KernelSpec,
     LibrarySpec,
     ModuleSpec,
+    PackagedSpec,
     SourceCode,
     Spec,
 )
+from . import embedded
 
 log = logging.getLogger("jit_kernel")
 
@@ -46,6 +48,8 @@ _SCALARS = {
     "emulated": bool,
     "prefers_nvcc": bool,
     "has_variables": bool,
+    "library": str,
+    "unit": str,
 }
 
 _noted: set[tuple[Path, Spec]] = set()
@@ -102,6 +106,10 @@ def _encode_code(kind: str, code: SourceCode) -> dict[str, Any]:
 def _encode(spec: Spec) -> str:
     if isinstance(spec, BuiltinSpec):  # by name alone, so that the record outlives an upgrade
         return json.dumps({"builtin": True, "markers": spec.markers, "arch": spec.arch})
+    if isinstance(spec, PackagedSpec):  # by its file's name, so that the record outlives a new install
+        place = {"library": _portable(str(spec.library)), "unit": spec.files[0].name}
+        kernels = {"signatures": spec.signatures, "has_variables": spec.has_variables}
+        return json.dumps({"markers": spec.markers, "arch": spec.arch, **place, **kernels})
     line = {"markers": spec.markers, "arch": spec.arch, **_encode_code("device", spec.device)}
     line["cuda_cflags"] = _encode_flags(spec.cuda_flags)
     line["include_paths"] = [_portable(str(path)) for path in spec.include_paths]
@@ -173,11 +181,14 @@ def _decode(line: dict[str, Any]) -> Spec:
         return ExtensionSpec(**vars(library), eager=scalars.get("eager", False))
     if library.cpp or library.cuda:
         return library
-    if not library.device:
+    if not (library.device or "library" in scalars):
         raise ValueError("it has no sources")
-    if signatures or "has_variables" in scalars:
+    if signatures or "has_variables" in scalars or "library" in scalars:
         common = vars(library.device_code_alone())
-        return InstancesSpec(**common, signatures=signatures, has_variables=scalars.get("has_variables", False))
+        wanted = InstancesSpec(**common, signatures=signatures, has_variables=scalars.get("has_variables", False))
+        if "library" in scalars:
+            return embedded.recorded(Path(_local(scalars["library"])), scalars.get("unit", ""), wanted)
+        return wanted
     if "entry" in scalars:
         return library.for_entry(EntryName.from_label(scalars["entry"]), of_module=scalars.get("is_module", False))
     return library.with_variables(instances) if scalars.get("is_module") else library.device_code_alone()

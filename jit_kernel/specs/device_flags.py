@@ -65,6 +65,12 @@ def asks_for_specific_arch(options: Iterable[Option]) -> bool:
     return any(re.match(rf"({_TARGETS})=.*_\d+a\b", flag) for flag in _joined(options))
 
 
+def without_targets(options: Iterable[Option]) -> tuple[Option, ...]:
+    """Leaves out the flags that name a target or an output, since we choose those."""
+    options = tuple(options)
+    return (*(each for each in options if each.name), *(Option("", flag) for flag in for_nvcc(options)))
+
+
 def for_nvcc(options: Iterable[Option]) -> list[str]:
     return [flag for flag in _joined(options) if not _UNWANTED.fullmatch(flag)]
 

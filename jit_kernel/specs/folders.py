@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import sys
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +20,10 @@ def torch_folders() -> tuple[str, ...]:
         return ()
     root = os.path.realpath(os.path.join(os.path.dirname(spec.origin), "include"))
     return root, os.path.join(root, "torch/csrc/api/include")
+
+
+def python_folder() -> str:
+    return sysconfig.get_path("include", scheme="posix_prefix")
 
 
 @functools.cache

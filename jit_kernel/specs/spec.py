@@ -3,9 +3,9 @@
 import re
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from .flags import Option, Options
 
@@ -179,6 +179,23 @@ class InstancesSpec(CubinSpec):
     def entries(self) -> tuple[EntryName, ...]:
         return tuple(map(EntryName, self.signatures))
 
+    def narrowed_to(self: "AnyInstances", rows: Iterable[tuple[str, Sequence[int] | None]]) -> "AnyInstances":
+        """`rows` name kernels and variables. Only a kernel has sizes."""
+        sizes = dict(rows)
+        signatures = tuple(name for name, each in sizes.items() if each is not None)
+        return replace(self, signatures=signatures, has_variables=len(signatures) < len(sizes))
+
+
+AnyInstances = TypeVar("AnyInstances", bound=InstancesSpec)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackagedSpec(InstancesSpec):
+    """Instances whose sources an installed library holds. Its paths are those of that library's build."""
+
+    library: Path  # no part of the key
+    unit: str  # the digest that stands for its sources and flags
+
 
 @dataclass(frozen=True)
 class LibrarySpec(Spec):
@@ -207,12 +224,11 @@ class LibrarySpec(Spec):
         return [*(SourceCode((file,)) for file in self.cuda.files), *(SourceCode((), (t,)) for t in self.cuda.texts)]
 
     def instances(self, unit: int, rows: Iterable[tuple[str, Sequence[int] | None]]) -> InstancesSpec:
-        """Returns the device half of a CUDA unit, for these names of kernels and variables. Only a kernel has sizes."""
-        sizes, fields = dict(rows), self._common_fields()
+        """Returns the device half of a CUDA unit, for these kernels and variables."""
+        fields = self._common_fields()
         fields["device"] = self.cuda_units[unit]
         fields["cuda_flags"] = (Option("", "--expt-relaxed-constexpr"), *self.cuda_flags)
-        signatures = tuple(name for name, each in sizes.items() if each is not None)
-        return InstancesSpec(**fields, signatures=signatures, has_variables=len(signatures) < len(sizes))
+        return InstancesSpec(**fields, signatures=()).narrowed_to(rows)
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -238,6 +254,13 @@ class ExtensionSpec(LibrarySpec):
     @property
     def calls_cuda(self) -> bool:
         return self.arch is not None
+
+
+@dataclass(frozen=True)
+class ObjectSpec(ExtensionSpec):
+    """One CUDA file of a package, which someone else links. It is never in the cache."""
+
+    system_paths: tuple[str, ...] = ()  # those of the build's torch, Python and CUDA, which may not be ours
 
 
 @dataclass(frozen=True)

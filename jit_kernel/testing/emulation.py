@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ..loader import host_runtime
+from ..packages import installed
 from ..torch_bridge import gpu
 from .emulator.device import Device
 
@@ -11,6 +12,7 @@ from .emulator.device import Device
 @contextlib.contextmanager
 def emulating(device: Device) -> Iterator[None]:
     host_runtime.load()
+    installed.emulate_all()
     with gpu.emulated_by(device):
         yield
 

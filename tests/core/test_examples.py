@@ -14,7 +14,11 @@ FOLDER = ROOT / "examples" / "own_kernel"
 ONLY_ON_HOPPER = ("cluster_sum", "tma_matmul")
 
 
-@pytest.mark.parametrize("file", sorted(FOLDER.parent.glob("*/*.py")), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file",
+    sorted({*FOLDER.parent.glob("*/*.py")} - {FOLDER.parent / "package" / "setup.py"}),
+    ids=lambda file: file.stem,
+)
 def test_example(file, real_device, capsys, caplog, request):
     if file.stem != "softcap":
         request.getfixturevalue("cccl")

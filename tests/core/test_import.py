@@ -19,7 +19,7 @@ LAYERS = [
     ["__main__"],
     ["cli"],
     ["__init__", "testing", "cpp_extension"],
-    ["sglang"],
+    ["sglang", "packages"],
     ["prewarming"],
     ["patcher"],
     ["generate"],

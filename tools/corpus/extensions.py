@@ -50,16 +50,15 @@ def _build_samples(arguments: dict[str, Any]) -> None:
     from unittest import mock
 
     from jit_kernel import cpp_extension
-    from jit_kernel.loader.archive import description_in
     from jit_kernel.loader.lazy_kernels import LazyKernels
 
     with mock.patch.object(cpp_extension, "open_extension") as opened:
         cpp_extension.load(**arguments)
     spec, found, archs = opened.call_args.args
     kernels = LazyKernels(spec, found.manifest.key, archs, found.payload[len(found.binary) :])
-    for unit, (_, rows) in enumerate(description_in(kernels.zipped)["units"]):
-        if rows:
-            kernels.build(unit, len(rows) // 2)
+    for unit in kernels.units(spec):
+        if unit.rows:
+            unit.build(len(unit.rows) // 2)
 
 
 def _measure(root: Path, name: str, way: str, most_files: int | None) -> dict[str, Any]:

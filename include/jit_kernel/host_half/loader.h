@@ -1,4 +1,5 @@
 // What Python tells a library as it loads it: see jit_kernel/loader/host_halves.py.
+// Installed packages hold the first three fields of `Loader`, so those may change only with the package format.
 #pragma once
 
 // A launch, or a question about a kernel or a variable, for the emulator.
@@ -12,7 +13,7 @@ struct EmulatorRequest {
 };
 
 struct Loader {
-  char* const* command;  // builds an instance, whose unit and index follow `description` on its standard input
+  char* const* command;  // builds an instance; the request follows `description` on its standard input
   const char* description;
   long description_bytes;
   void (*emulate)(EmulatorRequest*);

@@ -19,6 +19,7 @@
 #include <mutex>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 
 #include "loader.h"
@@ -40,13 +41,18 @@ struct Unit {
   const Row* rows;
   long count;
   const char* image;  // null if it is lazy
+  const char* name;
 };
-extern const Unit jit_kernel_units[];  // up to one with no rows
+// The linker gathers them in the section of this name.
+__attribute__((weak, visibility("hidden"))) extern const Unit __start_jit_kernel_units[], __stop_jit_kernel_units[];
 }
 
 const Loader* volatile jit_kernel_loader = reinterpret_cast<const Loader*>(0x4c4e4b5f54494a7f);
 
 namespace {
+
+long unit_count() { return __stop_jit_kernel_units - __start_jit_kernel_units; }
+const Unit& unit_at(long number) { return __start_jit_kernel_units[number]; }
 
 struct Instance {
   long unit, index;
@@ -71,7 +77,7 @@ void add(long unit, const char* image) {
       long index, size;
       int is_constant, start;
       std::sscanf(line, "%ld %ld %d %n", &index, &size, &is_constant, &start);
-      const Row& row = jit_kernel_units[unit].rows[index];
+      const Row& row = unit_at(unit).rows[index];
       if (!instances->at(row.address).is_registered) action(row, line + start, size, is_constant);
     }
   };
@@ -84,10 +90,13 @@ void add(long unit, const char* image) {
 }
 
 // The driver may read the binary at any later time.
-void add_copy(long unit, const char* image, size_t size) {
+void add_copy(std::string_view name, const char* image, size_t size) {
   void* const copy = std::aligned_alloc(64, (size + 63) / 64 * 64);
   if (!copy) throw std::bad_alloc();
-  add(unit, static_cast<const char*>(std::memcpy(copy, image, size)));
+  std::memcpy(copy, image, size);
+  for (long unit = 0; unit < unit_count(); ++unit) {
+    if (name == unit_at(unit).name) add(unit, static_cast<const char*>(copy));
+  }
 }
 
 void send_all(int socket, const char* data, long size) {
@@ -97,8 +106,22 @@ void send_all(int socket, const char* data, long size) {
   }
 }
 
-// The reply has its size, and then an image. If the size is negative, it has an error instead.
-std::string built(const Instance& instance) {
+// A request has the unit's name, the row, whether it is the first, and the architecture of each GPU.
+std::string request_for(long unit, long index) {
+  static std::atomic<bool> has_asked{false};
+  std::string line = unit_at(unit).name + (" " + std::to_string(index)) + (has_asked.exchange(true) ? " 0" : " 1");
+  int count = 0, major = 0, minor = 0;
+  if (cudaGetDeviceCount(&count)) count = 0;
+  for (int device = 0; device < count; ++device) {
+    cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+    cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device);
+    line += " " + std::to_string(10 * major + minor);
+  }
+  return line + "\n";
+}
+
+// The reply starts with its size. If that is negative, the rest is an error.
+std::string reply_to(const std::string& request) {
   const Loader& loader = *jit_kernel_loader;
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) throw std::runtime_error(std::strerror(errno));
@@ -109,7 +132,6 @@ std::string built(const Instance& instance) {
   const int failure = posix_spawn(&child, loader.command[0], &actions, nullptr, loader.command, environ);
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);
-  const std::string request = std::to_string(instance.unit) + " " + std::to_string(instance.index) + "\n";
   send_all(ends[0], loader.description, loader.description_bytes);
   send_all(ends[0], request.data(), request.size());
   std::string reply;
@@ -127,14 +149,25 @@ std::string built(const Instance& instance) {
   return reply.substr(sizeof size);
 }
 
+// Has a row built, or with -1 all of the unit's. The reply has images, each after its unit's name and its size.
+void fetch(long unit, long index) {
+#ifdef JIT_KERNEL_PACKAGE
+  require_loader();
+#endif
+  const std::string reply = reply_to(request_for(unit, index));
+  long size;
+  for (const char* at = reply.data(); at < reply.data() + reply.size(); at += sizeof size + size) {
+    const std::string_view name = at;
+    std::memcpy(&size, at += name.size() + 1, sizeof size);
+    add_copy(name, at + sizeof size, size);
+  }
+}
+
 // A failure is an exception, since host code may never look at a status.
 const void* ready(const void* address) {
   const auto found = instances->find(address);
   if (found == instances->end() || found->second.is_registered) return address;
-  if (const Instance& instance = found->second; !jit_kernel_units[instance.unit].image) {
-    const std::string image = built(instance);
-    add_copy(instance.unit, image.data(), image.size());
-  }
+  if (!unit_at(found->second.unit).image) fetch(found->second.unit, found->second.index);
   if (found->second.is_registered) return address;
   throw std::runtime_error("host code names device code that only nvcc builds; set JIT_KERNEL_COMPILER=nvcc");
 }
@@ -142,8 +175,8 @@ const void* ready(const void* address) {
 __attribute__((constructor(101))) void start() {
   instances = new std::unordered_map<const void*, Instance>;
   registering = new std::mutex;
-  for (long number = 0; jit_kernel_units[number].rows; ++number) {
-    const Unit& unit = jit_kernel_units[number];
+  for (long number = 0; number < unit_count(); ++number) {
+    const Unit& unit = unit_at(number);
     for (long index = 0; index < unit.count; ++index) {
       const Row& row = unit.rows[index];
       if (row.stub) *row.stub = row.address;
@@ -152,21 +185,25 @@ __attribute__((constructor(101))) void start() {
       instance.index = index;
     }
   }
-  for (long number = 0; jit_kernel_units[number].rows; ++number) {
-    if (jit_kernel_units[number].image) add(number, jit_kernel_units[number].image);
+#ifdef JIT_KERNEL_PACKAGE
+  prepare();
+#endif
+  for (long number = 0; number < unit_count(); ++number) {
+    if (unit_at(number).image) add(number, unit_at(number).image);
   }
 }
 
 }  // namespace
 
 extern "C" {
-__attribute__((visibility("default"))) void jit_kernel_add(long unit, const char* image, size_t size) {
-  add_copy(unit, image, size);
-}
-
 // nvcc gives host code these as well.
 __attribute__((weak)) double rsqrt(double x) noexcept { return 1 / std::sqrt(x); }
 __attribute__((weak)) float rsqrtf(float x) noexcept { return float(rsqrt(x)); }
+
+#ifndef JIT_KERNEL_PACKAGE  // which wraps in its own way
+__attribute__((visibility("default"))) void jit_kernel_add(const char* unit, const char* image, size_t size) {
+  add_copy(unit, image, size);
+}
 
 #define WRAP(name, parameters, ...)     \
   cudaError_t __real_##name parameters; \
@@ -193,4 +230,5 @@ WRAP(cudaMemcpyFromSymbol, (void* to, P v, size_t n, size_t at, Kind k), to, rea
 WRAP(cudaMemcpyToSymbolAsync, (P v, P from, size_t n, size_t at, Kind k, cudaStream_t s), ready(v), from, n, at, k, s)
 WRAP(cudaMemcpyFromSymbolAsync, (void* to, P v, size_t n, size_t at, Kind k, cudaStream_t s), to, ready(v), n, at, k, s)
 // clang-format on
+#endif
 }
