@@ -14,7 +14,10 @@ ROOT = Path(__file__).parents[1]
 TESTS = [
     "tests/suite/test_emulated.py",
     "tests/suite/test_every_op.py",
-    *(f"tests/ops/test_{name}.py" for name in ("decode_attention", "experts", "matvec", "model_rope", "sample")),
+    *(
+        f"tests/ops/test_{name}.py"
+        for name in ("decode_attention", "delta_rule", "experts", "matvec", "model_rope", "sample")
+    ),
 ]
 # By kernel: some of its text or of a shared header's, and a wrong version of that.
 FAULTS = [
@@ -22,7 +25,8 @@ FAULTS = [
     ("concat", "column < p.left_width", "column <= p.left_width"),
     ("fused_qk_norm_rope", "6.283185307179586f", "6.28f"),
     ("decode_attention", "length + 1 - place.window", "length - place.window"),
-    ("experts", "p.renormalises ? weight(mine) : 0", "weight(mine)"),
+    ("experts", "if (earlier % kPairs) return false;", "if (earlier) return false;"),
+    ("delta_rule", "fmaf(-decay, product(state, token.k), value)", "value - product(state, token.k)"),
     ("matvec", "is_second ? p_.layers[1] : layer_", "layer_"),
     ("sample", "score * p_.penalty", "score / p_.penalty"),
     ("mla", "p.inverse_rank, p.eps", "p.inverse_rank, 0.0f"),

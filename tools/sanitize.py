@@ -1,4 +1,4 @@
-"""Runs compute-sanitizer's memcheck and racecheck over every kernel, on random cases of each of its ops."""
+"""Runs compute-sanitizer's memcheck and racecheck over all kernels or those named, on random cases of each of its ops."""
 
 import os
 import shutil
@@ -11,7 +11,15 @@ import torch
 import jit_kernel as jk
 from jit_kernel.kernels.template import KERNELS
 from jit_kernel.ops.machinery.op import OPS
-from tests.ops import test_decode_attention, test_experts, test_matvec, test_model_rope, test_sample
+from tests.ops import (
+    test_decode_attention,
+    test_delta_rule,
+    test_experts,
+    test_glue,
+    test_matvec,
+    test_model_rope,
+    test_sample,
+)
 from tests.suite.harness import Call
 
 _SEEDS = 24
@@ -19,7 +27,9 @@ _WITH_NO_PUBLIC_OP = {
     "matvec": test_matvec,
     "model_rope": test_model_rope,
     "decode_attention": test_decode_attention,
+    "delta_rule": test_delta_rule,
     "experts": test_experts,
+    "glue": test_glue,
     "sample": test_sample,
 }
 
@@ -27,7 +37,7 @@ _WITH_NO_PUBLIC_OP = {
 def launch_all(kernel: str) -> None:
     names = [name for name, op in OPS.items() if op.kernel.name == kernel]
     for seed in range(_SEEDS) if kernel in _WITH_NO_PUBLIC_OP else ():
-        for layout in ("odd", "dense"):
+        for layout in ("odd", "dense")[kernel == "glue" :]:
             _WITH_NO_PUBLIC_OP[kernel].check_case(seed, "cuda", layout)
     for name in names:
         for seed in range(max(_SEEDS // len(names), _SEEDS // 2)):
@@ -74,9 +84,8 @@ def main() -> int:
         return 1
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         jobs = [pool.submit(_sees_a_planted_fault, sanitizer)]
-        jobs += [
-            pool.submit(_is_clean, sanitizer, tool, name) for name, _ in KERNELS for tool in ("memcheck", "racecheck")
-        ]
+        names = sys.argv[1:] or [*(name for name, _ in KERNELS), "glue"]
+        jobs += [pool.submit(_is_clean, sanitizer, tool, name) for name in names for tool in ("memcheck", "racecheck")]
     return 0 if all(job.result() for job in jobs) else 1
 
 

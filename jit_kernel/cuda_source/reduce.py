@@ -123,8 +123,16 @@ class Reduction:
         if each.name == "operator" and self._unit.texts[each.name_at + 1].startswith('""'):
             return [{"".join(self._unit.texts[each.name_at + 1 : each.parameters.start - 1])}]
         if each.kind is Kind.FUNCTION:
-            return [names.classes_in(each, each.parameters) | each.names - {"operator"}]
+            return [names.classes_in(each, self._required_parameters(each)) | each.names - {"operator"}]
         return [{name} for name in each.names]
+
+    def _required_parameters(self, function: Declaration) -> range:
+        """Returns no more than those that have no default, since a call need not mention the classes of the others."""
+        texts, part = self._unit.texts, function.parameters
+        default = next((at for at in part if texts[at] == "="), None)
+        if default is None:
+            return part
+        return range(part.start, max((at for at in range(part.start, default) if texts[at] == ","), default=part.start))
 
     def _make_live_after(self, declaration: Declaration, needs: set[str]) -> None:
         if not needs:

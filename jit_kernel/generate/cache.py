@@ -1,118 +1,98 @@
-"""A cache of transformers, while recorded steps append to it in place."""
+"""A cache of transformers, while recorded steps update it in place."""
 
-import operator
-from collections.abc import Mapping
+from collections.abc import Hashable
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import cache_utils
 
 from .guards import replaced_method
-from .stand_ins import ENDLESS
+from .states.keys_and_values import KeysAndValues
+from .states.kind import Inputs, Layers, LayerStates
+from .states.recurrent import Recurrent
 from .tape import NoGraph
 
-_LEAST_SPARE = 256  # slots
+_KINDS: tuple[type[LayerStates], ...] = (KeysAndValues, Recurrent)
+_KNOWN_LAYERS = (
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+    "DummyLayer",
+)
 
 
 def require_plain(cache: Any) -> None:
-    if type(cache) is not cache_utils.DynamicCache or cache.offloading:
-        raise NoGraph(
-            f"its cache is {'an offloaded one' if getattr(cache, 'offloading', False) else f'a {type(cache).__name__}'}"
-        )
+    if type(cache) is not cache_utils.DynamicCache:
+        raise NoGraph(f"its cache is a {type(cache).__name__}")
+    if cache.offloading:
+        raise NoGraph("its cache is an offloaded one")
     for layer in cache.layers:
-        if type(layer) not in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer):
-            raise NoGraph(f"its cache has a {type(layer).__name__}")
+        name = type(layer).__name__
+        if name not in _KNOWN_LAYERS or type(layer) is not getattr(cache_utils, name, None):
+            raise NoGraph(f"its cache has a {name}")
         if getattr(layer, "record_past", False):
             raise NoGraph("its cache is to be rolled back")
     # Layers that look alike need one look between them.
     for each in (cache, *{(type(layer), *vars(layer)): layer for layer in cache.layers}.values()):
-        if name := replaced_method(each):
-            raise NoGraph(f"{name} is replaced")
+        if method := replaced_method(each):
+            raise NoGraph(f"{method} is replaced")
 
 
-def require_filled(cache: Any) -> None:
+def layers_with(kind: type[LayerStates], cache: Any) -> Layers:
+    return {index: layer for index, layer in enumerate(cache.layers) if kind.key(layer) is not None}
+
+
+def key_of(cache: Any) -> Hashable:
+    """Returns all of a cache that a recorded step takes as fixed."""
     require_plain(cache)
-    lengths = {layer.get_seq_length() for layer in cache.layers}
-    if len(lengths) != 1 or 0 in lengths:
-        raise NoGraph("the layers of its cache are not all filled alike")
-    if any(layer.keys.dim() != 4 or layer.keys.shape != layer.values.shape for layer in cache.layers):
-        raise NoGraph("its cache holds keys and values of different shapes")
+    if not any(layers_with(kind, cache) for kind in _KINDS):
+        raise NoGraph("its cache is empty")
+    return tuple(kind.key(layer) for layer in cache.layers for kind in _KINDS)
 
 
-class GrowingCache:
-    """Moves each layer's keys and values into memory with spare slots, and leaves the layer views of that."""
+def length_of(cache: Any) -> int:
+    """Returns 0 if no layer attends, since nothing then depends on it."""
+    attending = (each for each in cache.layers if isinstance(each, cache_utils.DynamicLayer))
+    return next(filter(None, (layer.get_seq_length() for layer in attending)), 0)
 
-    def __init__(self, cache: Any, windows: Mapping[int, int], places: Tensor, most_steps: int) -> None:
-        self.stock, self.length = cache, cache.get_seq_length()
-        self._windows, self._places, self._end = windows, places, self.length + most_steps
-        self.memory: dict[int, Tensor] = {}
-        self._firsts: dict[int, int] = {}  # the token in a layer's first slot
-        self._views, self._was = self._held(), self._outline()
-        self._full_at = self._shown_length = self.length
-        for index, layer in enumerate(cache.layers):
-            if getattr(layer, "sliding_window", ENDLESS) not in (ENDLESS, windows[index]) or windows[index] < 2:
-                raise NoGraph("its cache and its masks have different windows")
-            if layer.keys.shape[2] < min(self.length, windows[index] - 1):
-                raise NoGraph("its cache lacks tokens of the window")
 
-    def make_room(self) -> None:
-        """Makes room for one more token."""
-        if self.length < self._full_at:
-            return
-        self.update_views()
-        self._views = []  # so that a layer's old memory goes as soon as it is copied
-        spare, places = min(max(_LEAST_SPARE, self.length // 8), max(self._end - self.length, 1)), []
-        for index, layer in enumerate(self.stock.layers):
-            batch, heads, held, head_dim = layer.keys.shape
-            memory = layer.keys.new_empty(2, batch, heads, held + spare, head_dim)
-            keys, values = memory.narrow(3, 0, held).unbind()
-            layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
-            self.memory[index], self._firsts[index] = memory, self.length - held
-            places.append((memory.data_ptr(), held + spare, self.length - held, self._windows[index]))
-        self._places.copy_(torch.tensor(places, device="cpu"))
-        self._full_at, self._views = self.length + spare, self._held()
+class HeldCache:
+    def __init__(self, cache: Any, inputs: Inputs, most_steps: int) -> None:
+        self.stock, self.length = cache, length_of(cache)
+        found = {kind: layers_with(kind, cache) for kind in _KINDS}
+        self._states = {kind: kind(layers, inputs, self.length, most_steps) for kind, layers in found.items() if layers}
+        self.can_undo = all(kind.can_undo for kind in self._states)
+        self._was, self._shown_length = self._outline(), self.length
 
-    def update_views(self) -> None:
-        """Makes the stock cache hold what stock code would have left in it. With a streamer it runs at each step."""
-        for index, memory in self.memory.items():
-            layer, end = self.stock.layers[index], self.length - self._firsts[index]
-            start = max(0, end - getattr(layer, "sliding_window", ENDLESS) + 1)
-            _, batch, heads, _, head_dim = memory.shape
-            to_values, *strides = memory.stride()
-            shape = (
-                batch,
-                heads,
-                end - start,
-                head_dim,
-            )
-            layer.keys = memory.as_strided(shape, strides, start * head_dim)
-            layer.values = memory.as_strided(shape, strides, start * head_dim + to_values)
-            if layer.is_sliding:
-                layer.cumulative_length = self.length
-        self._views, self._was, self._shown_length = self._held(), self._outline(), self.length
+    def memory_of_layer(self, index: int) -> Any:
+        return self._states[KeysAndValues].memory[index]  # type: ignore[attr-defined]
+
+    def prepare(self, may_be_edited: bool) -> None:
+        for each in self._states.values():
+            each.prepare(self.length, may_be_edited)
+
+    def reload(self) -> None:
+        """Takes back a first step, before anything of it was shown."""
+        self.prepare(may_be_edited=True)
+
+    def show(self) -> None:
+        """Makes the stock cache hold what stock code would have left in it."""
+        for each in self._states.values():
+            each.show(self.length)
+        self._was, self._shown_length = self._outline(), self.length
 
     def _outline(self) -> list[Any]:
         """Lists the layers and the attributes that they have, among which a replaced method would show."""
         return [len(vars(self.stock)), *self.stock.layers, *(len(vars(layer)) for layer in self.stock.layers)]
 
-    def _held(self) -> list[Tensor]:
-        return [each for layer in self.stock.layers for each in (layer.keys, layer.values)]
-
     def is_view_of(self, cache: Any) -> bool:
-        """Whether that is the stock cache, and nothing has changed it since `update_views`."""
-        return (
-            cache is self.stock and all(map(operator.is_, self._held(), self._views)) and self._outline() == self._was
-        )
+        """Whether that is the stock cache, and nothing has changed it since `show`."""
+        is_same = cache is self.stock and self._outline() == self._was
+        return is_same and all(each.is_as_shown() for each in self._states.values())
 
     def release(self) -> None:
-        """The caller may keep the cache, so it gets dense tensors with no spare slots."""
         if self._shown_length != self.length:
-            self.update_views()
-        self._views = []
-        for index in list(self.memory):
-            layer = self.stock.layers[index]
-            if layer.keys.untyped_storage() is self.memory.pop(index).untyped_storage():
-                layer.keys, layer.values = (
-                    each.clone(memory_format=torch.contiguous_format) for each in (layer.keys, layer.values)
-                )
+            self.show()
+        for each in self._states.values():
+            each.release()

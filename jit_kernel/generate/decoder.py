@@ -18,18 +18,22 @@ from ..ops.decode import attention, sample
 from ..ops.machinery.op import Op
 from ..patching import explain
 from ..torch_bridge import gpu
+from ..torch_bridge.walk import tensors_in
 from . import guards
 from .apart import run_apart
-from .cache import GrowingCache, require_filled
+from .cache import HeldCache, key_of, length_of
 from .fuse import fuse
+from .glue.runs import with_generated_kernels
 from .graph import Capturer, Graph
-from .record import Inputs, record
+from .record import record
+from .states.kind import Inputs
 from .tape import NoGraph, PassingFailure, RecordedCall, aten, memory_of, replay
 
 log = logging.getLogger("jit_kernel")
 
 CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 MOST_STEPS = 16  # that a model keeps, each for one batch size
+MOST_RECURRENT_STEPS = 2  # since each has a copy of the state
 _LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather, aten.take)
 # generate() leaves it among the arguments of each step. A recording gets a stand-in that cannot be used.
 _TOKENIZER = "tokenizer"
@@ -55,39 +59,57 @@ class RecordedStep:
 
     def __init__(self, calls: Sequence[RecordedCall], logits: Tensor, inputs: Inputs, code: guards.CodeGuard) -> None:
         self.inputs, self.code, self.logits = inputs, code, logits
-        self.ops = Counter(call.op.name for call in calls if isinstance(call.op, Op))
-        self._calls, self._recorded_logits = calls, logits
-        self._graph: Graph | None = None
         self.looks_up_positions = any(_may_look_up_positions(call, inputs.state) for call in calls)
+        states = set(map(memory_of, inputs.recurrent.values()))
+        varying = tensors_in([inputs.state, inputs.axes, [rope.outputs for rope in inputs.ropes]])
+        calls = fuse(calls, logits, states)
+        self._calls = with_generated_kernels(
+            calls, {memory_of(logits), *states}, {*map(memory_of, varying), *states}, logits
+        )
+        recorded = [call for call in self._calls if isinstance(call, RecordedCall)]
+        ours = [(call.op, list(call.arguments.values())) for call in recorded if isinstance(call.op, Op)]
+        build_guesses(((op.kernel, op.variant_of(args)) for op, args in ours), gpu.device_index(logits.device))
+        self.ops = Counter(op.name for op, _ in ours) + Counter(glue=len(self._calls) - len(recorded))
+        self._uses_cublas = any(not isinstance(call.op, Op) and "mm" in call.op.name() for call in recorded)
+        self._recorded_logits = logits
+        self._graph: Graph | None = None
 
     @property
     def awaits_capture(self) -> bool:
         return self.logits.is_cuda and not self._graph
 
-    def _replay(self, cache: GrowingCache) -> Tensor:
-        layers = iter(self.inputs.windows)
+    def _replay(self, cache: HeldCache) -> Tensor:
+        layers = iter(self.inputs.attended)
 
         def launch(op: Op, arguments: Mapping[str, Any]) -> None:
-            bound = {"cache": cache.memory[next(layers)]} if op is attention.OP else {}
+            bound = {"cache": cache.memory_of_layer(next(layers))} if op is attention.OP else {}
             op.routes[False](*{**arguments, **bound}.values())
 
         with torch.inference_mode(False), torch.no_grad():
-            return replay(self._calls, self._recorded_logits, launch)
+            return replay(self._calls, self._recorded_logits, self.inputs.recurrent.values(), launch)
 
-    def run(self, cache: GrowingCache, kept: "Kept") -> None:
-        if self._graph:
-            self._graph.launch()
-        elif not self.logits.is_cuda:  # under emulation
+    def _capture(self, cache: HeldCache, kept: "Kept") -> Graph:
+        """The step runs once before it is captured. It stores the same keys again later, but its state must go back."""
+        device = self.logits.get_device()
+        if not (kept.capturer and kept.capturer.device == device):
+            kept.capturer = Capturer(device)
+        capture = functools.partial(kept.capturer.capture, lambda: self._replay(cache), self._uses_cublas)
+        graph, self.logits = run_apart(capture, self.logits.device)
+        self._calls, self._recorded_logits = [], self.logits
+        cache.reload()
+        return graph
+
+    def run(self, cache: HeldCache, kept: "Kept") -> None:
+        """It also raises the cache's length, in such a way that an interrupt cannot part the two."""
+        if self.logits.is_cuda:
+            self._graph = self._graph or self._capture(cache, kept)
+            launch = self._graph.launcher()
+            cache.length += 1
+            if status := launch():
+                raise RuntimeError(f"a decode step failed to launch, with CUDA error {status}")
+        else:  # under emulation
             self.logits = self._replay(cache)
-        else:
-            device = self.logits.get_device()
-            if not (kept.capturer and kept.capturer.device == device):
-                kept.capturer = Capturer(device)
-            uses_cublas = any(not isinstance(call.op, Op) and "mm" in call.op.name() for call in self._calls)
-            capture = functools.partial(kept.capturer.capture, lambda: self._replay(cache), uses_cublas)
-            self._graph, self.logits = run_apart(capture, self.logits.device)
-            self._calls, self._recorded_logits = (), self.logits
-            self._graph.launch()  # which stores the same keys and values again
+            cache.length += 1
 
 
 class Refusal(NamedTuple):
@@ -122,25 +144,20 @@ def _left_padding(mask: Any, batch: int, length: int) -> list[int]:
 
 def _key_of(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     """Returns all of a call that its recorded step takes as fixed."""
-    tokens, positions, cache = arguments.get("input_ids"), arguments.get("position_ids"), arguments[CACHE_NAME]
-    require_filled(cache)
-    if not (
-        type(tokens) is type(positions) is Tensor
-        and positions.shape in (tokens.shape, (1, 1))
-        and tokens.shape[1:] == (1,)
-    ):
+    tokens, positions = arguments.get("input_ids"), arguments.get("position_ids")
+    layers = key_of(arguments[CACHE_NAME])
+    has_tokens = type(tokens) is Tensor and tokens.shape[1:] == (1,)
+    has_positions = type(positions) is Tensor and positions.dim() in (2, 3) and positions.shape[-1] == 1
+    if not (tokens is not None and has_tokens and (has_positions or positions is None)):
         raise NoGraph("a step does not take one token and one position for each row")
     options = {name: value for name, value in arguments.items() if name not in (*_PER_TOKEN, _TOKENIZER)}
     for name, value in options.items():
-        if not isinstance(value, (type(None), bool, int, float, str)) or (value and name.startswith("output_")):
+        if type(value) is Tensor:  # which the step must not read
+            options[name] = value.shape, value.dtype
+        elif not isinstance(value, (type(None), bool, int, float, str)) or (value and name.startswith("output_")):
             raise NoGraph(f"a step takes {name}")
-    layers = tuple(
-        (layer.is_sliding, layer.keys.dtype, layer.keys.device, layer.keys.shape[:2], layer.keys.shape[3])
-        for layer in cache.layers
-    )
-    if any(layer[3][0] != len(tokens) for layer in layers):
-        raise NoGraph("its cache is of another batch")
-    return arguments.get("attention_mask") is None, frozenset(options.items()), layers, gpu.index_of(tokens)
+    shapes = len(tokens), None if positions is None else positions.shape[:-2], arguments.get("attention_mask") is None
+    return shapes, frozenset(options.items()), layers, gpu.index_of(tokens)
 
 
 class Decoder:
@@ -150,7 +167,7 @@ class Decoder:
         """`expects_changes` is for a loop that runs the user's code between steps."""
         self._model, self._kept, self._most_steps, self._expects_changes = model, kept, most_steps, expects_changes
         self._step: RecordedStep | None = None
-        self._cache: GrowingCache | None = None
+        self._cache: HeldCache | None = None
         self._key: Any = None
         self._is_given_up = False
         self._pads: list[int] = []
@@ -162,10 +179,12 @@ class Decoder:
     def is_replaying(self) -> bool:
         return self._cache is not None
 
-    def may_run_ahead(self, position: int, most_positions: int | None) -> bool:
-        """Whether a step that may not be wanted is harmless: `undo` leaves no trace, and it indexes past no table."""
+    def may_run_ahead(self, position: int, most_positions: int | None, is_cache_kept: bool) -> bool:
+        """Whether a step that may not be wanted is harmless: nobody sees a trace of it, and it indexes past no table."""
         step = self._step
         if self._cache is None or step is None or step.inputs.ropes or self._expects_changes:
+            return False
+        if is_cache_kept and not self._cache.can_undo:
             return False
         return not step.looks_up_positions or (most_positions is not None and position < most_positions)
 
@@ -179,7 +198,7 @@ class Decoder:
         if logits is None:
             return self._model(**arguments)
         assert self._cache
-        self._cache.update_views()
+        self._cache.show()
         outputs: dict[str, Any] = {"logits": logits, CACHE_NAME: self._cache.stock}
         return CausalLMOutputWithPast(**outputs)
 
@@ -190,7 +209,7 @@ class Decoder:
     def show_cache(self) -> None:
         """Brings the stock cache up to date, before the user's code can look at it."""
         if self._cache and self._expects_changes:
-            self._cache.update_views()
+            self._cache.show()
 
     def undo(self) -> None:
         assert self._cache
@@ -225,7 +244,8 @@ class Decoder:
         stock, tokens = arguments.get(CACHE_NAME), arguments.get("input_ids")
         if stock is None or not isinstance(tokens, Tensor):
             raise NoGraph("a step takes no cache, or no tokens")
-        pads = _left_padding(arguments.get("attention_mask"), len(tokens), stock.get_seq_length() + 1)
+        length = length_of(stock)
+        pads = _left_padding(arguments.get("attention_mask") if length else None, len(tokens), length + 1)
         cache = self._cache or self._begin(arguments)
         assert self._step
         if not cache.is_view_of(stock) or _outline(arguments) != self._outline:
@@ -234,7 +254,11 @@ class Decoder:
             self._step.inputs.pads.copy_(torch.tensor(pads, device="cpu"))
             self._pads = pads
         self.state[sample.TOKENS] = tokens[:, 0]
-        self.state[sample.POSITIONS] = arguments["position_ids"][:, 0]
+        if (positions := arguments.get("position_ids")) is not None:
+            if self._step.inputs.axes is not None:
+                self._step.inputs.axes.copy_(positions - positions[0])
+                positions = positions[0]
+            self.state[sample.POSITIONS] = positions[:, 0]
         self.state[sample.LENGTHS] = cache.length
         return self._run_checked()
 
@@ -247,52 +271,50 @@ class Decoder:
         if not cache.is_view_of(cache.stock):
             raise NoGraph("the cache changed between two steps")
         if watch.has_same_memory():
-            logits = None if step.inputs.ropes else self._run()  # a RoPE that runs eagerly cannot be undone
+            logits = self._run() if cache.can_undo and not step.inputs.ropes else None  # an eager RoPE has state too
             if watch.is_unchanged() and step.code.is_unchanged():
                 return self._run() if logits is None else logits
             if logits is not None:
                 self.undo()
         raise NoGraph("the model changed between two steps")
 
-    def _begin(self, arguments: Mapping[str, Any]) -> GrowingCache:
+    def _begin(self, arguments: Mapping[str, Any]) -> HeldCache:
         key, kept = _key_of(arguments), self._kept
         model = guards.ModelFingerprint(self._model)
+        key += tuple(each.training for each in model.modules)  # so that a trainer's switches record nothing anew
         self._weights = [each.untyped_storage() for each in model.tensors]
         if model.values != kept.fingerprint:
             kept.fingerprint, kept.steps, kept.capturer = model.values, {}, None
         step = kept.steps.pop(key, None)
         if step is None or not step.code.is_unchanged():
             step = self._record(arguments, model)
-        kept.steps = dict([*kept.steps.items(), (key, step)][-MOST_STEPS:])
+        most = MOST_RECURRENT_STEPS if isinstance(step, RecordedStep) and step.inputs.recurrent else MOST_STEPS
+        kept.steps = dict([*kept.steps.items(), (key, step)][-most:])
         if isinstance(step, Refusal):
             raise NoGraph(step.why)
         self._step, self._key, self._outline = step, key, _outline(arguments)
         self._watch = guards.Watch(model) if self._expects_changes else None
-        self._cache = GrowingCache(arguments[CACHE_NAME], step.inputs.windows, step.inputs.places, self._most_steps)
+        self._cache = HeldCache(arguments[CACHE_NAME], step.inputs, self._most_steps)
         return self._cache
 
     def _record(self, arguments: Mapping[str, Any], model: guards.ModelFingerprint) -> RecordedStep | Refusal:
         cache = arguments[CACHE_NAME]
         code = guards.CodeGuard(model.modules, [cache, *cache.layers])
 
-        def record_and_fuse() -> tuple[list[RecordedCall], Tensor, Inputs]:
-            calls, logits, inputs = record(self._model, CACHE_NAME, arguments, model.tensors, code)
-            return fuse(calls, logits), logits, inputs
+        def record_and_fuse() -> RecordedStep:
+            return RecordedStep(*record(self._model, CACHE_NAME, arguments, model.tensors, code), code)
 
         try:
-            calls, logits, inputs = run_apart(record_and_fuse, cache.layers[0].keys.device)
+            return run_apart(record_and_fuse, arguments["input_ids"].device)
         except PassingFailure:
             raise
         except NoGraph as why:
             return Refusal(str(why), code)
-        ours = [(call.op, list(call.arguments.values())) for call in calls if isinstance(call.op, Op)]
-        build_guesses(((op.kernel, op.variant_of(args)) for op, args in ours), gpu.device_index(logits.device))
-        return RecordedStep(calls, logits, inputs, code)
 
     def _run(self) -> Tensor:
         step, cache = self._step, self._cache
         assert step and cache
-        cache.make_room()
+        cache.prepare(self._expects_changes)
         for rope in step.inputs.ropes:
             angles = self._model.get_submodule(rope.path)(
                 rope.like, self.state[sample.POSITIONS, :, None], *rope.args, **rope.kwargs
@@ -306,7 +328,6 @@ class Decoder:
                 raise
             self._kept.steps[self._key] = refusal = Refusal(f"its capture failed ({error})", step.code)
             raise NoGraph(refusal.why) from None
-        cache.length += 1
         return step.logits
 
 

@@ -1,14 +1,15 @@
 """Rules that fuse a recorded step's calls. Each looks back from one call at those that made its operands."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..ops import activation, model_rope, norm  # noqa: F401  (which declare their ops)
-from ..ops.decode import attention, experts, matvec
+from .. import reference  # noqa: F401  (which declares all ops)
+from ..ops import model_rope
+from ..ops.decode import attention, delta_rule, matvec
 from ..ops.machinery.op import OPS, Op
 from .tape import RecordedCall, aten, memory_of, needed
 
@@ -21,8 +22,11 @@ _GATES = [OPS[name] for name in matvec.GATED_OPS]
 
 
 class _Step:
-    def __init__(self, calls: Sequence[RecordedCall], output: Tensor) -> None:
-        self.writers: dict[UntypedStorage, list[RecordedCall]] = defaultdict(list)
+    def __init__(self, calls: Sequence[RecordedCall], output: Tensor, states: Set[UntypedStorage]) -> None:
+        # None stands for what comes before the step, or after it.
+        self.writers: dict[UntypedStorage, list[RecordedCall | None]] = defaultdict(
+            list, {each: [None] for each in states}
+        )
         self.readers: dict[UntypedStorage, list[RecordedCall | None]] = defaultdict(list, {memory_of(output): [None]})
         for call in calls:
             for memory in call.writes:
@@ -40,7 +44,8 @@ class _Step:
         """
         if not isinstance(tensor, Tensor) or len(writers := self.writers[memory_of(tensor)]) != 1:
             return None
-        [call] = writers
+        if (call := writers[0]) is None:
+            return None
         is_settled = all(len(self.writers[memory]) <= 1 for memory in call.reads)
         return (
             call if call.op in ops and is_settled and (is_shared or len(self.readers[memory_of(tensor)]) == 1) else None
@@ -71,6 +76,12 @@ def _is_plain_product(call: RecordedCall) -> bool:
     return call.op is matvec.OP and all(call[name] is None for name in ("weight2", "residual", "experts"))
 
 
+def _before_widening(step: _Step, x: Tensor) -> Tensor:
+    maker = step.maker(x, aten._to_copy.default, is_shared=True)
+    is_same = maker and _is_all_of(x, maker.results[0]) and maker["self"].is_contiguous()
+    return maker["self"].view(x.shape) if maker and is_same else x
+
+
 def _product(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     if call.op is aten.mm.default:
         x, bias = call["self"], None
@@ -79,24 +90,19 @@ def _product(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     else:
         return None
     weight = call["mat2"].t()
+    if weight.dtype == torch.float32 and bias is None:  # as routers have it
+        x, weight = _before_widening(step, x), _before_widening(step, weight)
     if not (step.is_constant(weight) and _is_aligned(x, weight)):
         return None
     return _if_valid(RecordedCall.of(matvec.OP, input=x, out=call.results[0], weight=weight, bias=bias))
 
 
-def _outer_product(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
-    """As RoPE's angles are worked out. Without it a step needs no cuBLAS, and so no workspace."""
-    if call.op is not aten.bmm.default or call["self"].shape[2] != 1:
-        return None
-    return [RecordedCall(aten.mul.out, {"self": call["self"], "other": call["mat2"], "out": call.results[0]})]
-
-
 def _with_residual(step: _Step, x: Any, residual: Any, total: Tensor) -> RecordedCall | None:
-    maker = step.maker(x, matvec.OP, experts.COMBINE)
-    if not (maker and (maker.op is experts.COMBINE or _is_plain_product(maker)) and maker["residual"] is None):
+    maker = step.maker(x, matvec.OP)
+    if not (maker and _is_plain_product(maker)):
         return None
     are_alike = isinstance(residual, Tensor) and all(
-        each.shape == x.shape and each.is_contiguous() for each in (residual, total)
+        (each.shape, each.dtype) == (x.shape, x.dtype) and each.is_contiguous() for each in (residual, total)
     )
     if not (are_alike and _is_all_of(x, maker["out"])):
         return None
@@ -171,10 +177,12 @@ def _norm_before(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | No
 
 def _rope_before(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     rope = step.maker(call["q"], model_rope.OP) if call.op is attention.OP else None
-    if not rope or step.maker(call["k"], model_rope.OP) is not rope or not rope["is_neox"] or rope["across_heads"]:
+    if not rope or not rope["is_neox"] or rope["across_heads"]:
         return None
-    head_dim = call["q"].shape[2]
-    for name in ("q", "k"):
+    head_dim, names = call["q"].shape[2], ("q",) if rope["k"] is None else ("q", "k")
+    if step.maker(call[names[-1]], model_rope.OP) is not rope:
+        return None
+    for name in names:
         out = rope[f"{name}_out"]
         if out.shape[1] != 1 or call[name].shape != out[:, 0].shape or not _is_all_of(call[name], out):
             return None
@@ -183,59 +191,46 @@ def _rope_before(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | No
     if not (step.is_constant(rope["q_weight"]) and step.is_constant(rope["k_weight"])):
         return None
     options = {name: rope[name] for name in ("norm", "eps", "q_weight", "k_weight", "weight_offset")}
-    fused = call.but(**{name: rope[name][:, 0] for name in ("q", "k", "cos", "sin")}, **options)
+    fused = call.but(**{name: rope[name][:, 0] for name in (*names, "cos", "sin")}, turns_key="k" in names, **options)
     return [fused] if _if_valid(fused.but(cache=torch.empty(1, device=call["q"].device))) else None
 
 
-def _router(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
-    """A softmax and a top-k, whose values may be divided by their sum in place, and rounded."""
-    if call.op is not aten.topk.default or call["dim"] not in (None, -1, 1) or call["largest"] is False:
+def _with_state_and_norm(step: _Step, calls: Sequence[RecordedCall]) -> Iterator[RecordedCall]:
+    """The delta rule writes its state in place, where a copy follows it, and then takes in a gated norm."""
+    waiting = list(reversed(calls))
+    while waiting:
+        call = waiting.pop()
+        if call.op is delta_rule.OP and waiting and waiting[-1].op is aten.copy_.default:
+            state, new, (target, source) = (
+                call["state"],
+                call["new_state"],
+                (waiting[-1][each] for each in ("self", "src")),
+            )
+            is_copied_back = state is not None and _is_all_of(state, target) and _is_all_of(new, source)
+            if is_copied_back and step.readers[memory_of(new)] == waiting[-1:] == step.writers[memory_of(state)][1:]:
+                call = call.but(new_state=state, in_step=True)
+                waiting.pop()
+        if call.op is delta_rule.OP and waiting and (fused := _with_gated_norm(step, call, waiting[-1])):
+            [call] = fused
+            waiting.pop()
+        yield call
+
+
+def _with_gated_norm(step: _Step, call: RecordedCall, norm: RecordedCall) -> Sequence[RecordedCall] | None:
+    out = call["out"]
+    if norm.op is not OPS["gated_rmsnorm"] or step.readers[memory_of(out)] != [norm]:
         return None
-    softmax = step.maker(call["self"], aten._softmax.default)
+    are_heads = _is_all_of(norm["input"], out) and norm["input"].shape[-1] == out.shape[-1]
     if not (
-        softmax
-        and softmax["dim"] in (-1, 1)
-        and call["self"].dim() == 2
-        and _is_all_of(call["self"], softmax.results[0])
+        are_heads and norm["gate"].is_contiguous() and norm["out"].is_contiguous() and step.is_constant(norm["weight"])
     ):
         return None
-    logits, (shares, chosen) = softmax["self"], call.results
-    widening = step.maker(logits, aten._to_copy.default)
-    if widening and _is_all_of(logits, widening.results[0]) and logits.shape == widening["self"].shape:
-        logits = widening["self"]
-    return _if_valid(RecordedCall.of(experts.ROUTE, logits=logits, shares=shares, chosen=chosen, renormalises=False))
-
-
-def _rounded_shares(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
-    """The sum of experts takes their shares as they were before they were rounded."""
-    rounding = step.maker(call["shares"], aten._to_copy.default) if call.op is experts.COMBINE else None
-    if not (rounding and _is_all_of(call["shares"], rounding.results[0])):
-        return None
-    return _if_valid(call.but(shares=rounding["self"]))
-
-
-def _renormalise(step: _Step, calls: Sequence[RecordedCall]) -> Iterator[RecordedCall]:
-    """`shares /= shares.sum(-1, keepdim=True)` right after a router."""
-    skipped: list[RecordedCall] = []
-    for index, call in enumerate(calls):
-        if call.op is experts.ROUTE and [each.op for each in calls[index + 1 : index + 3]] == [
-            aten.sum.dim_IntList,
-            aten.div_.Tensor,
-        ]:
-            total, division = calls[index + 1 : index + 3]
-            are_shares = all(
-                _is_all_of(each["self"], call["shares"]) and each["self"].shape == call["shares"].shape
-                for each in (total, division)
-            )
-            is_by_row = total["dim"] in ([-1], [1]) and division["other"].shape == (len(call["shares"]), 1)
-            if are_shares and is_by_row and step.readers[memory_of(total.results[0])] == [division]:
-                call, skipped = call.but(renormalises=True), [total, division]
-        if call not in skipped:
-            yield call
+    options = {"gain": norm["weight"], "eps": norm["eps"], "is_sigmoid": norm["sigmoid"]}
+    return _if_valid(call.but(out=norm["out"].view_as(out), gate=norm["gate"].view_as(out), **options))
 
 
 def _join_siblings(step: _Step, calls: Sequence[RecordedCall]) -> Iterator[RecordedCall]:
-    """Up to three products of one input, such as Q, K and V, run in the place of the first."""
+    """Up to four products of one input, such as Q, K and V, run in the place of the first."""
     groups: dict[RecordedCall, list[RecordedCall]] = {}
     open_group: dict[Any, list[RecordedCall]] = {}
     for call in calls:
@@ -253,7 +248,7 @@ def _join_siblings(step: _Step, calls: Sequence[RecordedCall]) -> Iterator[Recor
                 call["eps"],
                 call["adds_one"],
             )
-        if 0 < len(open_group.get(key, ())) < 3:
+        if 0 < len(open_group.get(key, ())) < matvec.MAX_LAYERS:
             open_group[key].append(call)
         else:
             groups[call] = [call]
@@ -275,22 +270,21 @@ def _each(
 
 def _read_weights_early(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     is_safe = call.op is matvec.OP and all(
-        step.is_constant(call[name]) for name in ("weight", "weight2", "weight3", "gain")
+        step.is_constant(call[name]) for name in ("weight", "weight2", "weight3", "weight4", "gain")
     )
     return [call.but(in_step=True)] if is_safe else None
 
 
 _PASSES = [
-    *map(_each, (_product, _outer_product, _router)),
-    _renormalise,
-    *map(_each, (_rounded_shares, _residual, _gate, _norm_before, _rope_before)),
+    *map(_each, (_product, _residual, _gate, _norm_before, _rope_before)),
+    _with_state_and_norm,
     _join_siblings,
     _each(_read_weights_early),
 ]
 
 
-def fuse(calls: Sequence[RecordedCall], output: Tensor) -> list[RecordedCall]:
+def fuse(calls: Sequence[RecordedCall], output: Tensor, states: Set[UntypedStorage]) -> list[RecordedCall]:
     """A rule replaces only the last call of what it fuses. The others go once nothing reads their results."""
     for each in _PASSES:
-        calls = needed(list(each(_Step(calls, output), calls)), output)
+        calls = needed(list(each(_Step(calls, output, states), calls)), {memory_of(output), *states})
     return list(calls)

@@ -19,10 +19,11 @@ from ..patching import explain, subclass
 from ..patching.plan import version_of
 from ..torch_bridge import gpu, torch_internals
 from . import loop
+from .attention import has_latent_cache
 from .cache import require_plain
 from .decoder import CACHE_NAME, KEPT, Decoder, Kept, log, stay_eager
+from .experts import has_known_experts
 from .guards import is_library, replaced_method
-from .record import has_plain_experts
 from .tape import NoGraph
 
 _LOOP_VERSIONS = ((5, 17), (5, 28))  # from, and up to: those whose `_sample` our loop is known to equal
@@ -39,13 +40,17 @@ _OTHER_MODES = {"_beam_search": "beam search", "_assisted_decoding": "assisted d
 def kernels_for(model: Any) -> list[Need]:
     """Lists the kernels of a recorded step, beside the ones that the eager path needs too."""
     config, dtype = model.config.get_text_config(decoder=True), model.dtype
-    sizes = {vars(module).get("head_dim") for module in model.modules() if "layer_idx" in vars(module)}
-    if dtype not in HALVES or config.is_encoder_decoder or not (sizes := sizes & set(attention.HEAD_DIMS)):
+    sizes = {
+        vars(module).get("head_dim")
+        for module in model.modules()
+        if "scaling" in vars(module) and "layer_idx" in vars(module)
+    }
+    if dtype not in HALVES or config.is_encoder_decoder:
         return []
     kernels = [matvec.KERNEL, sample.KERNEL]
-    if any(map(has_plain_experts, model.modules())):
+    if any(has_latent_cache(each) or (has_known_experts(each) and each.is_transposed) for each in model.modules()):
         kernels.append(experts.KERNEL)
-    of_attention = ((attention.KERNEL, {"head_dim": size, "dtype": dtype}) for size in sizes)
+    of_attention = ((attention.KERNEL, attention.variant(size, size, dtype)) for size in sizes if size)
     return [*of_attention, *((kernel, {"dtype": dtype}) for kernel in kernels)]
 
 
@@ -96,13 +101,11 @@ def _is_own_loop_alike(model: Any, prompt: Tensor, config: Any, kwargs: dict[str
     names = tuple(name for name in _LOOP_METHODS if hasattr(GenerationMixin, name))
     are_inherited = all(inspect.getattr_static(model, name) is vars(GenerationMixin)[name] for name in names)
     extras = config.output_scores or config.output_logits or config.output_attentions or config.output_hidden_states
-    tensors = {name for name, value in kwargs.items() if isinstance(value, Tensor)}
     return (
         _LOOP_VERSIONS[0] <= version_of("transformers") < _LOOP_VERSIONS[1]
         and are_inherited
         and not replaced_method(_MIXIN, names)
         and not (extras or config.is_assistant)
-        and tensors <= {"attention_mask", "position_ids", "inputs_embeds"}
         and (prompt.device, prompt.dtype) == (model.device, torch.int64)
     )
 

@@ -43,10 +43,10 @@ class Graph:
         self._handle, self._device, self._capturer = handle, device, capturer  # which owns its memory
         weakref.finalize(self, _driver().cuGraphExecDestroy, handle).atexit = False
 
-    def launch(self) -> None:
+    def launcher(self) -> Callable[[], int]:
+        """Returns a call that runs no Python, launches on the current stream, and gives CUDA's status."""
         stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
-        if status := _driver().cuGraphLaunch(self._handle, stream):
-            raise RuntimeError(f"a decode step failed to launch, with CUDA error {status}")
+        return functools.partial(_driver().cuGraphLaunch, self._handle, stream)
 
 
 class Capturer:

@@ -5,7 +5,9 @@ import dataclasses
 import gc
 import itertools
 import operator
+import re
 import sys
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -21,16 +23,30 @@ from .tape import NoGraph, Recorder
 
 # Their code has no effect that a step would miss. Anyone else's must run at every step.
 _LIBRARIES = {"transformers", "peft", "torch", "jit_kernel", "huggingface_hub", "kernels", *sys.stdlib_module_names}
+_LIBRARIES.add("bitsandbytes")  # of whose ops the recorder takes only some
+_OF_ACCELERATE = "accelerate.utils.operations"  # which has the wrapper that `prepare` puts around a forward
+# transformers leaves the first once hidden states were asked for, and the second after gradient checkpointing.
+_HARMLESS_HOOKS = re.compile(
+    r"transformers\.utils\.output_capturing .*|transformers\.modeling_utils .*\.make_inputs_require_grads"
+)
+# What a prefill leaves in a module. A recording gets a stand-in that cannot be used.
+OF_THE_PROMPT = frozenset({"rope_deltas"})
 _OUR_FOLDER = f"{Path(__file__).parents[1]}/"
 _SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size})
 _TENSORS = (Tensor, nn.Parameter)
 _HEAP_TYPE = 1 << 9  # the flag of a class that Python code can change
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"generation_config"}
+_FOR_TRAINING = {"_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {"generation_config"} | _FOR_TRAINING | OF_THE_PROMPT
 
 
 def is_library(code: CodeType, scope: Mapping[str, Any]) -> bool:
     home = str(scope.get("__name__")).partition(".")[0]
-    return home in _LIBRARIES or home.startswith("namedtuple_") or code.co_filename.startswith(_OUR_FOLDER)
+    return (
+        home in _LIBRARIES
+        or scope.get("__name__") == _OF_ACCELERATE
+        or home.startswith("namedtuple_")
+        or code.co_filename.startswith(_OUR_FOLDER)
+    )
 
 
 def _is_stock_function(value: Any, owner: type) -> bool:
@@ -109,6 +125,9 @@ class ModelFingerprint:
         elif kind in _TENSORS and value.layout == torch.strided:
             self.tensors.append(value)
             values += value.data_ptr(), value.dtype, value.shape, value.stride()
+        elif (kind.__module__, kind.__name__) == ("bitsandbytes.nn.modules", "Params4bit"):
+            self._add(value.as_subclass(Tensor))
+            self._add(value.quant_state)
         elif isinstance(value, Tensor):
             raise NoGraph(f"it has weights of the class {kind.__name__}")
         elif isinstance(value, (dict, list, tuple, set, frozenset)):
@@ -121,8 +140,10 @@ class ModelFingerprint:
             values += value.__func__, id(value.__self__)
         elif id(value) in self._seen:
             values.append(id(value))
-        elif isinstance(value, transformers.PreTrainedConfig) or (
-            dataclasses.is_dataclass(kind) and hasattr(value, "__dict__")
+        elif hasattr(value, "__dict__") and (
+            isinstance(value, transformers.PreTrainedConfig)
+            or dataclasses.is_dataclass(kind)
+            or kind.__name__ == "QuantState"
         ):
             self._seen.add(id(value))
             self._add(vars(value))
@@ -130,14 +151,26 @@ class ModelFingerprint:
             values += id(value), weakref.ref(value) if kind.__weakrefoffset__ else kind
 
 
+def _is_accelerates(forward: Any, module: nn.Module) -> bool:
+    """Whether it is the class's own forward under autocast, with its results in float32."""
+    if not (isinstance(forward, MethodType) and forward.__self__ is module):
+        return False
+    converts = getattr(forward, "__wrapped__", None)
+    casts = getattr(converts, "model_forward", None)
+    homes = [getattr(each, "__globals__", {}).get("__name__") for each in (forward, casts)]
+    return homes == [_OF_ACCELERATE, "torch.amp.autocast_mode"] and casts.__wrapped__ is type(module).forward  # type: ignore[union-attr]
+
+
 def _why_watched(module: nn.Module) -> str | None:
-    """transformers leaves a hook of its own on each layer once hidden states were asked for."""
-    hooks = torch_internals.hooks_of(module)
-    if not all(getattr(hook, "__module__", None) == "transformers.utils.output_capturing" for hook in hooks):
+    names = (
+        f"{getattr(each, '__module__', '')} {getattr(each, '__qualname__', '')}"
+        for each in torch_internals.hooks_of(module)
+    )
+    if not all(map(_HARMLESS_HOOKS.fullmatch, names)):
         return f"{type(module).__name__} has a hook"
     forward = vars(module).get("forward")
     is_ours = getattr(getattr(forward, "func", None), "__module__", "").startswith(__package__)
-    if (forward and not is_ours) or torch_internals.is_compiled(module):
+    if (forward and not (is_ours or _is_accelerates(forward, module))) or torch_internals.is_compiled(module):
         return f"{type(module).__name__} is compiled, or has a replaced forward"
     return None
 
@@ -188,6 +221,11 @@ def _names_in(waiting: list[Any]) -> set[str]:
     return names
 
 
+def _is_called_by_logging(frame: FrameType) -> bool:
+    """A library's warning goes to the program's own handlers, which are no part of the step."""
+    return any(each.f_globals.get("__name__") == "logging" for each, _ in traceback.walk_stack(frame))
+
+
 class CodeGuard:
     """The functions that a recording could reach: those of the model's classes, and of each Python module that ran."""
 
@@ -228,7 +266,7 @@ class CodeGuard:
                 return
             if is_library(frame.f_code, scope):
                 allowed[id(scope)] = scope
-            else:
+            elif not _is_called_by_logging(frame):
                 recorder.refuse(f"a step runs {scope.get('__name__')}.{frame.f_code.co_name}")
 
         allowed: dict[int, dict[str, Any]] = {}

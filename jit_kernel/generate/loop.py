@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import generation
 
 from ..ops.decode import sample
+from .cache import length_of
 from .decoder import CACHE_NAME, Decoder
 from .guards import replaced_method
 
@@ -34,6 +35,7 @@ class Rules:
     """The settings that a call's processors and criteria ask for."""
 
     draws: bool
+    returns_cache: bool
     max_length: int = sys.maxsize
     min_length: int = 0
     banned: list[int] = field(default_factory=list)  # below `min_length`
@@ -45,7 +47,7 @@ class Rules:
 
 def rules_of(processors: Any, criteria: Any, config: Any, prompt: Tensor) -> Rules | None:
     """Returns None unless we know each of them by its exact class, and none has a replaced method."""
-    rules, kinds = Rules(bool(config.do_sample)), list(map(type, processors))
+    rules, kinds = Rules(bool(config.do_sample), bool(config.return_dict_in_generate)), list(map(type, processors))
     if kinds != [kind for kind in _PROCESSORS if kind in kinds]:
         return None
     if any(map(replaced_method, (processors, criteria, *processors, *criteria))):
@@ -138,12 +140,13 @@ def run(
     most_positions = rules.length_criterion.max_position_embeddings if rules.length_criterion else None
     # The prompt's ids do not count the positions: it may have been embeddings, or have followed a cache.
     given = kwargs.get("position_ids")
-    first_position = kwargs[CACHE_NAME].get_seq_length() if given is None else int(given.max()) + 1
+    first_position = length_of(kwargs[CACHE_NAME]) if given is None else int(given.max()) + 1
     sampler, steps_behind = _Sampler(rules, prompt, logits), 0
     texts: list[list[int]] = []
     state = prompt.new_full((4, len(prompt)), sample.UNFINISHED)
     is_pad_known = 0 <= rules.options.get("pad", 0) < logits.shape[1]
     is_cache_visible = _may_be_callers(kwargs[CACHE_NAME])
+    is_cache_kept = is_cache_visible or rules.returns_cache
     with contextlib.ExitStack() as stack:
         stack.callback(decoder.close)
         while True:
@@ -152,7 +155,9 @@ def run(
             is_last = length + 1 >= rules.max_length
             if most_positions and length == max(most_positions, prompt.shape[1]):
                 rules.length_criterion(prompt.new_empty(0, length + 1), None)  # for its warning
-            is_harmless = is_pad_known and decoder.may_run_ahead(first_position + len(texts), most_positions)
+            is_harmless = is_pad_known and decoder.may_run_ahead(
+                first_position + len(texts), most_positions, is_cache_kept
+            )
             following = decoder.advance() if is_harmless and not is_last else None
             if is_cache_visible:
                 decoder.show_cache()

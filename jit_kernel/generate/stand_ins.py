@@ -4,18 +4,17 @@ Python is frozen in a graph, so none of these tells the model's code how long th
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import transformers
 from torch import Tensor
 
-from ..patching.recognition.trial import agree, random
-from ..torch_bridge import torch_internals
+from .cache import layers_with
+from .states import recurrent
+from .states.keys_and_values import KeysAndValues
+from .states.kind import ENDLESS, Inputs
 from .tape import NoGraph, Recorder
-
-ENDLESS = 2**30  # the window of a layer that attends to all tokens
 
 
 class Opaque:
@@ -31,10 +30,26 @@ class Opaque:
 
 
 class Stored(NamedTuple):
+    """What a step adds to a layer of the cache."""
+
     layer: int
     key: Tensor
     value: Tensor
-    marks: tuple[Opaque, Opaque]  # which `update` returned for them
+
+
+class Cached(Opaque):
+    """All keys of a layer, or with `part` 1 all its values. With `expanded_by`, as that MLA module projects them."""
+
+    def __init__(self, stored: Stored, part: int, recorder: Recorder, expanded_by: Any = None) -> None:
+        super().__init__(f"the cached {'values' if part else 'keys'}", recorder)
+        self.stored, self.part, self.expanded_by = stored, part, expanded_by
+
+    @property
+    def device(self) -> torch.device:
+        return self.stored.key.device
+
+    def to(self, device: object) -> "Cached":
+        return self if device == self.device else self.__getattr__()
 
 
 class StandInCache(transformers.Cache):
@@ -43,11 +58,23 @@ class StandInCache(transformers.Cache):
     is_compileable = True  # so that a mask is always made, with no look at the padding on the host
     offloading = False
 
-    def __init__(self, real: Any, window: int | None, recorder: Recorder) -> None:
-        self.stored: list[Stored] = []
-        self._is_sliding, self._window, self._recorder = list(real.is_sliding), window, recorder
+    def __init__(self, real: Any, window: int | None, recorder: Recorder, inputs: Inputs) -> None:
+        self._window, self._recorder, self._inputs = window, recorder, inputs
+        self._flags = {
+            name: list(getattr(real, name, [False] * len(real))) for name in ("is_sliding", "is_linear", "is_dummy")
+        }
+        self._filled = {index: (each.keys, each.values) for index, each in layers_with(KeysAndValues, real).items()}
+        self._stored: list[Stored] = []
         self._length = (window or 2) + 2
         self._padding: Tensor | None = None
+        unusable = Opaque("the layers of the cache", recorder)
+        twins = {
+            at: recurrent.stand_in(at, each, inputs, unusable)
+            for at, each in layers_with(recurrent.Recurrent, real).items()
+        }
+        self.layers = [twins.get(index, unusable) for index in range(len(real))]
+        self._outlines = {index: recurrent.outline(twin) for index, twin in twins.items()}
+        recorder.give(*inputs.recurrent.values(), writable=True)
 
     def padding(self, batch: int, device: torch.device) -> Tensor:
         """A 2-D attention mask, with one hole inside any window."""
@@ -71,9 +98,11 @@ class StandInCache(transformers.Cache):
         self._recorder.refuse("its attention mask is not just causal, with padding and a sliding window")
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        marks = Opaque("the cached keys", self._recorder), Opaque("the cached values", self._recorder)
-        self.stored.append(Stored(layer_idx, key_states, value_states, marks))
-        return marks
+        for new, old in zip((key_states, value_states), self._filled.get(layer_idx, (None, None)), strict=True):
+            if old is None or (new.dtype, new.shape) != (old.dtype, (*old.shape[:2], 1, old.shape[3])):
+                self._recorder.refuse("its cache holds other heads than a step stores")
+        self._stored.append(stored := Stored(layer_idx, key_states, value_states))
+        return Cached(stored, 0, self._recorder), Cached(stored, 1, self._recorder)
 
     def _for_masks(self, answer: Any) -> Any:
         is_for_mask = sys._getframe(2).f_globals["__name__"] == "transformers.masking_utils"
@@ -87,41 +116,23 @@ class StandInCache(transformers.Cache):
     def get_mask_sizes(self, *args: Any, **kwargs: Any) -> Any:
         return self._for_masks((self._length, 0))
 
-    def __len__(self) -> int:
-        return len(self._is_sliding)
+    def require_complete(self) -> None:
+        if (
+            sorted(each.layer for each in self._stored) != list(self._filled)
+            or self._inputs.windows.keys() != self._filled.keys()
+        ):
+            raise NoGraph("not each layer of its cache is stored once and attended to")
+        if [recurrent.outline(self.layers[index]) for index in self._outlines] != list(self._outlines.values()):
+            raise NoGraph("its forward replaces the state in a layer of its cache")
 
     @property
     def is_sliding(self) -> list[bool]:
-        return self._is_sliding
+        return self._flags["is_sliding"]
 
     @property
     def is_linear(self) -> list[bool]:
-        return [False] * len(self)
-
-    is_dummy = is_linear
+        return self._flags["is_linear"]
 
     @property
-    def layers(self) -> NoReturn:  # type: ignore[override]
-        self._recorder.refuse("the model's own code reads the layers of the cache")
-
-
-def scale_and_softcap(
-    function: Callable[..., Any], module: Any, heads: int, kv_heads: int, head_dim: int, options: dict[str, Any]
-) -> tuple[float, float]:
-    """By a trial of the model's attention function on the CPU, since one may ignore an option or have sinks."""
-    scale, softcap = options.get("scaling") or head_dim**-0.5, options.get("softcap") or 0.0
-    sizes = torch.logspace(0, 2, heads, device="cpu")[:, None, None] / (scale * head_dim**0.5)  # up to past any cap
-    key, value = random(2, 1, kv_heads, 6, head_dim)
-    query = random(1, heads, 1, head_dim, seed=1) * sizes
-    without_tensors = torch_internals.twin_of(module, type(module), {})
-    try:
-        got = function(without_tensors, query, key, value, None, **options)[0]
-    except AttributeError as error:
-        raise NoGraph(f"its attention has weights of its own, `{error.name}`") from None
-    key, value = (each.repeat_interleave(heads // kv_heads, 1) for each in (key, value))
-    scores = query @ key.mT * scale
-    for cap in dict.fromkeys((softcap, 0.0)):
-        wanted = ((scores / cap).tanh() * cap if cap else scores).softmax(-1) @ value
-        if agree(got.half(), wanted.transpose(1, 2).half()):
-            return float(scale), float(cap)
-    raise NoGraph(f"{function.__name__} is no plain attention")
+    def is_dummy(self) -> list[bool]:
+        return self._flags["is_dummy"]

@@ -4,9 +4,9 @@ A tensor stands for a view of a piece of memory. So ops that only make views or 
 gives each piece new memory for just as long as it is needed.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,11 +21,10 @@ aten = torch.ops.aten
 memory_of = Tensor.untyped_storage
 
 _ALLOCATORS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
-_PERSISTENT = (
-    "cache",
-    "partials",
-    "arrivals",
-)  # which attention writes, but which outlive a step and belong to it alone
+# Attention writes these, but they outlive a step and belong to it alone.
+_PERSISTENT = ("cache", "partials", "arrivals")
+# Other libraries' ops that only compute their results, on the current stream.
+_PURE_OPS = {f"bitsandbytes::{name}" for name in ("gemm_4bit", "gemv_4bit", "dequantize_4bit", "dequantize_blockwise")}
 _UNREPEATABLE = {
     torch.Tag.data_dependent_output: "reads a tensor on the host",
     torch.Tag.dynamic_output_shape: "has a result whose size depends on data",
@@ -40,6 +39,10 @@ class NoGraph(Exception):
 
 class PassingFailure(NoGraph):
     """A reason that may be gone by the next call, and so is not remembered."""
+
+
+def bytes_of(memory: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -78,6 +81,16 @@ class RecordedCall:
         self.writes = {memory_of(each) for each in tensors_in([*written, *self.results])}
 
 
+class GeneratedCall(NamedTuple):
+    """A launch of a kernel that stands for a run of recorded calls."""
+
+    kernel: Any
+    shape: Any
+    tensors: list[Tensor]
+    reads: set[UntypedStorage]
+    writes: set[UntypedStorage]
+
+
 class Recorder:
     """Takes the ops of a forward. `given` are the tensors from outside the step, which it may read but not write."""
 
@@ -85,6 +98,7 @@ class Recorder:
         self.calls: list[RecordedCall] = []
         self.refusal: str | None = None  # kept, since the model's code may catch an exception
         self.literals: list[Tensor] = []  # made by `torch.tensor`
+        self.lasting: set[UntypedStorage] = set()  # given memory that it may write after all
         self._device = device
         self._given = {memory_of(each) for each in given}
         self._varying = set(self._given)
@@ -98,8 +112,15 @@ class Recorder:
         """Whether it depends on a given tensor."""
         return memory_of(tensor) in self._varying
 
-    def give(self, *tensors: Tensor) -> None:
+    def give(self, *tensors: Tensor, writable: bool = False) -> None:
         self._given.update(map(memory_of, tensors))
+        self.withhold(*tensors)
+        if writable:
+            self.lasting.update(map(memory_of, tensors))
+            self._made |= self.lasting
+
+    def withhold(self, *tensors: Tensor) -> None:
+        """They change from step to step, so nothing that the step needs may depend on them."""
         self._varying.update(map(memory_of, tensors))
 
     def add(self, call: RecordedCall) -> None:
@@ -116,7 +137,7 @@ class Recorder:
             call = RecordedCall(op, dict(zip(op.parameters, args, strict=True)))
             self.add(call)
             for memory in call.writes:
-                torch.empty(0, dtype=torch.uint8, device=self._device).set_(memory).zero_()
+                bytes_of(memory).zero_()
 
     def run_aten_op(self, op: OpOverload, arguments: dict[str, Any]) -> Any:
         if is_cancelled():
@@ -127,7 +148,7 @@ class Recorder:
         is_gather = op is aten.index.Tensor and all(each.dtype == torch.int64 for each in inputs[1:])
         for why in (why for tag, why in _UNREPEATABLE.items() if tag in op.tags and not is_gather):
             self.refuse(f"{op.name()} {why}")
-        if op.namespace not in ("aten", "prims"):
+        if op.namespace not in ("aten", "prims") and op.name() not in _PURE_OPS:
             self.refuse(f"{op.name()} is another library's op")
         if not RecordedCall(op, arguments).writes <= self._made:
             self.refuse("a step writes a tensor that outlives it")
@@ -146,9 +167,10 @@ class Recorder:
 
     def calls_for(self, output: Tensor) -> list[RecordedCall]:
         """Returns the calls that it needs, which must not depend on anything that a replay would not see change."""
-        calls, literals = needed(self.calls, output), set(map(memory_of, self.literals))
+        calls, literals = needed(self.calls, {memory_of(output), *self.lasting}), set(map(memory_of, self.literals))
+        known = self._made | self._given | literals
         for call in calls:
-            if not call.reads <= self._made | self._given | literals:
+            if not call.reads <= known:
                 raise NoGraph("a step reads a mask or another tensor that is not the model's own")
             for each in tensors_in([call.arguments, call.results]):
                 if each.device != self._device and (each.dim() or memory_of(each) not in literals):
@@ -156,8 +178,9 @@ class Recorder:
         return calls
 
 
-def needed(calls: Sequence[RecordedCall], output: Tensor) -> list[RecordedCall]:
-    wanted, kept = {memory_of(output)}, []
+def needed(calls: Sequence[RecordedCall], lasting: Set[UntypedStorage]) -> list[RecordedCall]:
+    """Returns the calls on which that memory depends."""
+    wanted, kept = set(lasting), []
     for call in reversed(calls):
         if call.writes & wanted:
             wanted |= call.reads
@@ -165,15 +188,18 @@ def needed(calls: Sequence[RecordedCall], output: Tensor) -> list[RecordedCall]:
     return kept[::-1]
 
 
-def _last_uses(calls: Sequence[RecordedCall]) -> Iterator[list[UntypedStorage]]:
+def _last_uses(calls: Sequence[RecordedCall | GeneratedCall]) -> Iterator[list[UntypedStorage]]:
     last = {memory: index for index, call in enumerate(calls) for memory in call.reads | call.writes}
     for index, call in enumerate(calls):
         yield [memory for memory in call.reads | call.writes if last[memory] == index]
 
 
-def replay(calls: Sequence[RecordedCall], output: Tensor, launch: Callable[[Op, Mapping[str, Any]], None]) -> Tensor:
-    """Run them all, and give the new `output`. `launch` runs one of our ops."""
-    temporary = {memory for call in calls for memory in call.writes}
+def replay(
+    calls: Sequence[RecordedCall | GeneratedCall], output: Tensor, states: Iterable[Tensor],
+    launch: Callable[[Op, Mapping[str, Any]], None],
+) -> Tensor:  # fmt: skip
+    """Runs them all, and returns the new `output`. `states` are written where they lie. `launch` runs one of our ops."""
+    temporary = {memory for call in calls for memory in call.writes} - set(map(memory_of, states))
     live: dict[UntypedStorage, UntypedStorage] = {}
 
     def current(tensor: Tensor) -> Tensor:
@@ -185,10 +211,12 @@ def replay(calls: Sequence[RecordedCall], output: Tensor, launch: Callable[[Op, 
         return tensor.new_empty(0).set_(live[memory], tensor.storage_offset(), tensor.shape, tensor.stride())
 
     for call, finished in zip(calls, _last_uses(calls), strict=True):
-        arguments = map_tensors(current, call.arguments)
-        if isinstance(call.op, Op):
-            launch(call.op, arguments)
+        if isinstance(call, GeneratedCall):
+            call.kernel[call.shape](*map(current, call.tensors))
+        elif isinstance(call.op, Op):
+            launch(call.op, map_tensors(current, call.arguments))
         else:
+            arguments = map_tensors(current, call.arguments)
             old = set(map(memory_of, tensors_in(arguments)))
             new = [each for each in tensors_in([call.op(**arguments)]) if memory_of(each) not in old]
             for recorded, made in zip(call.results, new, strict=True):

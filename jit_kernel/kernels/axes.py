@@ -16,6 +16,10 @@ Choices = tuple[AxisValue, ...] | type[int]
 IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
+class Usual(tuple[int, ...]):
+    """An axis of a built-in kernel that takes any int. Unless others are named, a prewarm builds these."""
+
+
 def spell(value: object) -> str:
     """Writes an axis value as the command line and the cache write it."""
     return str(int(value)) if isinstance(value, bool) else str(value).removeprefix("torch.")
@@ -31,8 +35,8 @@ def checked_axis(name: str, values: Axis, *, as_storage: bool) -> Choices:
     if not IDENTIFIER.fullmatch(name) or name in ("device", "arch"):
         raise ValueError(f"an axis name must be an identifier other than device and arch, got {name!r}")
 
-    if values is int:
-        return int
+    if values is int or isinstance(values, Usual):
+        return values
 
     types = _cpp_types(as_storage)
 

@@ -12,7 +12,7 @@ from ..loader import host_runtime
 from ..loader.lookup import Resolved
 from ..specs.spec import BuiltinSpec, LibrarySpec, Spec
 from ..torch_bridge import gpu
-from .axes import IDENTIFIER, Axis, AxisValue, checked_axis, macro_options, refuse_shared_macros, spell
+from .axes import IDENTIFIER, Axis, AxisValue, Usual, checked_axis, macro_options, refuse_shared_macros, spell
 
 AnySpec = TypeVar("AnySpec", bound=Spec)
 Variant = dict[str, Any]
@@ -51,13 +51,14 @@ class Template:
                     f"{self.name}: {axis} takes any int, so name the values with --where {axis}=N (`where=`), "
                     "or prewarm from a record"
                 )
-            choices.append(values if isinstance(values, tuple) else of_open_axes[axis])
+            is_named = axis in of_open_axes and type(values) is not tuple
+            choices.append(of_open_axes[axis] if is_named or not isinstance(values, tuple) else values)
         combinations = map(self._variant, itertools.product(*choices))
         return [variant for variant in combinations if not self._valid or self._valid(**variant)]
 
     def _value(self, axis: str, given: Any) -> AxisValue:
         choices = self.axes[axis]
-        if not isinstance(choices, tuple):
+        if not isinstance(choices, tuple) or isinstance(choices, Usual):
             if isinstance(given, bool) or not isinstance(given, Integral):
                 raise TypeError(f"{self.name}: {axis} must be an int, got {given!r}")
             if not -(2**63) < int(given) < 2**63:

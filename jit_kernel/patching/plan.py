@@ -24,7 +24,7 @@ from .outline import Outline
 from .recognition import recognize
 from .recognition.purity import code_objects
 from .rewrite import Rewritten, Unreadable, definition_of, rewrite
-from .steps import attention, gates, norms, products
+from .steps import attention, delta, gates, norms, products
 from .steps.launch import Unfused, require_dtype
 
 log = logging.getLogger("jit_kernel")
@@ -101,6 +101,7 @@ def _rewritten(library: str, method: Callable[..., Any]) -> Rewritten | None:
     """Code from elsewhere, such as a model's own on the Hub, is mostly derived from transformers."""
     ours = LIBRARIES.get(library, transformers)
     helpers = {"ours": ours.steps, "attention": attention, "gates": gates, "norms": norms, "products": products}
+    helpers["delta"] = delta
     found = rewrite(method, ours.RULES, helpers)
     return found if found and not all(match.fusion.is_minor for match in found.matches) else None
 

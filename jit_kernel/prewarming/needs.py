@@ -146,7 +146,7 @@ def _usual_of_patch(of_servers: list[Need]) -> Iterator[Need]:
             yield kernel, variant | {"stages": "extended"}
             yield from ((each.KERNEL, {"dtype": variant["dtype"]}) for each in (matvec, sample, experts))
         elif kernel is qk_norm_rope.KERNEL:
-            yield attention.KERNEL, {"head_dim": variant["head_dim"], "dtype": variant["dtype"]}
+            yield attention.KERNEL, attention.variant(variant["head_dim"], variant["head_dim"], variant["dtype"])
             yield (
                 model_rope.KERNEL,
                 model_rope.variant(variant["head_dim"], not variant["interleave"], variant["dtype"]),

@@ -51,7 +51,8 @@ def _allowed_values(kernels: list[Template], where: Filters) -> dict[str, list[s
         if not choices:
             raise ValueError(f"none of the chosen kernels has an axis {axis!r}")
         known = dict.fromkeys(spell(value) for some in choices if isinstance(some, tuple) for value in some)
-        if unknown := [value for value in values if value not in known and not (int in choices and _is_int(value))]:
+        is_open = any(type(each) is not tuple for each in choices)
+        if unknown := [value for value in values if value not in known and not (is_open and _is_int(value))]:
             expected = f"one of {', '.join(known)}" if known else "an int"
             raise ValueError(f"{axis} must be {expected}, got {unknown[0]!r}")
     return allowed
@@ -84,18 +85,24 @@ def select(names: Iterable[Named], where: Filters, model: object = None) -> list
         dtypes = [dtype for dtype in FLOATS if spell(dtype) in allowed.get("dtype", ())] or [stated_dtype(config)]
         needs = needs_of(config, dtypes)
 
+    def variants_of(kernel: Template) -> list[Variant]:
+        if needs is None or not isinstance(kernel, BuiltinKernel):
+            return kernel._variants(numbers)
+        of_model = {
+            axis: sorted({each[axis] for other, each in needs if other is kernel}, key=str) for axis in kernel.axes
+        }
+        return [each for each in kernel._variants(of_model) if (kernel, each) in needs]
+
     def is_chosen(kernel: Template, variant: Variant) -> bool:
         axes = variant.keys() & allowed.keys()
         if needs is not None and isinstance(kernel, BuiltinKernel):
-            if (kernel, variant) not in needs:
-                return False
             axes.discard("dtype")  # which is the model's, though a part of it may work in float32
         return all(spell(variant[axis]) in allowed[axis] for axis in axes)
 
     chosen = []
     for kernel in kernels:
         with unless_unlisted(bool(named)):
-            chosen += [(kernel, variant) for variant in kernel._variants(numbers) if is_chosen(kernel, variant)]
+            chosen += [(kernel, variant) for variant in variants_of(kernel) if is_chosen(kernel, variant)]
     if not chosen:
         raise ValueError("no kernel variant matches this selection")
     for kernel in named:

@@ -431,5 +431,13 @@ def allocating_in(device: int, pool: tuple[int, int]) -> Iterator[Callable[[], N
         torch._C._cuda_endAllocateToPool(device, pool)
 
 
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_to_all(targets: Sequence[Tensor], amounts: Sequence[int]) -> None:
+    torch._foreach_add_(list(targets), list(amounts))
+
+
 def sleep_on_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)

@@ -6,9 +6,19 @@ import torch
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 
 from jit_kernel.generate.decoder import CACHE_NAME  # noqa: E402
+from jit_kernel.torch_bridge.walk import tensors_in  # noqa: E402
 
 from ..patching import tiny  # noqa: E402
 
+# One family for each kind of state or attention, with the ops that its step must have.
+KINDS = {
+    "qwen3_5_text": {"delta_rule", "decode_attention"},
+    "mamba": {"glue"},
+    "qwen3_vl": {"decode_attention"},  # positions with several axes
+    "gemma4_text": {"decode_attention"},  # layers that share a cache
+    "gpt_oss": {"transposed_matvec"},  # sinks
+    "deepseek_v3": {"transposed_matvec"},  # a latent cache
+}
 STEPS = 4
 GREEDY = {"max_new_tokens": STEPS + 1, "do_sample": False, "eos_token_id": None}
 
@@ -49,9 +59,11 @@ def assert_like_stock(stock, patched, given, **options):
 
 def assert_same_cache(got, wanted):
     for ours, theirs in zip(got[CACHE_NAME].layers, wanted[CACHE_NAME].layers, strict=True):
-        assert ours.get_seq_length() == theirs.get_seq_length() and ours.keys.is_contiguous()
-        tiny.assert_close(ours.keys, theirs.keys)
-        tiny.assert_close(ours.values, theirs.values)
+        if isinstance(theirs, transformers.cache_utils.DynamicLayer):
+            assert ours.get_seq_length() == theirs.get_seq_length()
+        for mine, stock in zip(*(tensors_in(vars(layer)) for layer in (ours, theirs)), strict=True):
+            assert mine.dtype == stock.dtype
+            tiny.assert_close(mine.half(), stock.half())
 
 
 def reasons(seen):

@@ -237,15 +237,15 @@ def test_with_torchs_memory_caching_off_there_is_no_graph():
 
 @pytest.mark.parametrize("failing", [1, 2])
 def test_running_out_of_memory_falls_back(failing, both, kernel_device, seen, monkeypatch):
-    make_room, calls = cache.GrowingCache.make_room, []
+    prepare, calls = cache.HeldCache.prepare, []
 
-    def fail(self):
+    def fail(self, may_be_edited):
         calls.append(self)
         if len(calls) == failing:
             raise torch.OutOfMemoryError
-        make_room(self)
+        prepare(self, may_be_edited)
 
-    monkeypatch.setattr(cache.GrowingCache, "make_room", fail)
+    monkeypatch.setattr(cache.HeldCache, "prepare", fail)
     wanted, got = (model.generate(**prompt(kernel_device), **GREEDY, return_dict_in_generate=True) for model in both)
     assert torch.equal(got.sequences, wanted.sequences) and "out of memory" in reasons(seen)
     assert seen.graph_steps == failing - 1
@@ -309,7 +309,7 @@ def test_a_record_of_a_run_prewarms_all_that_it_needs(kernel_device, tmp_path):
         {"JIT_KERNEL_CACHE_DIR": tmp_path / "cache", "JIT_KERNEL_READONLY_CACHE_DIRS": ""},
     )
     assert python(run, JIT_KERNEL_RECORD=record) == f"{STEPS} {{}}"
-    assert {spec.markers[0] for spec in read_record(record)} >= {"matvec", "decode_attention", "experts", "sample"}
+    assert {spec.markers[0] for spec in read_record(record)} >= {"matvec", "decode_attention", "jk_glue", "sample"}
     if kernel_device == "cuda":  # the emulator runs other builds than prewarm makes
         python(f"from jit_kernel.cli import main; exit(main(['prewarm', '--from', {str(record)!r}]))", **ready)
         assert python(run, JIT_KERNEL_NO_COMPILE=1, **ready) == f"{STEPS} {{}}"

@@ -6,12 +6,25 @@ import pytest
 import torch
 
 import jit_kernel as jk
-from jit_kernel.generate import cache
+from jit_kernel.generate.decoder import CACHE_NAME
+from jit_kernel.generate.states import keys_and_values
+from tools.bench import families
 from tools.bench.model_shapes import LANGUAGE_MODELS, cast, language_model
 
 from ..patching import tiny
 from ..patching.test_architectures import ARCHITECTURES
-from .support import GREEDY, STEPS, assert_like_stock, assert_same_cache, forced, models, prompt, reasons, transformers
+from .support import (
+    GREEDY,
+    KINDS,
+    STEPS,
+    assert_like_stock,
+    assert_same_cache,
+    forced,
+    models,
+    prompt,
+    reasons,
+    transformers,
+)
 
 PROMISED = ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text", "qwen3_moe", "mixtral"]
 _ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
@@ -19,24 +32,22 @@ _ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
 
 @pytest.mark.parametrize("name", PROMISED)
 def test_the_promised_families(name, kernel_device, seen, monkeypatch):
-    monkeypatch.setattr(cache, "_LEAST_SPARE", 2)  # so that the cache grows, and a window of 8 starts to slide
+    monkeypatch.setattr(
+        keys_and_values, "_LEAST_SPARE", 2
+    )  # so that the cache grows, and a window of 8 starts to slide
     stock, patched = models(kernel_device, name, **_ROUTED if name == "qwen3_moe" else {})
     for given in (prompt(kernel_device, 1, 6), prompt(kernel_device, 3)):
-        assert_same_cache(*assert_like_stock(stock, patched, given))
+        assert_same_cache(*(outputs := assert_like_stock(stock, patched, given)))
+        assert all(layer.keys.is_contiguous() for layer in outputs[0][CACHE_NAME].layers)
     assert seen.graph_steps == 4 * STEPS and not seen.stock
     assert seen.ran["decode_attention"] == 2 * seen.graph_steps and seen.ran["matvec"] >= 9 * seen.graph_steps
-    assert seen.ran["route"] == seen.ran["combine"] == 2 * seen.graph_steps * (name in PROMISED[-2:])
+    assert seen.ran["glue"] >= seen.graph_steps * (5 if name in PROMISED[-2:] else 1)
 
 
-_EAGER = {
-    **dict.fromkeys(["mamba", "qwen3_5_text", "qwen3_next"], "cache"),
-    **dict.fromkeys(["bloom", "qwen3_vl"], "one position for each row"),
-    "deepseek_v3": "keys and values of different shapes",
-    "gpt_oss": "sinks",
-}
+_EAGER = {"bloom": "the length of the cache"}
 
 
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in PROMISED])
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in (*PROMISED, *KINDS)])
 def test_every_other_architecture(name, kernel_device, seen):
     stock, patched = models(kernel_device, name)
     assert_like_stock(stock, patched, prompt(kernel_device, length=9), max_new_tokens=2)
@@ -130,6 +141,29 @@ def test_logits_are_no_further_from_float32_than_the_stock_ones(name, batch, see
     )
     record_property("ratio", ratio := tiny.error(ours, wanted) / tiny.error(theirs, wanted))
     assert ratio <= 1 and seen.graph_steps == 2 * 299 and torch.equal(ours.argmax(-1).T, sequences[:, 1001:])
+
+
+_FEW_EXPERTS = {"num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 4}
+_GEMMA = {"num_hidden_layers": 10, "num_kv_shared_layers": 5, "vocab_size_per_layer_input": 1000}
+
+
+@pytest.mark.gpu
+@pytest.mark.big
+@pytest.mark.parametrize("name", [name for name in families.FAMILIES if "NF4" not in name and "VL" not in name])
+def test_so_are_those_of_todays_families(name, seen, record_property):
+    """Every expert is chosen, since rounding would flip a random router."""
+    changes = {"num_hidden_layers": 4, "vocab_size": 1000, "pad_token_id": 0, **_FEW_EXPERTS}
+    changes |= _GEMMA | {"layer_types": families.FAMILIES[name]["layer_types"][:10]} if "Gemma" in name else {}
+    stock, patched = tiny.pair(families.new_model(name, **changes))
+    given = prompt("cuda", 3, 600, 300)
+    sequences = patched.generate(**given, **GREEDY | {"max_new_tokens": 12})
+    wanted, theirs, ours = (
+        torch.stack(forced(model, sequences, given).logits[1:])
+        for model in (cast(copy.deepcopy(stock), torch.float32), stock, patched)
+    )
+    record_property("ratio", ratio := tiny.error(ours, wanted) / tiny.error(theirs, wanted))
+    print(name, "ratio", ratio)
+    assert ratio <= 1 and seen.graph_steps == 2 * 11
 
 
 def _in_one_pass(model, sequences, given):

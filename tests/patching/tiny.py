@@ -33,16 +33,24 @@ _LATENT = {"num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32, "fir
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
-    "linear_num_value_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
 }
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 _CHANGES = {
     "granite": {"residual_multiplier": 0.3},
     "smollm3": {"no_rope_layers": [1, 0]},
     "deepseek_v3": _LATENT,
-    **dict.fromkeys(["qwen3_next", "qwen3_5_text"], _HYBRID),
+    **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], _HYBRID),
     **dict.fromkeys(["gemma3_text", "olmo3"], _SLIDING),
-    "gemma4_text": _SLIDING | {"global_head_dim": 128, "vocab_size_per_layer_input": VOCABULARY},
+    "gemma4_text": {
+        "layer_types": 2 * _SLIDING["layer_types"],
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 128,
+        "vocab_size_per_layer_input": VOCABULARY,
+    },
 }
 _PICTURE, _PICTURE_START = VOCABULARY - 1, VOCABULARY - 2
 

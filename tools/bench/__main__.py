@@ -31,6 +31,7 @@ from . import (
     baseline,
     decode_attention,
     emulator,
+    families,
     first_call,
     generate,
     heavy_headers,
@@ -61,11 +62,12 @@ SECTIONS = (
     "host",
     "models",
     "generate",
+    "families",
     "attention",
     "sglang",
 )
 # SGLang's server cannot start without sgl_kernel.
-_NEEDS = {"host": "transformers", "models": "transformers", "generate": "transformers", "sglang": "sgl_kernel"}
+_NEEDS = dict.fromkeys(("host", "models", "generate", "families"), "transformers") | {"sglang": "sgl_kernel"}
 
 
 def _machine() -> dict[str, str]:
@@ -109,6 +111,7 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
         "host": host_time.run,
         "models": models.run,
         "generate": generate.run,
+        "families": families.run,
         "attention": decode_attention.run,
         "sglang": in_sglang.run,
     }

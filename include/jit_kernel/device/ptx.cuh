@@ -30,6 +30,18 @@ __device__ __forceinline__ float max_or_nan(float a, float b) {
   return a;
 }
 
+// Over all lanes of a warp.
+__device__ __forceinline__ u32 warp_max(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, value);
+#else
+  for (int distance = kWarp / 2; distance; distance /= 2) value = max(value, __shfl_xor_sync(~0u, value, distance));
+  return value;
+#endif
+}
+
+__device__ __forceinline__ u32 warp_min(u32 value) { return ~warp_max(~value); }
+
 // a * b + c, or just c. Multiplying by zero instead would turn an infinite `a` into NaN.
 __device__ __forceinline__ float fma_if(bool wanted, float a, float b, float c) {
   asm(JK_IF("%3", "fma.rn.f32 %0, %1, %2, %0") : "+f"(c) : "f"(a), "f"(b), "r"(int(wanted)));

@@ -1,4 +1,4 @@
-"""Up to 16 tokens through up to three linear layers, with an RMSNorm before and a gate or a residual after."""
+"""Up to 16 tokens through up to four linear layers, with an RMSNorm before and a gate or a residual after."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from ..machinery import expect
 from ..machinery.builtin_kernel import BuiltinKernel
 from ..machinery.op import Arguments, Op
 
-MAX_TOKENS = 16
+MAX_TOKENS, MAX_LAYERS = 16, 4
 GATED_OPS = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul")  # in the order of the kernel's `Function`
 
 KERNEL = BuiltinKernel("matvec", dtype=expect.HALVES)
@@ -35,6 +35,9 @@ class Product(Arguments):
     residual: Tensor | None
     experts: Tensor | None  # [tokens, slots]; a token's experts all differ
     in_step: bool  # whether no kernel before it writes the weights, so that it may read them early
+    out4: Tensor | None
+    weight4: Tensor | None
+    bias4: Tensor | None
 
     kernel, launcher = KERNEL, "Product"
 
@@ -57,6 +60,7 @@ class Product(Arguments):
             (self.weight, self.bias, self.out),
             (self.weight2, self.bias2, self.out2),
             (self.weight3, self.bias3, self.out3),
+            (self.weight4, self.bias4, self.out4),
         ]
         for number, (weight, bias, out) in enumerate(layers, 1):
             if weight is None:
@@ -71,7 +75,8 @@ class Product(Arguments):
                 expect.dtype("a bias", bias, input.dtype)
                 expect.shape("a bias", bias, [rows], "its weight", weight)
             if out is not None:
-                expect.dtype("an output", out, input.dtype)
+                may_be_wide = self.gate is None and self.residual is None
+                expect.dtype("an output", out, input.dtype, *[torch.float32] * may_be_wide)
                 expect.shape("an output", out, [*leading, rows], "its weight", weight)
         self._check_options()
 
@@ -82,7 +87,7 @@ class Product(Arguments):
             if other is None or (other.shape, other.stride()) != (self.weight.shape, self.weight.stride()):
                 raise ValueError("a gate needs two weights of one shape and layout")
         is_alone = self.gate is not None or self.residual is not None or self.experts is not None
-        if is_alone and (self.out2 is not None or self.out3 is not None):
+        if is_alone and (self.out2 is not None or self.out3 is not None or self.out4 is not None):
             raise ValueError("with a gate, a residual or experts there is one output")
         if self.gain is not None:
             expect.dtype("gain", self.gain, self.input.dtype)
@@ -91,7 +96,13 @@ class Product(Arguments):
             expect.like("residual", self.residual, "out", self.out)
         by_slot = self.input if self.input.dim() == 3 and self.experts is not None else None
         expect.contiguous(
-            out=self.out, out2=self.out2, out3=self.out3, residual=self.residual, experts=self.experts, input=by_slot
+            out=self.out,
+            out2=self.out2,
+            out3=self.out3,
+            out4=self.out4,
+            residual=self.residual,
+            experts=self.experts,
+            input=by_slot,
         )
 
     def variant(self) -> Variant:
@@ -102,6 +113,6 @@ OP = Op(
     "_matvec(Tensor input, Tensor(a1!) out, Tensor weight, Tensor? bias=None, Tensor(a4!)? out2=None, "
     "Tensor? weight2=None, Tensor? bias2=None, Tensor(a7!)? out3=None, Tensor? weight3=None, Tensor? bias3=None, "
     "int? gate=None, Tensor? gain=None, float eps=0.0, bool adds_one=False, Tensor? residual=None, "
-    "Tensor? experts=None, bool in_step=False)",
+    "Tensor? experts=None, bool in_step=False, Tensor(a17!)? out4=None, Tensor? weight4=None, Tensor? bias4=None)",
     Product,
 )

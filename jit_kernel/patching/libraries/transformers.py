@@ -7,9 +7,11 @@ from typing import Any
 
 from ...kernels.template import Need
 from ...ops import rotary
+from ...ops.decode import delta_rule
 from ...ops.machinery.expect import HALVES
 from ..fusions import ADD_NORM, GATED_ACTIVATION, GEMV, Fusion, Site, never_decodes, qk_norm_rope_kernel, require_float
 from ..rules import Rule
+from ..steps import delta
 from ..steps.launch import Unfused
 from ..steps.rope import Rope
 from . import transformers_steps as steps
@@ -65,6 +67,17 @@ def _short_attention(site: Site) -> list[Need] | None:
     )
 
 
+def _delta_rule_kernels(name: str, site: Site) -> list[Need] | None:
+    if not site.setting.on_gpu:
+        return None
+    delta.require_known(site.function(name))
+    variant = {"key_dim": site.size("head_k_dim"), "value_dim": site.size("head_v_dim"), "dtype": site.setting.dtype}
+    if site.setting.dtype not in HALVES or not delta_rule.is_valid(**variant):
+        raise Unfused("the kernel lacks its dtype or the size of its heads")
+    return [(delta_rule.KERNEL, variant)]
+
+
+_DELTA_RULES = ("torch_recurrent_gated_delta_rule", "torch_chunk_gated_delta_rule")
 _ROPE = Fusion("RoPE", _rope_kernels)
 _NORM_ROPE = Fusion("QK norm + RoPE", _norm_rope_kernels, otherwise=_ROPE)
 _NORM_ROPE_ACROSS = _NORM_ROPE._replace(kernels=functools.partial(_norm_rope_kernels, across_heads=True))
@@ -143,6 +156,10 @@ RULES = [
     ),
     Rule(_ROPE, "Q, K = ROPE(Q, K, C, S)", "Q, K = ours.rope(ROPE, Q, K, C, S)"),
     *(Rule(_SHORT_ATTENTION, lookup, f"attention.interface({lookup})") for lookup in _ATTENTION_LOOKUPS),
+    *(
+        Rule(Fusion("delta rule", functools.partial(_delta_rule_kernels, name)), name, f"delta.rule({name})")
+        for name in _DELTA_RULES
+    ),
     Rule(
         ADD_NORM,
         """

@@ -1,13 +1,10 @@
 """The RoPE functions of transformers, in the three forms that its models call them."""
 
-import functools
-import inspect
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...ops import model_rope
 from ...ops.heads import HEAD_DIMS
@@ -16,7 +13,8 @@ from ...ops.machinery.op import OPS
 from .. import explain
 from ..recognition import recognize
 from ..recognition.trial import agree, random
-from ..steps.launch import Unfused, require_unwatched, run
+from ..steps import hub
+from ..steps.launch import Unfused, run
 from ..steps.rope import Rope, norm_arguments, require_heads, turn
 
 Function = Callable[..., Any]
@@ -58,22 +56,8 @@ def _find_rope(function: Function, form: Function, head_dim: int, width: int, ha
     return kinds[0] if kinds else None
 
 
-@functools.cache
-def _hub_wrapper(forward: Any) -> tuple[Any, ContextVar[Any] | None] | None:
-    """With the package `kernels`, a RoPE function is a module that calls it unless a kernel is switched on."""
-    if not (inspect.isfunction(forward) and forward.__globals__["__name__"].partition(".")[0] == "kernels"):
-        return None
-    found = inspect.getclosurevars(forward)
-    switch = next((each for each in found.globals.values() if isinstance(each, ContextVar)), None)
-    return found.nonlocals.get("func"), switch
-
-
 def rope_of(function: Any, form: Function, head_dim: int, width: int, has_float32_angles: bool = False) -> Rope:
-    if isinstance(function, nn.Module):
-        require_unwatched(function)
-        if not (wrapper := _hub_wrapper(type(function).forward)) or (wrapper[1] and wrapper[1].get()):
-            raise Unfused("another library's kernel does the RoPE")
-        function = wrapper[0]
+    function = hub.without_module(function)
     if found := recognize.of_function(_find_rope, function, form, head_dim, width, has_float32_angles):
         return found
     raise Unfused(f"{getattr(function, '__name__', type(function).__name__)} is an unsupported RoPE")

@@ -13,7 +13,7 @@ class DecodeAttention : public runtime::Launcher {
            const Tensor& /* cache */, const Tensor& place, const Tensor& lengths, const Tensor& pads,
            const Tensor& partials, const Tensor& arrivals, double scale, double softcap, const Tensor& cos,
            const Tensor& sin, bool norm, double eps, const Tensor& q_weight, const Tensor& k_weight,
-           double weight_offset) {
+           double weight_offset, bool turns_key, const Tensor& sinks, bool /* is_latent */) {
     for (const Tensor* each : {&q, &k, &v, &cos, &sin, &q_weight, &k_weight}) {
       if (!each->is_aligned(2)) fail("ValueError", "decode_attention: heads and angles must be aligned to 4 bytes");
     }
@@ -21,6 +21,7 @@ class DecodeAttention : public runtime::Launcher {
     DecodeAttentionParams p{
         .normalises = norm,
         .by_value = cos && cos.size(1) == q.size(2),
+        .turns_key = turns_key,
         .group = int(q.size(1) / k.size(1)),
         .kv_heads = int(k.size(1)),
         .scale = float(scale),
@@ -29,6 +30,7 @@ class DecodeAttention : public runtime::Launcher {
         .weight_offset = float(weight_offset),
         .parts = {heads(q), heads(k), heads(v)},
         .weights = {q_weight.data, k_weight.data},
+        .sinks = sinks.data,
         .cos = cos.data,
         .sin = sin.data,
         .cos_stride = cos ? cos.stride(0) : 0,

@@ -6,7 +6,7 @@ namespace jk {
 
 // Where a layer's cache lies now. It is in device memory, so that a graph outlives the cache that it was captured with.
 struct CachePlace {
-  char* address;  // of [keys then values][batch][KV heads][slots][head size]
+  char* address;  // of [batch][KV heads][slots][a key, and then its value unless that is the key's start]
   i64 slots;
   i64 first;   // the token in the first slot, since a sliding layer drops earlier ones
   i64 window;  // the tokens that one attends to, itself included
@@ -22,18 +22,19 @@ struct DecodeAttentionParams {
   };
 
   PdlFlag pdl;
-  bool normalises, by_value;
+  bool normalises, by_value, turns_key;
   int group, kv_heads;
   float scale, softcap;  // 0 for none
   float eps, weight_offset;
   Heads parts[3];          // Q, K and V of the new token
   const char* weights[2];  // of the norms of Q and K, or null
+  const char* sinks;       // a score for each head that takes weight and adds nothing, or null
   const char *cos, *sin;   // null for no RoPE
   i64 cos_stride, sin_stride;
   const CachePlace* place;
   const i64 *lengths, *pads;  // the tokens in each row's cache, and how many of those are padding on the left
   char* out;
-  float* partials;  // [blocks][kHeads][head size + 2]
+  float* partials;  // [blocks][kHeads][a block's slice of a value + 2]
   int* arrivals;    // for each set of splits; zero before and after
 };
 

@@ -4,49 +4,34 @@
 
 namespace jk {
 
-class Route : public runtime::Launcher {
+class TransposedProduct : public runtime::Launcher {
  public:
   using Launcher::Launcher;
 
-  void run(const Target& target, const Tensor& logits, const Tensor& shares, const Tensor& chosen, bool renormalises) {
-    RouteParams p{
-        .renormalises = renormalises,
-        .shares_f32 = shares.is<float>(),
-        .experts = int(logits.size(1)),
-        .slots = int(chosen.size(1)),
-        .logits = logits.data,
-        .chosen = reinterpret_cast<i64*>(chosen.data),
-        .shares = shares.data,
-    };
-    launch(entry_, target, {logits.size(0), kWarp}, p, Pdl{});
-  }
-
- private:
-  Entry entry_ = entry("route");
-};
-
-class Combine : public runtime::Launcher {
- public:
-  using Launcher::Launcher;
-
-  void run(const Target& target, const Tensor& parts, const Tensor& shares, const Tensor& out, const Tensor& residual) {
-    CombineParams p{
-        .shares_f32 = shares.is<float>(),
-        .width = int(parts.size(2)),
-        .slots = int(parts.size(1)),
-        .parts = parts.data,
-        .shares = shares.data,
-        .residual = residual.data,
+  void run(const Target& target, const Tensor& input, const Tensor& out, const Tensor& weight, const Tensor& experts) {
+    if (!weight.is_aligned(8)) fail("ValueError", "transposed_matvec: the weights must be aligned to 16 bytes");
+    TransposedParams p{
+        .pairs = int(experts.numel()),
+        .slots = int(experts.size(1)),
+        .rows = int(weight.size(1)),
+        .columns = int(weight.size(2)),
+        .experts = reinterpret_cast<const i64*>(experts.data),
+        .weight = weight.data,
+        .expert_stride = weight.stride(0),
+        .row_stride = weight.stride(1),
+        .input = input.data,
+        .input_strides = {input.stride(0), input.stride(1)},
         .out = out.data,
+        .out_strides = {out.stride(0), out.stride(1)},
     };
-    launch(entry_, target, {{ceil_div(p.width, p.kBlock), parts.size(0)}, p.kBlock}, p, Pdl{});
+    launch(experts.size(0) == 1 ? one_ : several_, target, {{p.pairs, ceil_div(p.columns, p.kColumns)}, p.kBlock}, p,
+           Pdl{});
   }
 
  private:
-  Entry entry_ = entry("combine");
+  Entry one_ = entry("one"), several_ = entry("several");
 };
 
-JK_LAUNCHER(Route)
-JK_LAUNCHER(Combine)
+JK_LAUNCHER(TransposedProduct)
 
 }  // namespace jk

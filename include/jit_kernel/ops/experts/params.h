@@ -4,25 +4,19 @@
 
 namespace jk {
 
-struct RouteParams {
-  static constexpr int kMaxExperts = 512;
+// A pair is one slot of one token. Strides are in bytes.
+struct TransposedParams {
+  static constexpr int kBlock = 512, kColumns = 64;
 
   PdlFlag pdl;
-  bool renormalises, shares_f32;
-  int experts, slots;
-  const char* logits;  // all three are dense, with a row for each token
-  i64* chosen;
-  char* shares;
-};
-
-struct CombineParams {
-  static constexpr int kBlock = 128;
-
-  PdlFlag pdl;
-  bool shares_f32;
-  int width, slots;
-  const char *parts, *shares, *residual;  // dense
+  int pairs, slots, rows, columns;
+  const i64* experts;  // one for each pair
+  const char* weight;
+  i64 expert_stride, row_stride;
+  const char* input;
+  i64 input_strides[2];  // by token and by slot
   char* out;
+  i64 out_strides[2];
 };
 
 }  // namespace jk

@@ -17,7 +17,7 @@ class ProductBlock {
  public:
   __device__ __forceinline__ explicit ProductBlock(const ProductParams& p)
       : p_(p),
-        layer_(p.layers[(blockIdx.x >= p.layers[1].first_block) + (blockIdx.x >= p.layers[2].first_block)]),
+        layer_(p.layers[(blockIdx.x >= p.layers[1].first_block) + (blockIdx.x >= p.layers[2].first_block) + (blockIdx.x >= p.layers[3].first_block)]),
         first_((blockIdx.x - layer_.first_block) * output_groups() * kGroup) {}
 
   __device__ __forceinline__ int output_groups() const { return p_.gated ? kGroups / 2 : kGroups; }
@@ -54,7 +54,10 @@ class ProductBlock {
                                                         : activate<Function::gelu_tanh, T>(value);
       value *= fmaf(second_sum, scale, added.second_bias);
     }
-    store_one_if<T>(first_ + column < layer_.rows, layer_.out + offset(out_row, column), value + added.residual);
+    const bool exists = first_ + column < layer_.rows;
+    const u32 bits = __float_as_uint(value);
+    store_one_if<T>(exists && !layer_.out_f32, layer_.out + offset(out_row, column), value + added.residual);
+    ptx::store_if<4>(exists && layer_.out_f32, layer_.out + 2 * offset(out_row, column), &bits);
   }
 
  private:

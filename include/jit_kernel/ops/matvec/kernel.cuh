@@ -1,4 +1,4 @@
-// Up to 16 tokens through up to three linear layers, with an RMSNorm before and a gate or a residual after.
+// Up to 16 tokens through up to four linear layers, with an RMSNorm before and a gate or a residual after.
 // The weights are read once, straight into registers, and the first of them while the kernel before still runs.
 #include "block.cuh"
 
@@ -103,7 +103,7 @@ __device__ __forceinline__ bool find_rows(const ProductParams& p, int group, int
     rows[half] = max(rows[half], __shfl_xor_sync(~0u, rows[half], 2));
   }
   shift = expert * p.expert_stride;
-  return __reduce_min_sync(~0u, min(u32(rows[0]), u32(rows[1]))) == blockIdx.y;
+  return ptx::warp_min(min(u32(rows[0]), u32(rows[1]))) == blockIdx.y;
 }
 
 // Several tokens, on the matrix units. A block takes kTiles tiles of 8 rows, and its warps split the width. A lane's

@@ -13,16 +13,16 @@ class Product : public runtime::Launcher {
   void run(const Target& target, const Tensor& input, const Tensor& out, const Tensor& weight, const Tensor& bias,
            const Tensor& out2, const Tensor& weight2, const Tensor& bias2, const Tensor& out3, const Tensor& weight3,
            const Tensor& bias3, OptionalInt gate, const Tensor& gain, double eps, bool adds_one, const Tensor& residual,
-           const Tensor& experts, bool in_step) {
+           const Tensor& experts, bool in_step, const Tensor& out4, const Tensor& weight4, const Tensor& bias4) {
     // Python's check does not see addresses.
-    for (const Tensor* each : {&input, &weight, &weight2, &weight3, &gain}) {
+    for (const Tensor* each : {&input, &weight, &weight2, &weight3, &weight4, &gain}) {
       if (!each->is_aligned(8)) fail("ValueError", "matvec: the input and the weights must be aligned to 16 bytes");
     }
     const int width = input.size(-1), slots = experts ? experts.size(1) : 1;
     const int tokens = experts ? experts.size(0) : input.numel() / width;
     const auto layer = [](const Tensor& matrix, const Tensor& added, const Tensor& result) -> ProductParams::Layer {
       if (!matrix) return {.first_block = 0x7fffffff};
-      return {matrix.data, matrix.stride(-2), added.data, result.data, int(matrix.size(-2)), 0x7fffffff};
+      return {matrix.data, matrix.stride(-2), added.data, result.data, int(matrix.size(-2)), 0x7fffffff, result && result.is<float>()};
     };
     ProductParams p{
         .preloads = in_step && !experts,
@@ -41,10 +41,10 @@ class Product : public runtime::Launcher {
         .experts = reinterpret_cast<const i64*>(experts.data),
         .expert_stride = experts ? weight.stride(0) : 0,
         .slots = slots,
-        .layers = {layer(weight, bias, out), layer(weight2, bias2, out2), layer(weight3, bias3, out3)},
+        .layers = {layer(weight, bias, out), layer(weight2, bias2, out2), layer(weight3, bias3, out3), layer(weight4, bias4, out4)},
     };
     const int copies = experts ? tokens * slots : 1;
-    const i64 rows = i64(p.layers[0].rows + p.layers[1].rows + p.layers[2].rows) * copies;
+    const i64 rows = i64(p.layers[0].rows + p.layers[1].rows + p.layers[2].rows + p.layers[3].rows) * copies;
     const auto [tile, warps] = tokens == 1 ? for_one_token(width, rows) : for_several(width, rows, gate.given);
     int blocks = 0;
     for (ProductParams::Layer& each : p.layers) {

@@ -13,6 +13,7 @@ struct ProductParams {
     const char* bias;  // null for none
     char* out;         // dense
     int rows, first_block;
+    bool out_f32;
   };
 
   PdlFlag pdl;
@@ -33,7 +34,7 @@ struct ProductParams {
   const i64* experts;
   i64 expert_stride;
   int slots;
-  Layer layers[3];
+  Layer layers[4];
 };
 
 }  // namespace jk
