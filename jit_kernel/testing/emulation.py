@@ -23,7 +23,7 @@ def emulate(*, races: bool = True) -> contextlib.AbstractContextManager[None]:
     A bad access, a failed assertion or a barrier that cannot complete raises `KernelFault`.
 
     Args:
-        races: Also raise it for a race in shared memory, and for a read of shared memory that nothing wrote.
+        races: Also raise it for a race in shared or global memory, and for the use of a value that nothing wrote.
 
     Example:
         >>> with testing.emulate():

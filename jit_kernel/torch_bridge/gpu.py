@@ -41,6 +41,7 @@ class Emulator(Protocol):
     """An emulator stands in for the driver. CPU tensors are on it."""
 
     index: int
+    arch: str
 
     def load(self, ptx: str, resources: Mapping[str, Mapping[str, int]]) -> int: ...
 
@@ -120,8 +121,8 @@ def device_index(device: Device = None) -> int:
 
 def device_arch(device: Device = None) -> str:
     index = device_index(device)
-    if index in EMULATED:
-        return "90"
+    if _latest and index in EMULATED:
+        return _latest.arch
     major, minor = torch.cuda.get_device_capability(index)
     return f"{major}{minor}"
 

@@ -9,6 +9,7 @@ import os
 import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MethodType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ from torch.nn.modules import linear as torch_linear
 from torch.nn.modules import module as torch_module
 from torch.utils import _python_dispatch as python_dispatch
 from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_leaves
 
 from ..once import no_fork
 from .walk import tensors_in
@@ -199,11 +201,34 @@ def version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
+def has_host_memory(tensor: Tensor) -> bool:
+    is_wrapper = torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor)
+    return tensor.is_cpu and tensor.layout is torch.strided and not is_wrapper
+
+
+def leaves_of(nested: Any) -> list[Any]:
+    return tree_leaves(nested)
+
+
+def _is_only_placed(module: torch.nn.Module) -> bool:
+    """Whether accelerate's hook for a `device_map` only moves its inputs to its weights. Our ops check for that."""
+    state, hooks = module.__dict__, sys.modules.get("accelerate.hooks")
+    hook, wrapper = state.get("_hf_hook"), getattr(state["forward"], "func", None)
+    return bool(
+        hooks
+        and type(hook) is hooks.AlignDevicesHook
+        and not (hook.offload or hook.io_same_device or hook.no_grad)  # type: ignore[union-attr]
+        and getattr(wrapper, "__globals__", None) is vars(hooks)
+        and state.get("_old_forward") == MethodType(type(module).forward, module)
+    )
+
+
 def is_watched(module: torch.nn.Module) -> bool:
     """Whether calling it runs more than its class's forward: a hook, or what another library put in its place."""
     state = module.__dict__
     everywhere = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
-    is_replaced = "forward" in state or type(module).__call__ is not torch_module.Module._wrapped_call_impl
+    is_replaced = "forward" in state and not _is_only_placed(module)
+    is_replaced |= type(module).__call__ is not torch_module.Module._wrapped_call_impl
     is_compiled = "_compiled_call_impl" in state
     return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or everywhere or is_replaced or is_compiled)
 

@@ -45,7 +45,7 @@ def integer_forms():
         if t[1:] != "16":
             yield from (plain(f"bfind{how}.{t}", "u32", t) for how in ("", ".shiftamt"))
             yield plain(f"bfe.{t}", t, t, "count", "count")
-            for first, second in (("add.cc", "addc"), ("sub.cc", "subc")):
+            for first, second in itertools.product(("add.cc", "sub.cc"), ("addc", "subc")):
                 yield Form(f"{first}.{t} d, a, b; {second}.cc.{t} d, c, e; {second}.{t} d, d, 0;", t, (t,) * 4)
             yield Form(f"mad.lo.cc.{t} d, a, b, c; madc.hi.{t} d, a, b, e;", t, (t,) * 4)
     for t in ("s32", "u32"):

@@ -37,6 +37,8 @@ def test_the_message_has_the_parameter_the_offset_the_size_the_line_the_block_an
         ("y[i - n] = 1;", "offset -4 of y"),
         ("atomicAdd(x + i + n, 1);", "updates 4 bytes at byte offset 512 of x"),
         ("for (float* p = x + t; p < x + 129 * n; p += 64) *p = 1;", "offset 512 of x"),
+        ("(blockIdx.x ? x : y)[i + n] = 1;", "offset 512 of x"),
+        ("float* both[9] = {x, y}; both[n - 1][i + n] = 1;", "offset 512 of x"),
         ("far(x, i + n);", "offset 512 of x"),
         ("y[i] = x[size_t(y[i]) + (size_t(n) << 40)];", "offset 4398046511104 of x"),
         ("y[i] = table[t];", "offset 16 of the variable table, whose size is 16"),
@@ -114,7 +116,7 @@ def test_a_race_names_both_lines_and_threads(body, words, threads):
     text = fault(f"__shared__ float s[64]; {body}")
     places = re.findall(r"file:(\d), block \(0, 0, 0\), thread \((\d+),", text)
     assert "race in shared memory" in text and words in text
-    assert places == [("3", str(threads[0])), ("2", str(threads[1]))]
+    assert places[:2] == [("3", str(threads[0])), ("2", str(threads[1]))]
 
 
 def test_other_faults_of_shared_memory():
@@ -124,6 +126,67 @@ def test_other_faults_of_shared_memory():
     assert "nothing wrote" in fault(f"{shared} atomicAdd(s + t, 1); y[i] = s[t];")
     unawaited = f"{shared} __pipeline_memcpy_async(s + t, x + i, 4); __pipeline_commit(); __syncthreads(); y[i] = s[t];"
     assert "nothing wrote" in fault(unawaited, before="#include <cuda_pipeline.h>\n")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "y[i] = 2 * v;",
+        "y[int(v) & 1] = 1;",
+        "if (v > 0) atomicAdd(y, 1);",
+        "y[i] = __shfl_xor_sync(~0u, v, 1);",
+        "y[i] = __any_sync(~0u, v > 0);",
+        "y[i] = n ? v : 0;",
+        "__shared__ float r[64]; r[t] = v; __syncthreads(); y[i] = r[63 - t];",
+        "float a[64] = {}; a[t * n] = v; y[i] = a[t];",
+    ],
+)
+def test_an_unwritten_value_is_a_fault_where_it_is_used(use):
+    text = fault(f"__shared__ float s[64]; s[t / 2] = 1; __syncthreads(); const float v = s[t];\n{use}")
+    assert re.search(r"(?s)nothing wrote, at byte offset \d+ .*at file:2,.*the value is used at file:3,", text)
+
+
+def test_an_unwritten_value_is_followed_through_the_matrix_units():
+    body = """using namespace nvcuda::wmma; __shared__ half s[256];
+    for (int j = t; j < 240; j += 32) s[j] = 1;
+    __syncwarp();
+    fragment<matrix_a, 16, 16, 16, half, row_major> a; fragment<matrix_b, 16, 16, 16, half, row_major> b;
+    fragment<accumulator, 16, 16, 16, float> c; __shared__ float out[256];
+    fill_fragment(b, 1), fill_fragment(c, 0), load_matrix_sync(a, s, 16), mma_sync(c, a, b, c);
+    store_matrix_sync(out, c, 16, mem_row_major);
+    for (int j = t; j < n; j += 32) y[j] = out[j];"""
+    x, y = torch.zeros(2, 256)
+    assert "nothing wrote" in fault(body, x, y, 256, shape=(1, 32), before="#include <mma.h>\n")
+    assert y[:224].eq(16).all()  # the rows that were written
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("y[0] += 1;", "overwrites what another thread read"),
+        ("y[t] = i;", "write different values"),
+        ("y[i] = 1; __syncthreads();\nx[i] = y[i ^ 64];", "reads what another thread wrote"),
+        ("y[i] = 1;\ny[(i + n) % 128] = 2;", "writes where another thread wrote"),
+        ("if (!i) y[0] = 0;\natomicAdd(y, 1);", "writes where another thread wrote"),
+    ],
+)
+def test_races_in_global_memory(body, words):
+    assert re.search(f"(?s)race in global memory, at byte offset .* of y.*{words}.*and the other at", fault(body))
+
+
+def test_a_race_between_blocks_that_do_not_run_together():
+    text = fault("if (!t && blockIdx.x % 999 == 0) y[0] += 1;", shape=(1000, 64))
+    assert re.search(r"(?s)race in global memory.*block \(999, 0, 0\).*the other at \S+ block \(0, 0, 0\)", text)
+
+
+def test_a_shuffle_from_a_lane_outside_the_mask():
+    assert "a shuffle reads lane 8" in fault("if (t < 8) y[i] = __shfl_down_sync(0xff, x[i], 4);")
+
+
+def test_an_overrun_through_a_table_of_pointers():
+    row = torch.zeros(63)
+    table = torch.tensor([row.data_ptr()]).view(torch.float32)
+    assert "offset 252 of a tensor that it reaches" in fault("(*(float**)x)[t] = 1;", table, None, 0)
 
 
 def test_the_checks_of_shared_memory_can_be_turned_off():

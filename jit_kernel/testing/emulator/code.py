@@ -1,13 +1,16 @@
 """A function that is ready to run: its steps, the order in which they are preferred, and its memory's layout."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from .floats import Array
-from .operands import Address, Negated, Operand, Register, Symbol, Variable, Vector
+from .flow import Uses, leaves
+from .operands import Symbol, Variable
 from .origins import Origins
 from .ptx import Function, Instruction
 
@@ -33,17 +36,8 @@ MOVES = frozenset(
         "elect",
     ]
 )
-_WRITES_NOTHING = frozenset({"st", "red", "cp", "bra", "brx", "stmatrix", "prefetch", "nanosleep"})
-
-
-def leaves(operand: Operand | None) -> Iterator[Operand]:
-    if isinstance(operand, Vector):
-        for item in operand.items:
-            yield from leaves(item)
-    elif isinstance(operand, (Address, Negated)):
-        yield from leaves(operand[0])
-    elif operand is not None:
-        yield operand
+_POLLS = re.compile(r"atom\.|ld\.(volatile|acquire|relaxed\.(gpu|sys))")
+_LONGEST_POLLING_LOOP = 24  # instructions
 
 
 def storage(bits: int) -> np.dtype[Any]:
@@ -64,22 +58,9 @@ class Code:
         blank = {bits: _blank(bits) for bits in set(function.body.register_bits)}
         self.blank_registers = [*map(blank.__getitem__, function.body.register_bits), _blank(1)]  # the carry is last
         self.register_bytes = sum(each.itemsize for each in self.blank_registers)
-        self.read_slots: set[int] = set()
-        self.symbols: set[str] = set()
-        for each in self.instructions:
-            has_result = each.base not in _WRITES_NOTHING and not each.opcode.startswith(
-                ("bar.", "barrier.", "wmma.store")
-            )
-            is_result = (
-                has_result and each.operands and not isinstance(each.operands[0], Address) and each.base != "call"
-            )
-            for leaf in (
-                leaf for operand in (each.guard, *each.operands[bool(is_result) :]) for leaf in leaves(operand)
-            ):
-                if isinstance(leaf, Register):
-                    self.read_slots.add(leaf.slot)
-                elif isinstance(leaf, Symbol):
-                    self.symbols.add(leaf.name)
+        self.uses = Uses(self.instructions)
+        operands = (leaf for each in self.instructions for operand in each.operands for leaf in leaves(operand))
+        self.symbols = {leaf.name for leaf in operands if isinstance(leaf, Symbol)}
         self.ends, self.ranks = self._order()
         self.local_offsets, self.local_bytes = self._lay_out()
         self.origins = Origins(self.instructions, variables)
@@ -93,6 +74,17 @@ class Code:
             )
             names = next(tables, [])
         return [pc for pc in map(instruction.scope.label, names) if pc is not None]
+
+    @functools.cached_property
+    def may_wait_for_blocks(self) -> bool:
+        """Whether it has a short loop around a read of global memory that other blocks may change."""
+        loops = (
+            self.instructions[target:pc]
+            for pc, each in enumerate(self.instructions)
+            for target in (self.targets(each) if each.base == "bra" else ())
+            if 0 < pc - target <= _LONGEST_POLLING_LOOP
+        )
+        return any(_POLLS.match(each.opcode) and ".shared" not in each.opcode for loop in loops for each in loop)
 
     def _order(self) -> tuple[list[int], list[int]]:
         """Where each instruction's run ends, and its rank in reverse postorder.

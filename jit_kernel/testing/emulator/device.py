@@ -17,8 +17,8 @@ _libraries: dict[int, Library] = {}
 
 
 class Device:
-    def __init__(self, *, races: bool = True, index: int = EMULATED[0]) -> None:
-        self.index, self._races = index, races
+    def __init__(self, *, races: bool = True, index: int = EMULATED[0], arch: str = "90") -> None:
+        self.index, self.arch, self._races = index, arch, races
 
     def load(self, ptx: str, resources: Mapping[str, Mapping[str, int]]) -> int:
         library = Library(ptx, resources)

@@ -14,9 +14,11 @@ class NotEmulated(KernelFault, NotImplementedError):
 class Fault(Exception):
     """Raised inside an instruction. The machine adds the source line, the block and the thread."""
 
-    def __init__(self, thread: int, text: str, other: tuple[int, int] | None = None) -> None:
-        """`other` is a second thread and its instruction's number."""
-        self.thread, self.text, self.other = int(thread), text, other
+    def __init__(
+        self, thread: int, text: str, other: tuple[int, int] | None = None, origin: tuple[int, int] | None = None
+    ) -> None:
+        """`other` is a second thread and its instruction's number. `origin` is the same for a bad value's load."""
+        self.thread, self.text, self.other, self.origin = int(thread), text, other, origin
 
 
 class Unsupported(Exception):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from .code import Code
+from .floats import Array
 from .library import Library
 from .operands import Operand, Register, Symbol, Variable
 from .origins import Source, key_of
@@ -30,8 +31,12 @@ class Frame:
         self._callees: dict[tuple[int, Code], Frame] = {}
         self._threads_inside = 0
         self._regions: dict[tuple[type, Operand], list[Region] | None] = {}
-        self._parameters, self._pointers = parameters, pointers
+        self._parameters, self._given = parameters, pointers
         self._origins = code.origins.of(frozenset(pointers))
+        self.followed = code.origins.followed(frozenset(pointers))
+        # By register, for all threads of the batch. A register that has none is missing.
+        self.doubts: dict[int, Array] = {}
+        self.pointers: dict[int, Array] = {}
 
     def address_of(self, named: Variable | Symbol) -> int:
         """In its own state space, except that those in local memory and of parameters are generic."""
@@ -58,7 +63,7 @@ class Frame:
             return [library.region(base.name)]
         if not isinstance(base, Register) or base.slot not in self._origins:
             return None
-        found = (self._pointers.get(each) or [library.region(each[0])] for each in sorted(self._origins[base.slot]))
+        found = (self._given.get(each) or [library.region(each[0])] for each in sorted(self._origins[base.slot]))
         return [region for some in found for region in some]
 
     def enter(self, pc: int, code: Code, given: list[Variable], count: int) -> "Frame":

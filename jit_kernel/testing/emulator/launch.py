@@ -12,9 +12,11 @@ from ...torch_bridge.gpu import Passed, Shape
 from .code import Code
 from .faults import NotEmulated
 from .frames import Frame
+from .global_races import GlobalRaces
 from .library import Library
 from .origins import Source, key_of
-from .regions import Region, SharedLayout
+from .races import Clock
+from .regions import RESERVED_SYMBOL, Region, SharedLayout
 
 SM_COUNT = 132  # an H100's
 
@@ -74,8 +76,10 @@ class EmulatedLaunch:
         self.code, self.checks_races, self._is_cooperative = library.code(symbol), races, shape.is_cooperative
         self._codes, shared = library.reached_from(symbol)
         self._check(shape, sum(each.size for each in shared))
-        self.shared_layout = SharedLayout(shared, shape.shared_bytes)
-        self.granule = _granule(self._codes) if shared else 4
+        has_reserved = any(RESERVED_SYMBOL in code.symbols for code in self._codes)
+        self.shared_layout = SharedLayout(shared, shape.shared_bytes, has_reserved)
+        self.clock, self.global_races = Clock(), GlobalRaces()
+        self.granule = _granule(self._codes) if self.shared_layout.parts else 4
         self.regions = tensors = list(map(_region, passed))
         self._addresses, self._pointers = {}, dict[Source, list[Region]]()
         self.parameter_bytes: dict[str, bytes] = {}
@@ -111,6 +115,7 @@ class EmulatedLaunch:
             )
         if not (per_sm := blocks_per_sm(self.library, function.name, threads, shape.shared_bytes)):
             raise RuntimeError(f"launching {self.name} failed: {threads} threads need more registers than an SM has")
+        self._resident_blocks = per_sm * SM_COUNT
         if shape.is_cooperative and (blocks := math.prod(shape.grid)) > per_sm * SM_COUNT:
             raise ValueError(
                 f"a cooperative launch of this kernel takes at most {per_sm * SM_COUNT} blocks "
@@ -122,7 +127,9 @@ class EmulatedLaunch:
         blocks, threads = math.prod(self.grid), math.prod(self.block)
         of_thread = sum(code.register_bytes + code.local_bytes for code in self._codes) + 128
         of_block = threads * of_thread + self.shared_layout.size * (1 + 24 // self.granule * self.checks_races)
-        batch = blocks if self._is_cooperative else max(1, min(_MOST_THREADS // threads, _MOST_BYTES // of_block))
+        batch = max(1, min(_MOST_THREADS // threads, _MOST_BYTES // of_block))
+        if self._is_cooperative or any(code.may_wait_for_blocks for code in self._codes):
+            batch = max(batch, self._resident_blocks)
         return ((first, min(batch, blocks - first)) for first in range(0, blocks, batch))
 
     def first_frame(self) -> Frame:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .code import Code
+from .doubts import Doubts
 from .faults import Fault, KernelFault, NotEmulated, Unsupported
 from .floats import Array
 from .frames import Frame
@@ -28,8 +29,8 @@ class Machine(Batch):
         super().__init__(first_block, blocks, math.prod(launch.block), launch.shared_layout.size)
         self.launch, self._decode = launch, decode
         self.memory = Memory(launch.regions, launch.shared_layout, blocks, self.count)
-        has_races = launch.checks_races and launch.shared_layout.parts
-        self.races = Races(self, self.memory, launch.granule) if has_races else None
+        self.races = Races(self, self.memory, launch.granule, launch.clock) if launch.checks_races else None
+        self.doubts = Doubts(self.count)
         self.waiting = Waiting(self, self.races)
         self.copies: Any = None  # instructions/copies.py keeps those of cp.async here
         self.clock = 0
@@ -103,12 +104,13 @@ class Machine(Batch):
         launch = self.launch
 
         def place(thread: int, number: int) -> str:
-            block = _coordinates(self.first_block + int(self.block[thread]), launch.grid)
+            block, rank = divmod(self.first_thread + thread, self.block_size)  # it may be of an earlier batch
             line, quoted = launch.library.source_of(number)
-            return f"at {line}, block {block}, thread {_coordinates(int(self.rank[thread]), launch.block)}{quoted}"
+            return f"at {line}, block {_coordinates(block, launch.grid)}, thread {_coordinates(rank, launch.block)}{quoted}"
 
         other = f"\n  and the other {place(*fault.other)}" if fault.other else ""
-        return f"{launch.name}: {fault.text}\n  {place(fault.thread, number)}{other}"
+        use = f"\n  and the value is used {place(fault.thread, number)}" if fault.origin else ""
+        return f"{launch.name}: {fault.text}\n  {place(*fault.origin or (fault.thread, number))}{other}{use}"
 
 
 Threads = ThreadGroup[Machine]

@@ -1,14 +1,16 @@
 """Global, shared and local memory, and the check that an access stays inside."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from .faults import Fault
 from .floats import Array
-from .operands import Operand
-from .regions import SHARED_WINDOW, WIDEST, Region, SharedLayout, round_up
+from .operands import Operand, Register
+from .origins import FROM_MEMORY
+from .regions import SHARED_WINDOW, WIDEST, Region, SharedLayout, live_tensors_at, round_up
 from .threads import ThreadGroup
 
 
@@ -20,15 +22,24 @@ class Access(NamedTuple):
     verb: str
     base: Operand
     used: int  # the bytes from its start that matter; a compiler may round a vector up
+    is_around_bytes: bool = False  # it may be of the word around the bytes that an atomic is for
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     """Those of the threads whose addresses lie in one buffer."""
 
     chosen: Array | None  # None for all
     buffer: Array
     offsets: Array  # one for all only in global memory
     space: str
+
+
+@dataclass(slots=True)
+class GlobalPiece(Piece):
+    region: Region
+    addresses: Array
+    extent: tuple[int, int]  # no address is outside these two
 
 
 def _plural(size: int) -> str:
@@ -40,10 +51,14 @@ class Memory:
         self.regions, self.layout = regions, layout
         self.shared = np.full(blocks * layout.size, 0xFF, np.uint8)  # NaN, in every float type
         self._local: Array = np.zeros((count, 0), np.uint8)
+        self._doubts: dict[str, Array] = {}
 
     def reserve_local(self, size: int) -> None:
         if size > (held := self._local.shape[1]):
-            self._local = np.pad(self._local, ((0, 0), (0, round_up(max(size, 2 * held), WIDEST) - held)))
+            more = (0, 0), (0, round_up(max(size, 2 * held), WIDEST) - held)
+            self._local = np.pad(self._local, more)
+            if "local" in self._doubts:
+                self._doubts["local"] = np.pad(self._doubts["local"], more)
 
     def locate(self, threads: ThreadGroup, access: Access, addresses: Array) -> list[Piece]:
         """`addresses` are int64. Raises `Fault` unless all of them are good."""
@@ -66,31 +81,40 @@ class Memory:
             else:
                 for piece in self._in_global(part, access, own, int(own.max())):
                     inner = chosen if piece.chosen is None else piece.chosen if chosen is None else chosen[piece.chosen]
-                    pieces.append(piece._replace(chosen=inner))
+                    pieces.append(replace(piece, chosen=inner))
         return pieces
 
     def _in_global(self, threads: ThreadGroup, access: Access, addresses: Array, highest: int) -> list[Piece]:
-        regions = threads.frame.regions(access.base) or [*self.regions, *threads.frame.library.regions()]
-        lowest = int(addresses.min())
+        frame, extent = threads.frame, (int(addresses.min()), highest)
+        certain = frame.regions(access.base)
+        followed = frame.pointers.get(access.base.slot) if isinstance(access.base, Register) else None
+        regions = certain or [*self.regions, *frame.library.regions()]
 
         def describe(address: int) -> str:
             nearest = min(regions, key=lambda each: max(each.start - address, address - each.end + 1))
             is_far = max(nearest.start - address, address - nearest.end) > 1 << 32
-            if is_far and not threads.frame.regions(access.base):
-                return f"at address {address % 2**64:#x}, which is in none of the launch's tensors"
-            return nearest.describe(address)
+            if is_far and not certain:
+                return f"at address {address % 2**64:#x}, which is in none of the launch's tensors, nor in any other"
+            return nearest.describe(address) + ("" if certain else "; the emulator could not follow its pointer")
 
         _require_aligned(threads, access, addresses, describe)
-        for region in regions:
-            if region.holds_all(addresses, lowest, highest, access.used):
-                return [Piece(None, region.bytes, addresses - region.base, "global")]
-        pieces, is_left = [], np.ones(len(addresses), bool)
-        for region in regions:
-            if (chosen := np.flatnonzero(is_left & region.holds(addresses, access.used))).size:
-                pieces.append(Piece(chosen, region.bytes, addresses[chosen] - region.base, "global"))
-                is_left[chosen] = False
-        _refuse(threads, access, addresses, is_left, describe)
+        pieces, is_left = _among(regions, access, addresses, extent)
+        if is_left is not None and is_left.any() and not certain:
+            wanted = addresses[is_left] if followed is None else np.append(addresses[is_left], followed & ~FROM_MEMORY)
+            more = [new for new in live_tensors_at(wanted) if not any(map(new.overlaps, regions))]
+            self.regions += more
+            pieces, is_left = _among(regions := regions + more, access, addresses, extent)
+        if followed is not None:
+            _require_in_own_region(threads, access, threads.each(addresses), threads.of(followed), regions)
+        if is_left is not None:
+            _refuse(threads, access, addresses, is_left, describe)
         return pieces
+
+    def doubts_in(self, space: str, *, create: bool = False) -> Array | None:
+        """Returns the doubt (doubts.py) of each byte of shared or local memory, unless none has had one."""
+        if create and space not in self._doubts:
+            self._doubts[space] = np.zeros((self.shared if space == "shared" else self._local).shape, np.int32)
+        return self._doubts[space].reshape(-1) if space in self._doubts else None
 
     def _in_shared(self, threads: ThreadGroup, access: Access, offsets: Array, chosen: Array | None) -> Piece:
         layout = self.layout
@@ -109,6 +133,41 @@ class Memory:
         _require_aligned(threads, access, offsets, describe)
         _refuse(threads, access, offsets, offsets + access.used > size, describe)
         return Piece(chosen, self._local.reshape(-1), offsets + threads.ids * self._local.shape[1], "local")
+
+
+def _holds(region: Region, access: Access, addresses: Array) -> Array:
+    return (region.holds_part if access.is_around_bytes else region.holds)(addresses, access.used)
+
+
+def _among(
+    regions: list[Region], access: Access, addresses: Array, extent: tuple[int, int]
+) -> tuple[list[Piece], Array | None]:
+    """Also returns which addresses lie in none of the regions, or None if one holds all."""
+    for region in regions:
+        if region.holds_all(addresses, *extent, access.used):
+            return [GlobalPiece(None, region.bytes, addresses - region.base, "global", region, addresses, extent)], None
+    pieces, is_left = list[Piece](), np.ones(len(addresses), bool)
+    for region in regions:
+        if (chosen := np.flatnonzero(is_left & _holds(region, access, addresses))).size:
+            own, some = addresses[chosen], None if len(chosen) == len(addresses) else chosen
+            pieces.append(GlobalPiece(some, region.bytes, own - region.base, "global", region, own, extent))
+            is_left[chosen] = False
+    return pieces, is_left
+
+
+def _require_in_own_region(
+    threads: ThreadGroup, access: Access, addresses: Array, pointers: Array, regions: list[Region]
+) -> None:
+    """An address that was computed from the start of a tensor must lie in that tensor."""
+    starts, is_astray, is_home = pointers & ~FROM_MEMORY, *np.zeros((2, len(addresses)), bool)
+    for region in regions:
+        is_own = starts == region.start
+        if region.start and (may_be_own := is_own | (pointers == region.end | FROM_MEMORY)).any():
+            is_astray |= is_own
+            is_home |= may_be_own & _holds(region, access, addresses)
+    if (is_astray := is_astray & ~is_home).any():
+        own = next(each for each in regions if each.start == starts[is_astray.argmax()])
+        _refuse(threads, access, addresses, is_astray, own.describe)
 
 
 def _refuse(

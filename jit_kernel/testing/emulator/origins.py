@@ -1,11 +1,14 @@
 """Finds from which pointers among a function's parameters, or which variables, each address can have come.
 
-That needs no tag on values, so it costs nothing while the kernel runs. Where it cannot tell, it says so.
+That costs nothing while the kernel runs. Where the code alone leaves a choice, the registers that lead to the address
+are followed at run time (following.py). Each then has the value of the pointer that it was computed from, or 0.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from .flow import flow_of, slots_of
 from .operands import Address, Constant, Operand, Register, Symbol, Variable, Vector
 from .ptx import Instruction
 
@@ -17,6 +20,15 @@ _MOVES_ALONG = dict.fromkeys(("add", "and", "or", "xor", "mul", "mad"), slice(1,
 _MOVES_ALONG |= dict.fromkeys(("sub", "shl", "shr", "div"), slice(1, 2))
 
 
+# Among followed pointers. One that was read from memory may be the end of a tensor, and not the start of the next.
+LOST, FROM_MEMORY = -1, 1 << 62
+
+
+def inputs_of(instruction: Instruction) -> list[Operand]:
+    """Returns the operands from which its result can get a pointer."""
+    return list(instruction.operands[_CHOOSES.get(instruction.base) or _MOVES_ALONG.get(instruction.base) or slice(0)])
+
+
 def key_of(parameter: Variable) -> str:
     return f"{parameter.name} {parameter.number}"
 
@@ -25,6 +37,9 @@ class Origins:
     def __init__(self, instructions: Sequence[Instruction], variables: Mapping[str, Variable]) -> None:
         self._variables = variables
         self._known: dict[frozenset[Source], dict[int, frozenset[Source]]] = {}
+        self._followed: dict[frozenset[Source], frozenset[int]] = {}
+        accesses = (each for each in instructions if not re.search(r"\.(shared|local|param)", each.opcode))
+        self._bases = {slot for each in accesses for slot in flow_of(each).addresses}
         self._definitions: dict[int, list[tuple[Instruction, int]]] = defaultdict(list)  # with the place in a vector
         for each in (each for each in instructions if each.operands):
             result = each.operands[0]
@@ -45,15 +60,13 @@ class Origins:
                 return self.parameter_at(Address(definition.operands[1], int(step.value)), depth + 1)
         return None
 
-    def _inputs(self, instruction: Instruction) -> list[Operand]:
-        return list(
-            instruction.operands[_CHOOSES.get(instruction.base) or _MOVES_ALONG.get(instruction.base) or slice(0)]
-        )
+    def is_wide(self, slot: int) -> bool:
+        return slot in self._definitions
 
     def _direct(self, instruction: Instruction, place: int, pointers: frozenset[Source]) -> set[Source]:
         if instruction.base == "ld" and (at := self.parameter_at(instruction.operands[1])):
             return {(at[0], at[1] + 8 * place)} & pointers
-        bases = (each.base if isinstance(each, Address) else each for each in self._inputs(instruction))
+        bases = (each.base if isinstance(each, Address) else each for each in inputs_of(instruction))
         named = (self._variables.get(each.name) for each in bases if isinstance(each, Symbol))
         return {(each.name, -1) for each in named if each and each.space != "shared"}
 
@@ -63,7 +76,7 @@ class Origins:
                 slot,
                 each,
                 self._direct(each, place, pointers),
-                [r.slot for r in self._inputs(each) if isinstance(r, Register)],
+                [r.slot for r in inputs_of(each) if isinstance(r, Register)],
             )
             for slot, found in self._definitions.items()
             for each, place in found
@@ -90,7 +103,7 @@ class Origins:
         self, instruction: Instruction, direct: set[Source], inputs: list[bool], sources: dict[int, set[Source]]
     ) -> bool:
         if instruction.base in _CHOOSES:
-            is_null = all(isinstance(each, (Constant, Register)) for each in self._inputs(instruction))
+            is_null = all(isinstance(each, (Constant, Register)) for each in inputs_of(instruction))
             return any(inputs) or not (direct or is_null)
         subtracted = instruction.operands[-1] if instruction.base == "sub" else None
         return (not direct and all(inputs)) or (isinstance(subtracted, Register) and bool(sources.get(subtracted.slot)))
@@ -100,3 +113,15 @@ class Origins:
         if pointers not in self._known:
             self._known[pointers] = self._solve(pointers)
         return self._known[pointers]
+
+    def followed(self, pointers: frozenset[Source]) -> frozenset[int]:
+        """Returns the registers that lead to an address which has no single origin."""
+        if pointers not in self._followed:
+            known, found = self.of(pointers), set()
+            waiting = [slot for slot in self._bases if len(known.get(slot, ())) != 1]
+            while waiting:
+                if (slot := waiting.pop()) not in found and self.is_wide(slot):
+                    found.add(slot)
+                    waiting += (one for each, _ in self._definitions[slot] for one in slots_of(*inputs_of(each)))
+            self._followed[pointers] = frozenset(found)
+        return self._followed[pointers]

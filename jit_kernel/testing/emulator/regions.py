@@ -2,10 +2,13 @@
 
 import ctypes
 import functools
+import gc
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
 
+from ...torch_bridge import torch_internals
 from .floats import Array
 from .operands import Variable
 
@@ -13,6 +16,8 @@ from .operands import Variable
 SHARED_WINDOW, LOCAL_WINDOW = 1 << 60, 2 << 60
 
 WIDEST = 32  # bytes in one access
+# Cooperative groups keep the state of tiles of several warps in the first KiB of shared memory, which CUDA reserves.
+RESERVED_SYMBOL, RESERVED_OFFSET, RESERVED_BYTES = "%reserved_smem_offset_1", 64, 1024
 _GAP = 128  # between shared variables, so that an overrun lands in none
 
 
@@ -34,6 +39,7 @@ class Region:
         """`layout` has the shape and strides of a tensor with gaps between its elements."""
         self.name, self.start, self.end, self.itemsize, self._layout = name, start, start + size, itemsize, layout
         self.base = start - start % WIDEST
+        self.owner: object = None  # keeps the memory alive, where the launch's arguments do not
 
     @classmethod
     def allocated(cls, name: str, size: int, alignment: int = 256) -> "Region":
@@ -66,6 +72,14 @@ class Region:
                 inside &= self._is_element[(offsets + byte) // self.itemsize]
         return inside
 
+    def holds_part(self, addresses: Array, size: int) -> Array:
+        """Says for each access whether it covers one of the elements, if those are smaller than it."""
+        step = min(self.itemsize, size)
+        return np.any([self.holds(addresses + offset, step) for offset in range(0, size, step)], axis=0)
+
+    def overlaps(self, other: "Region") -> bool:
+        return self.start < other.end and other.start < self.end
+
     def holds_all(self, addresses: Array, lowest: int, highest: int, size: int) -> bool:
         is_within = self.start <= lowest and highest + size <= self.end
         return is_within and (not self._layout or bool(self.holds(addresses, size).all()))
@@ -80,13 +94,27 @@ class Region:
         return where + (f" (element {offset // self.itemsize} of {size // self.itemsize})" if self.itemsize > 1 else "")
 
 
+def live_tensors_at(addresses: Array) -> list[Region]:
+    """Finds the memory of tensors that a kernel was not given, but reaches through a table of pointers."""
+    found: dict[int, Region] = {}
+    for each in gc.get_objects():
+        if type(each) in (torch.Tensor, torch.nn.Parameter) and torch_internals.has_host_memory(each):
+            start, size = each.untyped_storage().data_ptr(), each.untyped_storage().nbytes()
+            if ((addresses >= start) & (addresses < start + size)).any():
+                found[start] = Region("a tensor that it reaches through a pointer", start, size, each.itemsize)
+                found[start].owner = each
+    return list(found.values())
+
+
 class SharedLayout:
     """Of one block's shared memory."""
 
-    def __init__(self, variables: Iterable[Variable], dynamic_bytes: int) -> None:
+    def __init__(self, variables: Iterable[Variable], dynamic_bytes: int, has_reserved: bool) -> None:
         self.offsets: dict[Variable, int] = {}
         self.parts: list[tuple[str, int, int]] = []  # a name, a start and an end
-        at, self.static_bytes = 1024, 0
+        at, self.static_bytes, self.has_reserved = RESERVED_BYTES, 0, has_reserved
+        if has_reserved:
+            self.parts.append(("the shared memory that CUDA reserves", RESERVED_OFFSET, at - _GAP))
         for each in sorted(variables, key=lambda each: not each.size):
             self.offsets[each] = at = round_up(at, max(each.alignment, 1024 if not each.size else 16))
             if each.size:

@@ -7,6 +7,7 @@ import numpy as np
 from .floats import Array
 from .launch import SM_COUNT
 from .machine import Reader, Threads
+from .regions import RESERVED_OFFSET, RESERVED_SYMBOL
 
 
 def _one(value: int) -> Array:
@@ -38,6 +39,7 @@ _READERS: dict[str, Reader] = {
     "%lanemask_le": lambda threads: 2 * _lane_bit(threads) - 1,
     "%lanemask_gt": lambda threads: -2 * _lane_bit(threads),
     "%lanemask_ge": lambda threads: -_lane_bit(threads),
+    RESERVED_SYMBOL: lambda threads: _one(RESERVED_OFFSET),
     "%dynamic_smem_size": lambda threads: _one(threads.machine.launch.shared_bytes),
     # The halves of the address at which cooperative groups keep a grid's barrier.
     "%envreg1": lambda threads: _one(threads.machine.launch.workspace >> 32),

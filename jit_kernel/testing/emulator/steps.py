@@ -5,7 +5,10 @@ import numpy as np
 from . import instructions  # noqa: F401  (which fills HANDLERS)
 from .code import MOVES, Code
 from .decoder import InstructionDecoder
+from .doubts import doubts_of
 from .faults import Unsupported
+from .flow import slots_of
+from .following import with_doubts, with_pointers
 from .library import Library
 from .machine import Step, Threads
 
@@ -15,7 +18,7 @@ def decode(library: Library, code: Code, pc: int) -> Step:
     instruction = code.instructions[pc]
     decoder = InstructionDecoder(library, code, pc, instruction)
     try:
-        step = decoder.step()
+        step = with_pointers(with_doubts(decoder.step(), decoder), decoder)
     except Unsupported as error:
         step = _refusing(" ".join([instruction.opcode, *(f"of {name}" for name in error.args)]))
     if instruction.guard is not None:
@@ -34,8 +37,11 @@ def _refusing(what: str) -> Step:
 def _guarded(step: Step, decoder: InstructionDecoder, *, moves: bool) -> Step:
     assert decoder.instruction.guard is not None
     guard, following = decoder.read(decoder.instruction.guard, "pred"), decoder.pc + 1
+    slots = slots_of(decoder.instruction.guard)
 
     def guarded(threads: Threads) -> bool | None:
+        if threads.frame.doubts:
+            threads.machine.doubts.use(threads.ids, doubts_of(threads, slots))
         is_on = guard(threads)
         if (count := np.count_nonzero(is_on)) == len(is_on):
             return step(threads)

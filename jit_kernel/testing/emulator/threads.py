@@ -21,6 +21,7 @@ class Batch:
     def __init__(self, first_block: int, blocks: int, block_size: int, shared_size: int) -> None:
         warps_per_block = -(-block_size // 32)
         self.first_block, self.blocks, self.count = first_block, blocks, blocks * block_size
+        self.block_size, self.first_thread = block_size, first_block * block_size
         self.block: Array = np.repeat(np.arange(blocks), block_size)
         self.rank: Array = np.tile(np.arange(block_size), blocks)
         self.lane: Array = self.rank & 31

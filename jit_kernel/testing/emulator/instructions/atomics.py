@@ -9,8 +9,9 @@ from .. import floats
 from ..decoder import HALVES, InstructionDecoder, dtype_of, handles
 from ..faults import Unsupported
 from ..floats import Array
+from ..flow import slots_of
 from ..machine import Step, Threads
-from ..operands import Register
+from ..memory import GlobalPiece
 from ..races import ATOMIC, SWAP
 from .bits import LOGIC
 from .floating import in_doubles
@@ -94,21 +95,22 @@ def atomic(d: InstructionDecoder) -> Step:
     readers = [[d.read(each, name) for each in d.items(at + index)] for index in range(1, 3 if which == "cas" else 2)]
     results = d.items(0) if at else ()
     writers = [d.write(each, name) for each in results]
-    is_read = any(isinstance(each, Register) and each.slot in d.code.read_slots for each in results)
+    is_read = any(map(d.code.uses.is_read, slots_of(*results)))
     may_unlock = which in ("cas", "exch") or order in ("release", "acq_rel")
 
     def step(threads: Threads) -> None:
         machine, found = threads.machine, np.empty((count, len(threads.ids)), dtype)
         if machine.races:
             machine.races.release(threads.ids, if_fenced=not may_unlock)
-        for chosen, buffer, offsets, where in machine.memory.locate(
-            threads, access, threads.each(read_address(threads))
-        ):
+        for piece in machine.memory.locate(threads, access, threads.each(read_address(threads))):
+            chosen, buffer, offsets, where = piece.chosen, piece.buffer, piece.offsets, piece.space
             part = threads if chosen is None else threads.where(chosen)
             if where == "shared" and machine.races:
                 if which != "exch":
                     machine.races.require_written(part, offsets, access.size)
                 machine.races.write(part, offsets, None, access.size, number, SWAP if which == "cas" else ATOMIC)
+            elif isinstance(piece, GlobalPiece) and machine.races:
+                machine.launch.global_races.write(machine.races, part, piece, None, number, ATOMIC)
             for index in range(count):
                 operands = [part.each(each[index](part)) for each in readers]
                 flushes = name == "f32" and where == "global"

@@ -13,8 +13,10 @@ from ..sync import AtBarrier
 from .moves import access_at, space_of
 from .warp import collective
 
-# A barrier in memory holds the arrivals that this phase still awaits, those of each phase, and the phase's parity.
-_COUNT, _EXPECTED_AT, _PHASE_AT = (1 << 20) - 1, 20, 63
+# A barrier in memory holds the arrivals that this phase still awaits, those of each phase, the bytes of copies that it
+# awaits, and the phase's parity.
+_COUNT, _EXPECTED_AT, _BYTES_AT, _PHASE_AT = (1 << 20) - 1, 20, 40, 63
+_BYTES = (1 << _PHASE_AT) - (1 << _BYTES_AT)
 
 
 @handles("bar", "barrier")
@@ -62,22 +64,22 @@ def barrier(d: InstructionDecoder) -> Step:
 def fence(d: InstructionDecoder) -> Step:
     """Every write is seen at once here, so only the check for races cares."""
     d.matching(r"cta|gl|gpu|sys|sc|acq_rel|acquire|release|proxy|async|alias|global|shared::cta")
+    if d.flag("mbarrier_init"):
+        d.flag("cluster")
     return lambda threads: threads.machine.races.fence(threads.ids) if threads.machine.races else None
 
 
 def _for_each_barrier(
-    d: InstructionDecoder, at: int, change: Callable[[int, int, int], tuple[int, int]]
+    d: InstructionDecoder, at: int, change: Callable[[int, int, int], tuple[int, int]], space: str = ""
 ) -> Callable[[Threads, Array], Array]:
     """`change(thread, state, operand)` gives the new state and the thread's result."""
-    access, read_address = access_at(d, at, space_of(d), 8, "updates")
+    access, read_address = access_at(d, at, space or space_of(d), 8, "updates")
 
     def run(threads: Threads, operands: Array) -> Array:
         results, operands = np.zeros(len(threads.ids), np.uint64), threads.each(operands)
-        for chosen, buffer, offsets, _ in threads.machine.memory.locate(
-            threads, access, threads.each(read_address(threads))
-        ):
-            states = buffer.view(np.uint64)
-            for index, place in zip(range(len(results)) if chosen is None else chosen, offsets // 8, strict=True):
+        for piece in threads.machine.memory.locate(threads, access, threads.each(read_address(threads))):
+            states, indices = piece.buffer.view(np.uint64), np.arange(len(results))
+            for index, place in zip(indices if piece.chosen is None else piece.chosen, piece.offsets // 8, strict=True):
                 states[place], results[index] = change(threads.ids[index], int(states[place]), int(operands[index]))
         return results
 
@@ -87,8 +89,25 @@ def _for_each_barrier(
 def _arrived(thread: int, state: int, count: int, drops: bool = False) -> tuple[int, int]:
     if state == 2**64 - 1 or count > state & _COUNT:
         raise Fault(thread, "it arrives at an mbarrier that is not initialized, or that awaits fewer arrivals")
-    new = state - count - (count << _EXPECTED_AT if drops else 0)
-    return (new if new & _COUNT else new ^ 1 << _PHASE_AT | new >> _EXPECTED_AT & _COUNT), state
+    return _advanced(state - count - (count << _EXPECTED_AT if drops else 0)), state
+
+
+def _advanced(state: int) -> int:
+    """Starts the next phase if this one awaits nothing more."""
+    return state if state & (_COUNT | _BYTES) else state ^ 1 << _PHASE_AT | state >> _EXPECTED_AT & _COUNT
+
+
+def _awaiting(state: int, more_bytes: int) -> int:
+    """A copy may finish before its bytes are announced, so their count wraps around."""
+    return state & ~_BYTES | state + (more_bytes << _BYTES_AT) & _BYTES
+
+
+def _arrived_with_bytes(thread: int, state: int, size: int) -> tuple[int, int]:
+    return _arrived(thread, _awaiting(state, size), 1)
+
+
+def completion_of_copy(d: InstructionDecoder, at: int) -> Callable[[Threads, Array], Array]:
+    return _for_each_barrier(d, at, lambda _, state, size: (_advanced(_awaiting(state, -size)), 0), "shared")
 
 
 def arrival_of_copies(d: InstructionDecoder) -> Step:
@@ -106,13 +125,14 @@ def arrival_of_copies(d: InstructionDecoder) -> Step:
 
 @handles("mbarrier")
 def barrier_in_memory(d: InstructionDecoder) -> Step:
-    action = d.choice("init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait")
-    d.matching("cta|release|acquire|relaxed|noComplete")
-    by_parity, has_result = d.flag("parity"), action not in ("init", "inval")
+    action = d.choice("init", "inval", "arrive", "arrive_drop", "test_wait", "try_wait") or d.choice("expect_tx")
+    d.matching("cta|cluster|release|acquire|relaxed|noComplete")
+    by_parity, has_result = d.flag("parity"), action not in ("init", "inval", "expect_tx")
     changes: dict[str, Callable[[int, int, int], tuple[int, int]]] = {
         "init": lambda _, state, count: (count << _EXPECTED_AT | count, 0),
         "inval": lambda _, state, count: (2**64 - 1, 0),
-        "arrive": _arrived,
+        "expect_tx": lambda _, state, size: (_awaiting(state, size), 0),
+        "arrive": _arrived_with_bytes if d.flag("expect_tx") else _arrived,
         "arrive_drop": functools.partial(_arrived, drops=True),
     }
     if not action:

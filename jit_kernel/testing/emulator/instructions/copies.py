@@ -5,13 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ..decoder import InstructionDecoder, handles
-from ..faults import Unsupported
+from ..faults import Fault, Unsupported
 from ..floats import Array
 from ..machine import Step, Threads
 from ..memory import Access
 from ..operands import Constant, Register
 from . import barriers
-from .moves import HINTS, access_at, load, store
+from .moves import HINTS, access_at, load, space_of, store
+
+_BULK_UNIT = 16
 
 
 class _AsyncCopy(NamedTuple):
@@ -77,10 +79,39 @@ def _start(d: InstructionDecoder) -> Step:
     return step
 
 
+def _in_bulk(d: InstructionDecoder) -> Step:
+    """It lands at once, as its thread's own write. Another thread that does not wait for it then has a race."""
+    if d.choice("commit_group", "wait_group", "prefetch"):
+        d.matching("read|L2|global|L2::cache_hint")
+        return lambda threads: None
+    spaces, number = (space_of(d), space_of(d)), d.code.first_number + d.pc
+    d.matching("bulk_group|L2::cache_hint")
+    target, read_target = access_at(d, 0, spaces[0], _BULK_UNIT, "writes")
+    source, read_source = access_at(d, 1, spaces[1], _BULK_UNIT, "reads")
+    read_size = d.read(2, "s32")
+    complete = barriers.completion_of_copy(d, 3) if d.flag("mbarrier::complete_tx::bytes") else None
+
+    def step(threads: Threads) -> None:
+        sizes = threads.each(read_size(threads))
+        if (is_odd := sizes % _BULK_UNIT != 0).any():
+            raise Fault(threads.ids[is_odd.argmax()], f"a bulk copy takes a multiple of {_BULK_UNIT} bytes")
+        for offset in range(0, sizes.max(), _BULK_UNIT):
+            part = threads.where(sizes > offset)
+            store(part, target, read_target(part) + offset, load(part, source, read_source(part) + offset, number), number)
+        if complete:
+            if threads.machine.races:
+                threads.machine.races.release(threads.ids)
+            complete(threads, sizes)
+
+    return step
+
+
 @handles("cp")
 def copy(d: InstructionDecoder) -> Step:
-    if not d.flag("async") or ".bulk" in d.instruction.opcode:
+    if not d.flag("async") or ".tensor" in d.instruction.opcode:
         raise Unsupported
+    if d.flag("bulk"):
+        return _in_bulk(d)
     if d.flag("commit_group"):
         return lambda threads: np.add.at(_copies(threads).committed, threads.ids, 1)
     if d.flag("wait_all"):

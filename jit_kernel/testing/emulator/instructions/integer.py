@@ -44,12 +44,13 @@ def _with_carry(d: InstructionDecoder, name: str, first: Callable[[Threads], Arr
 
     def step(threads: Threads) -> None:
         a, b = first(threads).view(dtype_of(unsigned)), last(threads)
-        carry = read_carry(threads) if takes else False
+        # The flag is an adder's carry, so after a subtraction it is set where nothing was borrowed.
+        carry = read_carry(threads) != subtracts if takes else False
         result = a - b - carry if subtracts else a + b + carry
         carries = (a < b) | (a == b) & carry if subtracts else (result < a) | (result == a) & carry
         write(threads, result)
         if gives:
-            write_carry(threads, carries)
+            write_carry(threads, carries != subtracts)
 
     return step
 

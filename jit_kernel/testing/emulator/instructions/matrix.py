@@ -5,17 +5,21 @@ the columns. That is the layout of mma.sync, and we use it for wmma too, whose o
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from .. import floats
 from ..decoder import InstructionDecoder, dtype_of, handles
+from ..doubts import doubts_of, set_doubts
 from ..faults import Fault, Unsupported
 from ..floats import Array
-from ..machine import Step, Threads
+from ..flow import slots_of
+from ..memory import Access
+from ..operands import Operand
+from ..machine import Machine, Step, Threads
 from ..threads import Batch
-from .moves import access_at, load, space_of, store
+from .moves import Loading, access_at, doubts_to_store, load_with_doubts, space_of, store
 from .warp import collective
 
 _BITS = {
@@ -76,6 +80,39 @@ def _require_whole_warps(machine: Batch, ids: Array) -> None:
         raise Fault(ids[is_short.argmax()], "this instruction needs all 32 lanes of its warp")
 
 
+def _of_warps(machine: Machine, ids: Array, doubts: Array) -> Array:
+    """Returns a doubt for each warp. A value that raced counts as used, since it cannot be told from a sound one."""
+    machine.doubts.use(ids, machine.doubts.of_races(doubts))
+    found = np.zeros(machine.warps, np.int32)
+    np.maximum.at(found, machine.warp[ids], doubts)
+    return found
+
+
+def _doubting_nans(d: InstructionDecoder, item: Operand, name: str, register: str) -> Callable[[Threads, Array], None]:
+    """Unwritten memory holds NaNs, so those show which elements of a fragment or a product it has reached."""
+    read, slots = d.read(item, register), slots_of(item)
+
+    def write(threads: Threads, doubts: Array) -> None:
+        if doubts.any() and "f" in name:
+            values = np.ascontiguousarray(threads.each(read(threads)))
+            if name in ("f16", "bf16"):
+                is_nan = np.isnan(floats.decode(values.view(np.uint16), name)).reshape(len(values), -1).any(axis=1)
+            else:
+                is_nan = np.isnan(values.view(f"f{values.itemsize}"))
+            doubts = doubts * is_nan
+        set_doubts(threads, slots, doubts)
+
+    return write
+
+
+def _load_for_warps(threads: Threads, access: Access, addresses: Array, number: int, of_warps: Array) -> Array:
+    """Returns a row of bytes for each address, and adds their doubts to those of the warps."""
+    rows, doubts = load_with_doubts(threads, access, addresses, Loading(number))
+    if doubts is not None:
+        np.maximum(of_warps, _of_warps(threads.machine, threads.ids, doubts.max(axis=1)), out=of_warps)
+    return rows
+
+
 def _shape(d: InstructionDecoder) -> tuple[int, int, int]:
     if not (found := d.matching(r"m\d+n\d+k\d+")):
         raise Unsupported
@@ -97,15 +134,19 @@ def multiply(d: InstructionDecoder) -> Step:
     given = [_Fragment((m, k), types[1]), _Fragment((n, k), types[2]), c]
     stops = np.cumsum([len(d.items(at)) for at in (1, 2, 3)]).tolist()
 
-    def compute(machine: Batch, ids: Array, mask: Array, *registers: Array) -> Sequence[Array]:
+    def compute(machine: Machine, ids: Array, mask: Array, doubts: Array, *registers: Array) -> Sequence[Array]:
         _require_whole_warps(machine, ids)
         a, b, c = (
             each.matrices(registers[start:stop]) for each, start, stop in zip(given, [0, *stops], stops, strict=False)
         )
-        return result.registers(a @ b.transpose(0, 2, 1) + c, saturates)
+        doubts = _of_warps(machine, ids, doubts)[machine.warp[ids]] if doubts.any() else doubts
+        return [*result.registers(a @ b.transpose(0, 2, 1) + c, saturates), *[doubts] * len(d.items(0))]
 
     readers = [d.read(item, fragment.register) for at, fragment in enumerate(given, 1) for item in d.items(at)]
-    return collective(d, compute, None, readers, [d.write(item, result.register) for item in d.items(0)])
+    writers = [d.write(item, result.register) for item in d.items(0)]
+    writers += (_doubting_nans(d, item, types[0], result.register) for item in d.items(0))
+    inputs = slots_of(*d.operands[1:4])
+    return collective(d, compute, None, [lambda threads: doubts_of(threads, inputs), *readers], writers)
 
 
 @handles("wmma")
@@ -124,6 +165,7 @@ def with_fragments(d: InstructionDecoder) -> Step:
     read_stride = d.read(2, "s32") if len(d.operands) > 2 else lambda threads: dense
     readers = [d.read(item, fragment.register) for item in items if stores]
     writers = [d.write(item, fragment.register) for item in items if not stores]
+    doubters = [_doubting_nans(d, item, d.type(), fragment.register) for item in items if not stores]
 
     def move(threads: Threads, _: Array) -> None:
         lane = threads.machine.lane[threads.ids]
@@ -131,13 +173,15 @@ def with_fragments(d: InstructionDecoder) -> Step:
         if stores:
             elements = np.stack([threads.each(read(threads)) for read in readers], axis=1).view(f"u{size}")
             for index, each in enumerate(addresses):
-                store(threads, access, each, elements[:, index], number)
+                doubts = doubts_to_store(threads, [slots_of(items[index * len(items) // elements.shape[1]])])
+                store(threads, access, each, elements[:, index], number, doubts=doubts)
         else:
-            words = np.concatenate([load(threads, access, each, number) for each in addresses], axis=1).view(
-                dtype_of(fragment.register)
-            )
+            of_warps = np.zeros(threads.machine.warps, np.int32)
+            columns = [_load_for_warps(threads, access, each, number, of_warps) for each in addresses]
+            words = np.concatenate(columns, axis=1).view(dtype_of(fragment.register))
             for index, write in enumerate(writers):  # a fragment may have room for its elements several times
                 write(threads, words[:, index % words.shape[1]].copy())
+                doubters[index](threads, of_warps[threads.machine.warp[threads.ids]])
         if threads.machine.races:
             threads.machine.races.sync_warps(threads.ids)
 
@@ -165,6 +209,7 @@ def move_tiles(d: InstructionDecoder) -> Step:
     access, read_address = access_at(d, int(not stores), space_of(d), 16, "writes" if stores else "reads")
     readers = [d.read(item, "b32") for item in d.items(1) if stores]
     writers = [d.write(item, "b32") for item in d.items(0) if not stores]
+    doubters = [_doubting_nans(d, item, "bf16", "b32") for item in d.items(0) if not stores]
 
     def move(threads: Threads, _: Array) -> None:
         _require_whole_warps(threads.machine, threads.ids)
@@ -179,13 +224,13 @@ def move_tiles(d: InstructionDecoder) -> Step:
                 number,
             )
         else:
-            words = owners.each(load(owners, access, read_address(owners), number).view(np.uint32)).reshape(
-                -1, count, 32
-            )
-            for write, values in zip(
-                writers, (_transposed(words) if transposes else words).transpose(1, 0, 2), strict=True
-            ):
+            of_warps = np.zeros(threads.machine.warps, np.int32)
+            rows = _load_for_warps(owners, access, read_address(owners), number, of_warps)
+            words = owners.each(rows.view(np.uint32)).reshape(-1, count, 32)
+            tiles = (_transposed(words) if transposes else words).transpose(1, 0, 2)
+            for write, doubt, values in zip(writers, doubters, tiles, strict=True):
                 write(threads, values.flatten())
+                doubt(threads, of_warps[threads.machine.warp[threads.ids]])
         if threads.machine.races:
             threads.machine.races.sync_warps(threads.ids)
 

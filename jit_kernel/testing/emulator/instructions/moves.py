@@ -1,13 +1,18 @@
 """Moves between registers, and loads and stores."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from ..decoder import InstructionDecoder, bits_of, dtype_of, handles
+from ..doubts import Suspects, doubts_of, set_doubts
 from ..faults import Unsupported
 from ..floats import Array
+from ..flow import slots_of
 from ..machine import Reader, Step, Threads
-from ..memory import Access
-from ..operands import Address, Register, Vector
+from ..memory import Access, GlobalPiece, Piece
+from ..operands import Address, Vector
 from ..races import ATOMIC, PLAIN
 from ..regions import LOCAL_WINDOW, SHARED_WINDOW
 
@@ -17,7 +22,7 @@ HINTS = r"cta|gpu|sys|cluster|weak|mmio|nc|c[agsv]|lu|w[bt]|L[12]::\w+"  # scope
 
 def space_of(d: InstructionDecoder) -> str:
     """ "shared", "local", "global" for the others in the process's memory, or "" for a generic address."""
-    space = d.choice("global", "const", "shared", "shared::cta", "local", "param", "param::entry", "param::func")
+    space = d.choice("global", "const", "shared", "shared::cta", "shared::cluster", "local", "param", "param::entry", "param::func")
     return "" if space.startswith("param") else "global" if space == "const" else space.partition(":")[0]
 
 
@@ -26,39 +31,109 @@ def access_at(
 ) -> tuple[Access, Reader]:
     if not isinstance(address := d.operand(which), Address):
         raise Unsupported
-    return Access(space, size, verb, address.base, used or size), d.read(address, "s64")
+    is_around_bytes = size == 4 and any(map(d.code.uses.is_address_of_byte_atomic, slots_of(address)))
+    return Access(space, size, verb, address.base, used or size, is_around_bytes), d.read(address, "s64")
 
 
-def load(
-    threads: Threads, access: Access, addresses: Array, number: int, kind: int = PLAIN, parts: list[slice] | None = None
-) -> Array:
-    """A row of bytes for each address. `parts` are the bytes that matter, if some do not."""
-    machine, size = threads.machine, access.size
-    rows = None
-    for chosen, buffer, offsets, space in machine.memory.locate(threads, access, addresses):
-        if space == "shared" and machine.races:
-            readers = threads if chosen is None else threads.where(chosen)
-            for part in [slice(0, size)] if parts is None else parts:
-                machine.races.read(
-                    readers, offsets + part.start if part.start else offsets, part.stop - part.start, number, kind
-                )
-        found = buffer.view(f"V{size}").take(offsets >> size.bit_length() - 1).view(np.uint8).reshape(-1, size)
-        if chosen is None:
-            return found
+class Loading(NamedTuple):
+    """What the checks must know about a load."""
+
+    number: int  # of its instruction
+    kind: int = PLAIN
+    parts: list[slice] | None = None  # the bytes that matter, if some do not
+    is_used: bool = True  # false where the compiler may have moved it out of an `if`
+
+
+def _rows(buffer: Array, offsets: Array, size: int) -> Array:
+    """Returns `size` elements from each offset."""
+    whole = buffer.view(f"V{size * buffer.itemsize}")
+    return whole.take(offsets >> size.bit_length() - 1).view(buffer.dtype).reshape(-1, size)
+
+
+def _doubts_at(threads: Threads, piece: Piece, size: int, loading: Loading) -> Array | None:
+    """Returns a row for each thread, with a doubt for each byte."""
+    machine, (number, kind, parts, is_used) = threads.machine, loading
+    if not machine.races:
+        return None
+    found: list[tuple[slice, Suspects]] = []
+    if piece.space == "shared":
+        for part in parts or [slice(0, size)]:
+            offsets = piece.offsets + part.start if part.start else piece.offsets
+            suspects = machine.races.read(threads, offsets, part.stop - part.start, number, kind, is_used)
+            found += ((part, each) for each in suspects)
+    elif isinstance(piece, GlobalPiece) and kind == PLAIN:
+        racing = machine.launch.global_races.read(machine.races, threads, piece, number, is_used)
+        found = [(slice(None), racing)] if racing else []
+    stored = machine.memory.doubts_in(piece.space)
+    if stored is None and not found:
+        return None
+    doubts = np.zeros((len(threads.ids), size), np.int32) if stored is None else _rows(stored, piece.offsets, size)
+    for part, each in found:
+        doubts[:, part] = np.maximum(doubts[:, part], machine.doubts.add(threads.ids, number, each)[:, None])
+    return doubts
+
+
+def load_with_doubts(
+    threads: Threads, access: Access, addresses: Array, loading: Loading
+) -> tuple[Array, Array | None]:
+    """Returns a row of bytes for each address. If any is in doubt, it also returns a row of doubts for each thread."""
+    size, rows, doubts = access.size, None, None
+    for piece in threads.machine.memory.locate(threads, access, addresses):
+        if piece.chosen is None:
+            return _rows(piece.buffer, piece.offsets, size), _doubts_at(threads, piece, size, loading)
         rows = np.empty((len(addresses), size), np.uint8) if rows is None else rows
-        rows[chosen] = found
+        rows[piece.chosen] = _rows(piece.buffer, piece.offsets, size)
+        if (found := _doubts_at(threads.where(piece.chosen), piece, size, loading)) is not None:
+            doubts = np.zeros(rows.shape, np.int32) if doubts is None else doubts
+            doubts[piece.chosen] = found
     assert rows is not None
+    return rows, doubts
+
+
+def load(threads: Threads, access: Access, addresses: Array, number: int) -> Array:
+    """Returns a row of bytes for each address, all of which count as used."""
+    rows, doubts = load_with_doubts(threads, access, addresses, Loading(number))
+    if doubts is not None:
+        threads.machine.doubts.use(threads.ids, doubts.max(axis=1))
     return rows
 
 
-def store(threads: Threads, access: Access, addresses: Array, rows: Array, number: int, kind: int = PLAIN) -> None:
+def store(
+    threads: Threads,
+    access: Access,
+    addresses: Array,
+    rows: Array,
+    number: int,
+    kind: int = PLAIN,
+    doubts: Array | None = None,
+) -> None:
+    """`doubts` has a row for each thread, with a doubt for each element."""
     machine, size = threads.machine, access.size
     rows = np.ascontiguousarray(threads.each(rows)).view(np.uint8).reshape(-1, size)
-    for chosen, buffer, offsets, space in machine.memory.locate(threads, access, addresses):
-        data = rows if chosen is None else rows[chosen]
-        if space == "shared" and machine.races:
-            machine.races.write(threads if chosen is None else threads.where(chosen), offsets, data, size, number, kind)
-        buffer.view(f"V{size}")[offsets >> size.bit_length() - 1] = data.view(f"V{size}")[-len(offsets) :, 0]
+    for piece in machine.memory.locate(threads, access, addresses):
+        chosen, offsets = slice(None) if piece.chosen is None else piece.chosen, piece.offsets
+        writers, data = threads if piece.chosen is None else threads.where(chosen), rows[chosen]
+        values, places = data.view(f"V{size}")[:, 0], offsets >> size.bit_length() - 1
+        if isinstance(piece, GlobalPiece):
+            if doubts is not None:
+                machine.doubts.use(writers.ids, doubts[chosen].max(axis=1))
+            if machine.races:
+                machine.launch.global_races.write(machine.races, writers, piece, values, number, kind)
+        else:
+            if piece.space == "shared" and machine.races:
+                machine.races.write(writers, offsets, data, size, number, kind)
+            if (stored := machine.memory.doubts_in(piece.space, create=doubts is not None)) is not None:
+                of_bytes = 0 if doubts is None else doubts[chosen].repeat(size // doubts.shape[1], axis=1)
+                stored.reshape(-1, size)[places] = of_bytes
+        piece.buffer.view(f"V{size}")[places] = values[-len(offsets) :]
+
+
+def doubts_to_store(threads: Threads, slots: Sequence[tuple[int, ...]]) -> Array | None:
+    """`slots` has the register of each element, if it has one."""
+    if not threads.frame.doubts:
+        return None
+    doubts = np.stack([threads.each(doubts_of(threads, each)) for each in slots], axis=1)
+    return doubts if doubts.any() else None
 
 
 @handles("mov")
@@ -132,14 +207,12 @@ def _layout(d: InstructionDecoder) -> tuple[str, str, int, int, str]:
 def load_registers(d: InstructionDecoder) -> Step:
     space, name, count, size, order = _layout(d)
     items, dtype, number = d.items(0), dtype_of(name), d.code.first_number + d.pc
-    used = [
-        at
-        for at, each in enumerate(items)
-        if count == 1 or (isinstance(each, Register) and each.slot in d.code.read_slots)
-    ]
+    uses = d.code.uses
+    used = [at for at, each in enumerate(items) if count == 1 or any(map(uses.is_read, slots_of(each)))]
     parts = None if len(used) == count else [slice(at * size, (at + 1) * size) for at in used]
     access, read_address = access_at(d, 1, space, count * size, "reads", size * (max(used, default=0) + 1))
     writers = [(at, d.write(items[at], name)) for at in used]
+    loading = Loading(number, ATOMIC if order else PLAIN, parts, not all(map(uses.may_be_discarded, slots_of(*items))))
     parameter = d.code.origins.parameter_at(d.operands[1]) if ".param" in d.instruction.opcode else None
 
     def step(threads: Threads) -> None:
@@ -151,7 +224,11 @@ def load_registers(d: InstructionDecoder) -> Step:
         ):
             values = np.frombuffer(data, dtype, count)[None]
         else:
-            values = load(threads, access, read_address(threads), number, ATOMIC if order else PLAIN, parts).view(dtype)
+            rows, doubts = load_with_doubts(threads, access, read_address(threads), loading)
+            values = rows.view(dtype)
+            if doubts is not None:
+                for at in used:
+                    set_doubts(threads, slots_of(items[at]), doubts[:, at * size : (at + 1) * size].max(axis=1))
         for at, write in writers:
             write(threads, values[:, at])
         if order:
@@ -170,6 +247,7 @@ def store_registers(d: InstructionDecoder) -> Step:
         [d.read(each, name if name in ("f32", "f64") else bits_of(name)) for each in d.items(1)],
         d.code.first_number + d.pc,
     )
+    slots = [slots_of(each) for each in d.items(1)]
 
     def step(threads: Threads) -> None:
         values = (
@@ -177,6 +255,7 @@ def store_registers(d: InstructionDecoder) -> Step:
         )
         if order and threads.machine.races:
             threads.machine.races.release(threads.ids, if_fenced=order != "release")
-        store(threads, access, read_address(threads), values, number, ATOMIC if order else PLAIN)
+        kind, doubts = ATOMIC if order else PLAIN, doubts_to_store(threads, slots)
+        store(threads, access, read_address(threads), values, number, kind, doubts)
 
     return step

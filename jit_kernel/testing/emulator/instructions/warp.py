@@ -5,14 +5,23 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..decoder import InstructionDecoder, handles
+from ..doubts import Suspects, doubts_of, set_doubts
 from ..faults import Unsupported
 from ..floats import Array
-from ..machine import Reader, Step, Threads, Writer
+from ..flow import slots_of
+from ..machine import Machine, Reader, Step, Threads, Writer
 from ..sync import Collective
 from ..threads import Batch
 from .bits import LOGIC
 
 _LANE_BITS = 1 << np.arange(32)
+_SOURCES: dict[str, Callable[[Array, Array, Array], Array]] = {
+    "up": lambda lane, by, segment: lane - by,
+    "down": lambda lane, by, segment: lane + by,
+    "bfly": lambda lane, by, segment: lane ^ by,
+    "idx": lambda lane, by, segment: lane & segment | by & ~segment,
+}
+_ABSENT_LANE = "undefined value: a shuffle reads lane {}, which is outside its mask or has exited"
 
 
 def collective(
@@ -47,29 +56,35 @@ def _members(machine: Batch, ids: Array, mask: Array) -> Array:
 
 @handles("shfl")
 def shuffle(d: InstructionDecoder) -> Step:
-    mode = d.choice("up", "down", "bfly", "idx")
+    mode = d.choice(*_SOURCES)
     if not (d.flag("sync") and mode):
         raise Unsupported
 
-    def compute(machine: Batch, ids: Array, mask: Array, values: Array, by: Array, limits: Array) -> Sequence[Array]:
+    number = d.code.first_number + d.pc
+
+    def compute(
+        machine: Machine, ids: Array, mask: Array, doubts: Array, values: Array, by: Array, limits: Array
+    ) -> Sequence[Array]:
         lane, by, segment = machine.lane[ids], by & 31, limits >> 8 & 31
         bound = lane & segment | limits & 31 & ~segment
-        source = (
-            lane - by
-            if mode == "up"
-            else lane + by
-            if mode == "down"
-            else lane ^ by
-            if mode == "bfly"
-            else lane & segment | by & ~segment
-        )
+        source = _SOURCES[mode](lane, by, segment)
         is_inside = source >= bound if mode == "up" else source <= bound
-        return _by_lane(machine, ids, values).reshape(-1).take(
-            machine.warp[ids] * 32 + np.where(is_inside, source, lane)
-        ), is_inside
+        source = np.where(is_inside, source, lane)
+        places = machine.warp[ids] * 32 + source
+        if doubts.any():
+            doubts = _by_lane(machine, ids, doubts).reshape(-1).take(places)
+        if machine.races and (len(ids) < 32 * machine.warps or mask.min() != 0xFFFFFFFF):
+            rows = np.flatnonzero(_members(machine, ids, mask) >> source & 1 == 0)
+            if rows.size:
+                absent = machine.doubts.add(ids, number, Suspects(rows, source[rows], _ABSENT_LANE.format))
+                doubts = np.where(absent, absent, doubts)
+        return doubts, _by_lane(machine, ids, values).reshape(-1).take(places), is_inside
 
-    writers = [d.write(each, name) for each, name in zip(d.items(0), (d.type("b32"), "pred"), strict=False)]
-    return collective(d, compute, d.read(4, "b32"), [d.read(1, "b32"), d.read(2, "s32"), d.read(3, "s32")], writers)
+    result, moved = slots_of(d.items(0)[0]), slots_of(d.operand(1))
+    writers: list[Writer] = [lambda threads, doubts: set_doubts(threads, result, doubts)]
+    writers += (d.write(each, name) for each, name in zip(d.items(0), (d.type("b32"), "pred"), strict=False))
+    readers = [lambda threads: doubts_of(threads, moved), d.read(1, "b32"), d.read(2, "s32"), d.read(3, "s32")]
+    return collective(d, compute, d.read(4, "b32"), readers, writers)
 
 
 @handles("vote")
