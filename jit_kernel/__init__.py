@@ -1,5 +1,10 @@
 """A JIT loader for CUDA kernels, and the kernels that LLM servers run between their matrix products."""
 
+import sys as _sys
+
+if _sys.platform == "win32":
+    raise ImportError("jit-kernel needs Linux. On Windows, install it inside WSL 2, where CUDA works too.")
+
 import torch as _torch  # noqa: F401  (before tvm-ffi, whose import depends on it)
 
 from . import reference

@@ -5,7 +5,7 @@ import re
 
 from .once import cache_once
 
-OLDEST_ARCH = 80
+OLDEST_ARCH = 75  # of the built-in kernels
 
 
 def parse_arch(arch: int | str) -> str:

@@ -1,5 +1,6 @@
 """Runs the tests that need a GPU, and fails if there is none. Further arguments go to pytest."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -13,16 +14,22 @@ from jit_kernel.torch_bridge import gpu
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--as-card", choices=["75", "80", "89"], help="run that card's code paths on this GPU")
+    options, for_pytest = parser.parse_known_args()
     if not gpu.available():
         print("no NVIDIA GPU is visible, so every GPU test would be skipped", file=sys.stderr)
         return 1
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JIT_KERNEL_CACHE_DIR"] = cache
         host_runtime.prebuild(PREBUILT.root)
-        print(f"built {len(jk.prewarm())} variants", flush=True)
+        if options.as_card:
+            for_pytest += ["-p", "tools.as_card", f"--as-card={options.as_card}", "--ignore=tests/extensions"]
+        else:
+            print(f"built {len(jk.prewarm())} variants", flush=True)
         os.environ["JIT_KERNEL_READONLY_CACHE_DIRS"] = cache
         workers = str(min(default_jobs(), 12))
-        return subprocess.call([sys.executable, "-m", "pytest", "-m", "gpu", "-n", workers, *sys.argv[1:]])
+        return subprocess.call([sys.executable, "-m", "pytest", "-m", "gpu", "-n", workers, *for_pytest])
 
 
 if __name__ == "__main__":

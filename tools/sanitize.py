@@ -1,4 +1,4 @@
-"""Runs compute-sanitizer's memcheck and racecheck over all kernels or those named, on random cases of each of its ops."""
+"""Runs compute-sanitizer's memcheck and racecheck over all kernels or those named, on random cases of their ops."""
 
 import os
 import shutil

@@ -12,7 +12,7 @@ from .. import settings
 from ..prewarming.prewarm import Outcome, warm_all
 from ..prewarming.replay import recorded_specs
 from ..prewarming.selection import architectures, specs_for
-from ..specs.spec import Spec
+from ..specs.spec import BuiltinSpec, Spec
 from . import options
 
 _BAR_WIDTH = 24
@@ -30,6 +30,10 @@ def register(commands: options.Commands) -> None:
     parser.add_argument(
         "--from", dest="records", action="append", default=[], type=Path, metavar="FILE",
         help="build what runs with JIT_KERNEL_RECORD=FILE loaded; the file is trusted like a build script",
+    )  # fmt: skip
+    parser.add_argument(
+        "--no-builtin", dest="builtin", action="store_false",
+        help="leave out the built-in kernels and the host runtime, as a package's own prebuilt folder should",
     )  # fmt: skip
     parser.add_argument("--check", action="store_true", help="build nothing; fail if anything is missing")
 
@@ -54,11 +58,12 @@ def _report_failures(outcomes: list[Outcome]) -> None:
 def _specs(args: argparse.Namespace) -> list[Spec]:
     archs, where = architectures(args.arch) if args.arch else [], options.filters(args)
     recorded = [spec for path in args.records for spec in recorded_specs(path, archs)]
+    recorded = [spec for spec in recorded if args.builtin or not isinstance(spec, BuiltinSpec)]
     if args.records and not (args.kernels or args.model):
         if where:
             raise ValueError("filters apply to named kernels and --model, not to --from")
         return list(dict.fromkeys(recorded))
-    return list(dict.fromkeys(recorded + specs_for(args.kernels, args.arch, where, args.model)))
+    return list(dict.fromkeys(recorded + specs_for(args.kernels, args.arch, where, args.model, builtin=args.builtin)))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -66,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     specs = _specs(args)
     start = time.monotonic()
     outcomes = []
-    for outcome in warm_all(specs, args.jobs, args.check):
+    for outcome in warm_all(specs, args.jobs, args.check, builtin=args.builtin):
         outcomes.append(outcome)
         if not args.json:
             _show_progress(outcome, len(outcomes), max(len(outcomes), len(specs)))

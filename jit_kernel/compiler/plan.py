@@ -1,6 +1,5 @@
 """Writes the ninja file that builds a shared library."""
 
-import os
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 from ..specs import device_flags
 from ..specs.flags import values_of
-from ..specs.folders import torch_folders
+from ..specs.folders import torch_library
 from ..specs.spec import CUBIN, LIBRARY, LINK_FLAGS, ExtensionSpec, LibrarySpec, RuntimeSpec
 from .workspace import Workspace
 
@@ -98,8 +97,8 @@ class NinjaFile:
             )
         words += (f"-L{space.spell(folder)}" for folder in self._library_dirs())
         if isinstance(spec, ExtensionSpec):  # it shares CUDA's runtime with torch, which then sees its errors
-            folder = Path(os.path.dirname(torch_folders()[0]), "lib")
-            words += [f"-L{space.spell(folder)}", *(f"-l{n}" for n in _OF_TORCH if (folder / f"lib{n}.so").exists())]
+            found = {name: path.parent for name in _OF_TORCH if (path := torch_library(name))}
+            words += [*(f"-L{space.spell(each)}" for each in dict.fromkeys(found.values())), *(f"-l{n}" for n in found)]
             words += [self._findable("-lcudart")] if spec.calls_cuda and not spec.emulated else []
         elif spec.calls_cuda:
             words += [] if spec.emulated else ["-lcudart_static", "-lrt"]

@@ -118,15 +118,21 @@ class AttentionRecording:
         with torch_internals.unwatched():
             if weight is None or bias is not None or not _expands_plainly(module, stored, heads):
                 recorder.refuse("its latent cache is expanded by more than one plain product")
-            every_head = torch.arange(heads, device=q.device).repeat(batch, 1)
+            every_head = torch.arange(heads, device=q.device)[None]
         self._keep(every_head)
         own, latent_dim = module.qk_nope_head_dim, stored.key.shape[3]
         for_keys, for_values = weight.unflatten(0, (heads, -1)).tensor_split([own], 1)
         k = torch.cat([stored.key[:, :, 0], stored.value[:, :, 0]], 2)
         absorbed = q.new_empty(batch, heads, k.shape[2])
         absorbed[:, :, latent_dim:] = q[:, :, own:]
-        indexed_product(recorder, q[:, :, :own], for_keys, every_head, absorbed[:, :, :latent_dim], is_transposed=True)
+        if batch == 1:
+            latent_part = absorbed[:, :, :latent_dim]
+            indexed_product(recorder, q[:, :, :own], for_keys, every_head, latent_part, is_transposed=True)
+        else:  # every token takes every head's matrix, which is what cuBLAS is good at
+            absorbed[:, :, :latent_dim] = torch.bmm(q[:, :, :own].transpose(0, 1), for_keys).transpose(0, 1)
         mixed = self._add(stored.layer, absorbed, k, k[:, :, :latent_dim], scoring, is_latent=True)
+        if batch > 1:
+            return torch.bmm(mixed.transpose(0, 1), for_values.mT).transpose(0, 1).contiguous()
         out = q.new_empty(batch, heads, for_values.shape[1])
         return indexed_product(recorder, mixed, for_values, every_head, out, is_transposed=False)
 
@@ -135,12 +141,12 @@ class AttentionRecording:
         self._inputs.kept += tensors
 
     def _add(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, is_latent: bool = False) -> Tensor:
-        inputs, sizes = self._inputs, (*q.shape[:2], k.shape[1], q.shape[2], v.shape[2])
+        inputs, sizes = self._inputs, (q.shape[0], q.shape[1], k.shape[1], q.shape[2], v.shape[2])
         q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
         out = q.new_empty(*q.shape[:2], v.shape[2])
         with torch_internals.unwatched():
             if sizes not in self._workspaces:
-                self._workspaces[sizes] = attention.workspace(*sizes, q.device)
+                self._workspaces[sizes] = attention.workspace(*sizes, device=q.device)
                 self._keep(*self._workspaces[sizes])
             partials, arrivals = self._workspaces[sizes]
             tables = {"place": inputs.places[layer], "lengths": inputs.state[sample.LENGTHS], "pads": inputs.pads}

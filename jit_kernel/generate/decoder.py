@@ -180,7 +180,7 @@ class Decoder:
         return self._cache is not None
 
     def may_run_ahead(self, position: int, most_positions: int | None, is_cache_kept: bool) -> bool:
-        """Whether a step that may not be wanted is harmless: nobody sees a trace of it, and it indexes past no table."""
+        """Whether a step that may be unwanted is harmless: it leaves no trace, and it indexes past no table."""
         step = self._step
         if self._cache is None or step is None or step.inputs.ropes or self._expects_changes:
             return False

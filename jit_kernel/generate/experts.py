@@ -18,10 +18,11 @@ _FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated"}
 
 def has_known_experts(module: Any) -> bool:
     """Tells by the flags with which transformers picks among its own implementations of experts."""
-    state, forward = vars(module), type(module).forward
+    if not (state := vars(module)).keys() >= _FLAGS:
+        return False
+    forward = type(module).forward
     return (
-        state.keys() >= _FLAGS
-        and not (state.get("has_post_expert_norm") or state.get("_is_expert_parallel"))
+        not (state.get("has_post_expert_norm") or state.get("_is_expert_parallel"))
         and guards.is_library(forward.__code__, getattr(forward, "__globals__", {}))
         and module.config._experts_implementation in (None, "auto", "eager", "batched_mm", "grouped_mm")
     )

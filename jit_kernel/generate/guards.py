@@ -98,6 +98,10 @@ class ModelFingerprint:
         state, values = vars(module), self.values
         self.modules.append(module)
         values += type(module), id(type(module))
+        if "_hf_hook" in state:
+            raise NoGraph(
+                "accelerate moves its tensors between devices, as for a device_map over several or offloading"
+            )
         if torch_internals.is_watched(module) and (why := _why_watched(module)):
             raise NoGraph(why)
         if "rope_type" in state and is_eager_rope(module):
@@ -221,9 +225,10 @@ def _names_in(waiting: list[Any]) -> set[str]:
     return names
 
 
-def _is_called_by_logging(frame: FrameType) -> bool:
-    """A library's warning goes to the program's own handlers, which are no part of the step."""
-    return any(each.f_globals.get("__name__") == "logging" for each, _ in traceback.walk_stack(frame))
+def _is_outside_the_step(frame: FrameType) -> bool:
+    """A library's warning goes to the program's own log handlers, and its late import to the program's finders."""
+    callers = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame))
+    return any(name in ("logging", "importlib._bootstrap") for name in callers)
 
 
 class CodeGuard:
@@ -266,7 +271,7 @@ class CodeGuard:
                 return
             if is_library(frame.f_code, scope):
                 allowed[id(scope)] = scope
-            elif not _is_called_by_logging(frame):
+            elif not _is_outside_the_step(frame):
                 recorder.refuse(f"a step runs {scope.get('__name__')}.{frame.f_code.co_name}")
 
         allowed: dict[int, dict[str, Any]] = {}

@@ -105,7 +105,7 @@ def _either(ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **
 
 @contextlib.contextmanager
 def _with_torch_functions(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Where transformers prefers a package such as causal-conv1d, the recording thread alone gets its torch function."""
+    """Where transformers prefers a package such as causal-conv1d, the recording thread gets its torch function."""
     homes = filter(None, {sys.modules.get(kind.__module__) for module in modules for kind in type(module).__mro__})
     wrappers = filter(None, (hub.fallback_of(each) for home in homes for each in list(vars(home).values())))
     with _swapping, contextlib.ExitStack() as stack:

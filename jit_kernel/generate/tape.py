@@ -198,7 +198,7 @@ def replay(
     calls: Sequence[RecordedCall | GeneratedCall], output: Tensor, states: Iterable[Tensor],
     launch: Callable[[Op, Mapping[str, Any]], None],
 ) -> Tensor:  # fmt: skip
-    """Runs them all, and returns the new `output`. `states` are written where they lie. `launch` runs one of our ops."""
+    """Runs them all, and returns the new `output`. `states` are written in place. `launch` runs one of our ops."""
     temporary = {memory for call in calls for memory in call.writes} - set(map(memory_of, states))
     live: dict[UntypedStorage, UntypedStorage] = {}
 

@@ -106,8 +106,8 @@ def driver_refusal(name: str, device: int, error: RuntimeError) -> ToolchainErro
 def target_for(spec: Spec, arch: str) -> str:
     """Returns what to compile for, so that the result serves a GPU of this architecture."""
     number = arch_number(arch)
-    if number < OLDEST_ARCH:
-        raise ToolchainError(f"{spec.markers[0]} needs sm_{OLDEST_ARCH} (Ampere) or later, got sm_{arch}")
+    if number < OLDEST_ARCH and isinstance(spec, BuiltinSpec):
+        raise ToolchainError(f"{spec.markers[0]} needs sm_{OLDEST_ARCH} (Turing) or later, got sm_{arch}")
     if spec.arch_specific:
         return specific_arch(arch)
     return arch if isinstance(spec, LibrarySpec) else str(number)

@@ -1,5 +1,6 @@
 """What happens on a miss: take the lock, look again, build in a private folder, and publish by a rename."""
 
+import contextlib
 import logging
 import os
 import time
@@ -61,6 +62,9 @@ def build_and_store(lookup: Lookup, tools: Toolchain, earlier: HeaderStamps) -> 
             if not lookup.load:
                 raise
             log.warning("%s is in use, but could not be stored in %s: %s", lookup.spec.title, store.root, error)
+        else:
+            with contextlib.suppress(OSError):  # whoever waits for the lock, or comes later, finds the entry
+                store.lock_file(lookup.name).unlink()
         return found
 
 

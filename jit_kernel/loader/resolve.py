@@ -8,7 +8,7 @@ from .. import settings
 from ..arch import compatible_archs
 from ..compiler.toolchain import buildable_arch, find_toolchain
 from ..errors import CacheError, ToolchainError
-from ..specs.spec import Spec
+from ..specs.spec import CubinSpec, Spec
 from . import record
 from .lookup import Lookup, Resolved
 from .miss import HeaderStamps, InputsChanged, build_and_store
@@ -16,6 +16,7 @@ from .miss import HeaderStamps, InputsChanged, build_and_store
 log = logging.getLogger("jit_kernel")
 
 _ATTEMPTS = 4
+_EMULATED_ARCHS = ("90", "90a", "89", "86", "80", "75")
 _PREWARM_HINT = (
     "build it ahead with `jit-kernel prewarm --arch ...`, adding `--from FILE` for all that a run with "
     "JIT_KERNEL_RECORD=FILE loaded, and name that cache in JIT_KERNEL_CACHE_DIR"
@@ -78,6 +79,15 @@ def _outdated_or_raise(lookup: Lookup, error: Exception) -> Resolved:
     raise error from None
 
 
+def _stand_ins(spec: Spec) -> list[Spec]:
+    """Only the emulator asks for line tables in a spec. It can do without them, and runs an older card's PTX too."""
+    assert spec.arch
+    others = [replace(spec, arch=arch) for arch in compatible_archs(spec.arch)]
+    if spec.lineinfo and isinstance(spec, CubinSpec):
+        others += (replace(spec, arch=arch, lineinfo=False) for arch in dict.fromkeys([spec.arch, *_EMULATED_ARCHS]))
+    return others
+
+
 def load(spec: Spec, *, or_compatible: bool = False) -> Resolved:
     """Resolves `spec` for use, and notes it in the record file.
 
@@ -86,8 +96,9 @@ def load(spec: Spec, *, or_compatible: bool = False) -> Resolved:
     try:
         found = resolve(spec, load=True)
     except (CacheError, ToolchainError):
-        for arch in compatible_archs(spec.arch) if or_compatible and spec.arch else ():
-            if stand_in := Lookup(replace(spec, arch=arch), load=True).find_outdated():
+        for other in _stand_ins(spec) if or_compatible and spec.arch else ():
+            stand_in = Lookup(other, load=True).find_outdated()
+            if stand_in and (stand_in.ptx or not spec.lineinfo):
                 log.info("%s serves for %s", stand_in.manifest.title, spec.title)
                 found = stand_in
                 break

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..arch import OLDEST_ARCH, arch_number
 from ..kernels.template import Need
 from ..torch_bridge import gpu, torch_internals
 from . import explain, subclass
@@ -75,6 +76,16 @@ def _unknown_version(library: str) -> str | None:
     first, beyond = LIBRARIES[library].VERSIONS
     is_known = first <= version_of(library) < beyond
     return None if is_known else f"{library} {sys.modules[library].__version__} is not a version that we know"
+
+
+def _unservable_gpu(root: nn.Module) -> str | None:
+    for weight in {each.device: each for each in root.parameters()}.values():
+        index = gpu.index_of(weight)
+        if index is None and weight.is_cuda:
+            return "our kernels need an NVIDIA GPU"
+        if index is not None and arch_number(gpu.device_arch(index)) < OLDEST_ARCH:
+            return f"our kernels need sm_{OLDEST_ARCH} (Turing) or later, and its GPU is sm_{gpu.device_arch(index)}"
+    return None
 
 
 def _norm_forward(stock: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -248,10 +259,10 @@ def _add(plan: Plan, fusion: Fusion, site: Site) -> bool:
 def plans_for(root: nn.Module, prefix: str = "", *, on_gpu: bool | None = None) -> list[Plan]:
     """Changes nothing. `on_gpu` says where the model will be, if that is not where it is."""
     plans = list(owners(prefix, root))
-    for library in LIBRARIES.keys() & {library_of(plan.owner) for plan in plans}:
-        if why := _unknown_version(library):
-            log.warning("%s, so its models are left alone", why)
-            return [replace(plans[0], obstacles={"": why})]
+    libraries = LIBRARIES.keys() & {library_of(plan.owner) for plan in plans}
+    for why in filter(None, [*map(_unknown_version, libraries), _unservable_gpu(root)]):
+        log.warning("%s, so the model is left alone", why)
+        return [replace(plans[0], obstacles={"": why})]
     planner = _Planner(root, on_gpu)
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         for plan in plans:
@@ -267,6 +278,6 @@ def source_of(plan: Plan) -> str:
 def generators(root: nn.Module) -> list[Any]:
     """The models of transformers in it whose `generate()` can be given graphs."""
     mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
-    if not mixin or _unknown_version("transformers"):
+    if not mixin or _unknown_version("transformers") or _unservable_gpu(root):
         return []
     return [each for each in root.modules() if isinstance(each, mixin) and not subclass.obstacle(each)]

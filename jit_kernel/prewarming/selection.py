@@ -73,10 +73,14 @@ def unless_unlisted(is_named: bool) -> Iterator[None]:
         log.warning("left out %s", error)
 
 
-def select(names: Iterable[Named], where: Filters, model: object = None) -> list[tuple[Template, Variant]]:
+def select(
+    names: Iterable[Named], where: Filters, model: object = None, *, builtin: bool = True
+) -> list[tuple[Template, Variant]]:
     """A filter narrows the kernels that have its axis, and a model the built-in kernels. The others stay whole."""
     named = list(dict.fromkeys(kernel for name in names for kernel in _kernels(name)))
-    kernels = named or list(KERNELS.values())
+    kernels = [each for each in named or KERNELS.values() if builtin or not isinstance(each, BuiltinKernel)]
+    if not kernels:
+        raise ValueError("only built-in kernels are chosen, and those are left out; name a module with --import")
     allowed = _allowed_values(kernels, where)
     numbers = {axis: list(map(int, filter(_is_int, values))) for axis, values in allowed.items()}
     needs = None
@@ -120,8 +124,10 @@ def architectures(arch: Any) -> list[str]:
     return gpu.visible_archs()
 
 
-def specs_for(kernels: Sequence[Named], arch: object, where: Filters | None, model: object) -> list[Spec]:
-    chosen, specs = select(kernels, where or {}, model), []
+def specs_for(
+    kernels: Sequence[Named], arch: object, where: Filters | None, model: object, *, builtin: bool = True
+) -> list[Spec]:
+    chosen, specs = select(kernels, where or {}, model, builtin=builtin), []
     for target in architectures(arch):
         for kernel, variant in chosen:
             with unless_unlisted(bool(kernels)):

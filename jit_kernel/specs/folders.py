@@ -13,13 +13,30 @@ LIBRARY = re.compile(r"(cutlass|cute|cub|thrust|nv|cuda/std|cuda/experimental)/.
 
 
 @functools.cache
-def torch_folders() -> tuple[str, ...]:
-    """Found without importing torch, which the wheel's build lacks."""
+def _torch_package() -> Path | None:
+    """Finds it without importing torch, which the wheel's build lacks."""
     spec = getattr(sys.modules.get("torch"), "__spec__", None) or find_spec("torch")
-    if not (spec and spec.origin):
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _torch_prefixes() -> list[Path]:
+    """A wheel has torch's headers and libraries in the package. conda has them in the environment's own folders."""
+    package = _torch_package()
+    if not package or (package / "include/ATen").is_dir():
+        return [package] if package else []
+    return [package, *(prefix for prefix in package.parents[3:4] if (prefix / "include/ATen").is_dir())]
+
+
+@functools.cache
+def torch_folders() -> tuple[str, ...]:
+    if not _torch_package():
         return ()
-    root = os.path.realpath(os.path.join(os.path.dirname(spec.origin), "include"))
+    root = os.path.realpath(_torch_prefixes()[-1] / "include")
     return root, os.path.join(root, "torch/csrc/api/include")
+
+
+def torch_library(name: str) -> Path | None:
+    return next(filter(Path.exists, (prefix / "lib" / f"lib{name}.so" for prefix in _torch_prefixes())), None)
 
 
 def python_folder() -> str:
@@ -29,7 +46,7 @@ def python_folder() -> str:
 @functools.cache
 def torch_version() -> str:
     """Returns the text of torch's version.py, which also names its CUDA version."""
-    path = find("version.py", tuple(map(os.path.dirname, torch_folders()[:1])))
+    path = find("version.py", tuple(map(str, _torch_prefixes()[:1])))
     return Path(path).read_text(encoding="utf-8") if path else ""
 
 

@@ -1,5 +1,6 @@
 """`bench`: how long a call takes on the GPU and on the host."""
 
+import inspect
 import itertools
 import math
 import statistics
@@ -9,9 +10,10 @@ from dataclasses import dataclass
 from numbers import Real
 
 import torch
+from torch import Tensor
 
 from ..once import cache_once
-from ..torch_bridge import gpu
+from ..torch_bridge import gpu, torch_internals
 from ..torch_bridge.timer import gpu_microseconds
 
 Call = Callable[[], object]
@@ -40,7 +42,7 @@ class Timing:
 
 
 def _captured(count: int, *calls: Call) -> torch.cuda.CUDAGraph:
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
         for call in calls * count:
             call()
     return graph
@@ -77,8 +79,22 @@ def copy_rate(device: int) -> float:
     return 2 * size / min(gpu_microseconds(lambda: target.copy_(source)) for _ in range(_ROUNDS)) * 1e6
 
 
+def _device_of(call: Call) -> int:
+    """Runs it, which may compile or tune, and finds the GPU that it uses by the tensors that it holds or gives."""
+    result, function = call(), getattr(call, "func", call)
+    held = [result, getattr(function, "__self__", None), *getattr(call, "args", ())]
+    if inspect.isfunction(function):
+        names = inspect.getclosurevars(function)
+        held += [*names.nonlocals.values(), *names.globals.values()]
+    found = {each.get_device() for each in torch_internals.leaves_of(held) if isinstance(each, Tensor) and each.is_cuda}
+    current = torch.cuda.current_device()
+    if len(found) > 1 and current not in found:
+        raise ValueError(f"the call has tensors on GPUs {sorted(found)}; choose one with torch.cuda.device()")
+    return found.pop() if len(found) == 1 else current
+
+
 def bench(call: Call, *, bytes: float | None = None, flops: float | None = None) -> Timing:
-    """Time `call()` on the current GPU, under a CUDA graph and with a cold L2, and time it on the host.
+    """Time `call()` on its tensors' GPU, under a CUDA graph and with a cold L2, and time it on the host.
 
     Args:
         call: It runs a few hundred times.
@@ -95,12 +111,12 @@ def bench(call: Call, *, bytes: float | None = None, flops: float | None = None)
             isinstance(amount, bool) or not isinstance(amount, Real) or not 0 < amount < math.inf
         ):
             raise ValueError(f"{name} must be a positive number, got {amount!r}")
-    device = gpu.device_index("cuda")
-    call()  # which may compile or tune
-    repeats = max(2, min(100, int(2e4 / max(gpu_microseconds(call, head_start_cycles=0), 1))))
-    host = statistics.median(host_microseconds(call, repeats) for _ in range(_ROUNDS))
-    microseconds = _cold_microseconds(call)
-    per_second = 1e6 / microseconds if microseconds else math.inf
-    rate = None if bytes is None else bytes * per_second
-    share = None if rate is None else rate / copy_rate(device)
+    gpu.device_index("cuda")  # raises if there is none
+    with torch.cuda.device(device := _device_of(call)):
+        repeats = max(2, min(100, int(2e4 / max(gpu_microseconds(call, head_start_cycles=0), 1))))
+        host = statistics.median(host_microseconds(call, repeats) for _ in range(_ROUNDS))
+        microseconds = _cold_microseconds(call)
+        per_second = 1e6 / microseconds if microseconds else math.inf
+        rate = None if bytes is None else bytes * per_second
+        share = None if rate is None else rate / copy_rate(device)
     return Timing(microseconds, host, rate, share, None if flops is None else flops * per_second)

@@ -17,7 +17,7 @@ KINDS = {
     "qwen3_vl": {"decode_attention"},  # positions with several axes
     "gemma4_text": {"decode_attention"},  # layers that share a cache
     "gpt_oss": {"transposed_matvec"},  # sinks
-    "deepseek_v3": {"transposed_matvec"},  # a latent cache
+    "deepseek_v3": {"decode_attention"},  # a latent cache
 }
 STEPS = 4
 GREEDY = {"max_new_tokens": STEPS + 1, "do_sample": False, "eos_token_id": None}

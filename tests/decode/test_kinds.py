@@ -47,6 +47,13 @@ def test_padding_an_early_end_and_a_continued_cache(name, kernel_device, seen, m
     assert not reasons(seen)
 
 
+def test_one_row_of_a_latent_cache_needs_no_cublas(kernel_device, seen):
+    assert_like_stock(
+        *models(kernel_device, "deepseek_v3"), {"input_ids": tiny.tokens(1).to(kernel_device)}, max_new_tokens=2
+    )
+    assert seen.graph_steps and seen.ran["transposed_matvec"], reasons(seen)
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_a_change_to_the_state_and_then_to_the_model_in_mid_call(name, kernel_device, seen):
     outputs = []

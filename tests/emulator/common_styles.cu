@@ -106,7 +106,10 @@ KERNEL(max_by_compare_and_swap) {
 }
 
 KERNEL(argmax_of_pairs) {
-  __shared__ struct { float value; short place; } s[64];
+  __shared__ struct {
+    float value;
+    short place;
+  } s[64];
   s[T] = {ROW[T], short(T)};
   for (int half = 32; half; half /= 2) {
     __syncthreads();
@@ -135,7 +138,8 @@ __device__ int lock;
 KERNEL(total_under_a_lock) {
   const float own = block_sum(ROW[T]);
   if (T) return;
-  while (atomicCAS(&lock, 0, 1)) {}
+  while (atomicCAS(&lock, 0, 1)) {
+  }
   __threadfence();
   y[0] += own;
   __threadfence();
@@ -193,7 +197,8 @@ __device__ volatile int ready;
 KERNEL(totals_along_a_chain_of_blocks) {
   const float own = block_sum(ROW[T]);
   if (T) return;
-  while (ready != blockIdx.x) {}
+  while (ready != blockIdx.x) {
+  }
   __threadfence();
   y[blockIdx.x] = own + (blockIdx.x ? y[blockIdx.x - 1] : 0);
   __threadfence();

@@ -1,4 +1,4 @@
-"""Sound kernels in common styles, and the CUDA libraries' algorithms, raise no false alarm and give the right values."""
+"""Sound kernels in common styles, and cub's algorithms, raise no false alarm and give the right values."""
 
 import re
 from pathlib import Path
@@ -123,7 +123,9 @@ def test_a_table_of_pointers(kernel_device):
 
 
 def test_an_atomic_on_the_last_byte(emulated, cccl):
-    source = "#include <cuda/atomic>\n__global__ void k(char* x) { cuda::atomic_ref<char>(x[threadIdx.x]).fetch_min(1); }"
+    source = (
+        "#include <cuda/atomic>\n__global__ void k(char* x) { cuda::atomic_ref<char>(x[threadIdx.x]).fetch_min(1); }"
+    )
     jk.Module(source=source).kernel("k")[1, 5](x := torch.full((5,), 9, dtype=torch.int8))
     assert x.tolist() == [1] * 5
 

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 
 import jit_kernel as jk
 from jit_kernel.ops.machinery.builtin_kernel import BuiltinKernel
-from jit_kernel.patching.steps import norms
+from jit_kernel.patching.steps import norms, products
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 
@@ -198,6 +198,27 @@ def test_offloaded_layers(when, calls):
     accelerate.hooks.remove_hook_from_submodules(model)
     jk.unpatch(model)
     assert torch.equal(model(tokens()).logits, wanted)
+
+
+def test_a_device_map_keeps_the_fusions_and_its_hooks_still_move_inputs(emulated):
+    hooks = pytest.importorskip("accelerate.hooks", reason="needs accelerate")
+    stock, model = pair(language_model("qwen3").bfloat16())
+    given, counts = tokens(1, 1), []
+    for is_mapped in (False, True):
+        if is_mapped:
+            places = {"model.layers.0": "cpu", "model.layers.1": "cpu", "lm_head": "cpu", "": "cpu"}
+            hooks.attach_align_device_hook_on_blocks(model, places, offload=dict.fromkeys(places, False))
+            assert "forward" in vars(model.model.layers[1].mlp.up_proj)
+        with jk.explain() as seen, torch.no_grad():
+            assert_close(model(given).logits, stock(given).logits)
+        counts.append((seen.ran, seen.stock))
+    assert counts[0] == counts[1] and counts[0][0]["matvec"]
+    with jk.explain() as seen:
+        model.generate(given, max_new_tokens=2, do_sample=False)
+    assert not seen.graph_steps and "device_map" in str(seen)
+    elsewhere = hooks.add_hook_to_module(nn.Linear(8, 8, dtype=torch.bfloat16), hooks.AlignDevicesHook("meta"))
+    with torch.no_grad():
+        assert products.linear(elsewhere, torch.ones(1, 8, dtype=torch.bfloat16)).is_meta
 
 
 def test_what_a_hook_keeps_is_not_overwritten():

@@ -29,7 +29,7 @@ def shaken(model):
     return model.eval()
 
 
-_LATENT = {"num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32, "first_k_dense_replace": 1}
+LATENT = {"num_key_value_heads": 2, "q_lora_rank": 32, "kv_lora_rank": 32, "first_k_dense_replace": 1}
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
@@ -41,7 +41,7 @@ _SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 _CHANGES = {
     "granite": {"residual_multiplier": 0.3},
     "smollm3": {"no_rope_layers": [1, 0]},
-    "deepseek_v3": _LATENT,
+    "deepseek_v3": LATENT,
     **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], _HYBRID),
     **dict.fromkeys(["gemma3_text", "olmo3"], _SLIDING),
     "gemma4_text": {

@@ -170,6 +170,28 @@ def _generate(found: dict[str, Any]) -> str:
     return steps + "\n" + _table("The start of generate()", "First results are on empty caches.", header, starts)
 
 
+def _families(found: dict[str, Any]) -> str:
+    rows = []
+    for name, record in found.items():
+        times = [record["ms"], record["ms_at_16"], record["stock_ms"]]
+        times += (
+            each for pair in zip(record["first_token_ms"], record["stock_first_token_ms"], strict=True) for each in pair
+        )
+        rows.append([name, *map(_number, [*times, record.get("first_result_s")])])
+    header = [
+        "Model",
+        "Batch 1",
+        "Batch 16",
+        "Stock",
+        "First token of 32",
+        "Stock",
+        "Of 512",
+        "Stock",
+        "First result s",
+    ]
+    return _table("Model families", "Milliseconds a token of `generate()`, and until its first token.", header, rows)
+
+
 def _attention(found: dict[str, Any]) -> str:
     rows = [[name, *map(_number, times.values())] for name, times in found.items()]
     return _table("Decode attention", "Microseconds, with a cold L2.", ["Case", *next(iter(found.values()))], rows)
@@ -245,6 +267,7 @@ def markdown(results: dict[str, Any]) -> str:
         "host": _host,
         "models": _models,
         "generate": _generate,
+        "families": _families,
         "attention": _attention,
         "sglang": _in_sglang,
     }

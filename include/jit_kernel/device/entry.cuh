@@ -21,12 +21,16 @@
 
 namespace jk {
 
+// An SM has 65,536 registers. On Turing it holds at most 1,024 threads, so each of them has 64 in any case.
+template <int kRegisters>
+constexpr int kResidentThreads = ptx::kIsTuring && kRegisters < 64 ? 1024 : 65536 / kRegisters;
+
 template <int kRegisters, int kThreads>
-constexpr int kBlocksPerSm = kRegisters * kThreads > 65536 ? 1 : 65536 / (kRegisters * kThreads);
+constexpr int kBlocksPerSm = kThreads > kResidentThreads<kRegisters> ? 1 : kResidentThreads<kRegisters> / kThreads;
 
 // A `max_threads` that makes the cap exactly kRegisters, where a kernel's own would round it to a whole block.
 template <int kRegisters>
-constexpr int kThreadsPerSm = 65536 / kRegisters / 128 * 128;
+constexpr int kThreadsPerSm = kResidentThreads<kRegisters> / 128 * 128;
 
 // The PDL wait. Call this before touching any tensor: the kernel before this one may still be
 // writing it. The next kernel may then be scheduled, and waits in its turn.

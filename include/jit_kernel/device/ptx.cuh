@@ -26,8 +26,12 @@ __device__ __forceinline__ float rsqrt(float x) {
 
 // NaN if either is NaN, where fmaxf would return the other.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#else
+  return a != a || a > b ? a : b;
+#endif
 }
 
 // Over all lanes of a warp.
@@ -42,6 +46,15 @@ __device__ __forceinline__ u32 warp_max(u32 value) {
 
 __device__ __forceinline__ u32 warp_min(u32 value) { return ~warp_max(~value); }
 
+__device__ __forceinline__ u32 warp_sum(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(~0u, value);
+#else
+  for (int distance = kWarp / 2; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+#endif
+}
+
 // a * b + c, or just c. Multiplying by zero instead would turn an infinite `a` into NaN.
 __device__ __forceinline__ float fma_if(bool wanted, float a, float b, float c) {
   asm(JK_IF("%3", "fma.rn.f32 %0, %1, %2, %0") : "+f"(c) : "f"(a), "f"(b), "r"(int(wanted)));
@@ -54,11 +67,33 @@ __device__ __forceinline__ float from_f16(u16 bits) {
   return value;
 }
 
+// Turing has no instruction for bfloat16, and none that rounds two values.
+#if __CUDA_ARCH__ >= 800
+constexpr bool kIsTuring = false;
+#else
+constexpr bool kIsTuring = true;
+#endif
+
+__device__ __forceinline__ float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+__device__ __forceinline__ float high_bf16(u32 pair) { return __uint_as_float(pair >> 16 << 16); }
+
+// Rounds to nearest even, and leaves the result in the high half of the word.
+__device__ __forceinline__ u32 bf16_in_software(float value) {
+  const u32 word = __float_as_uint(value), is_odd = word >> 16 & 1;
+  return value == value ? word + 0x7fff + is_odd : 0x7fff0000;
+}
+
 // Two values, rounded to nearest even, side by side in the low bits of a word. e4m3 saturates, and needs sm_89.
 template <class T>
 __device__ __forceinline__ u32 round_pair(float low, float high) {
   u32 word;
-  if constexpr (kSame<T, bf16>) {
+  if constexpr (kSame<T, bf16> && kIsTuring) {
+    word = __byte_perm(bf16_in_software(low), bf16_in_software(high), 0x7632);
+  } else if constexpr (kSame<T, f16> && kIsTuring) {
+    asm("{ .reg .b16 x, y; cvt.rn.f16.f32 x, %1; cvt.rn.f16.f32 y, %2; mov.b32 %0, {x, y}; }"
+        : "=r"(word)
+        : "f"(low), "f"(high));
+  } else if constexpr (kSame<T, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   } else if constexpr (kSame<T, f16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -119,12 +154,35 @@ __device__ __forceinline__ void stream_if(bool wanted, const char* address, u32 
 // a * b + c on two 16-bit values at once.
 template <class T>
 __device__ __forceinline__ u32 fma_pair(u32 a, u32 b, u32 c) {
-  if constexpr (kSame<T, bf16>) {
+  if constexpr (kSame<T, bf16> && kIsTuring) {
+    c = round_pair<T>(fmaf(low_bf16(a), low_bf16(b), low_bf16(c)), fmaf(high_bf16(a), high_bf16(b), high_bf16(c)));
+  } else if constexpr (kSame<T, bf16>) {
     asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
   } else {
     asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
   }
   return c;
+}
+
+// Half of `mma` below, for 8 values of k, as Turing can do it.
+template <class T>
+__device__ __forceinline__ void half_mma(float (&sums)[4], u32 upper, u32 lower, u32 b) {
+  if constexpr (kSame<T, f16>) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(upper), "r"(lower), "r"(b));
+  } else {  // the four lanes of a group hold a row or a column between them
+#pragma unroll 1
+    for (int member = 0; member < 4; ++member) {
+      const u32 rows[] = {__shfl_sync(~0u, upper, member, 4), __shfl_sync(~0u, lower, member, 4)};
+      const int holder = threadIdx.x % 4 * 8 + member;
+      const u32 columns[] = {__shfl_sync(~0u, b, holder), __shfl_sync(~0u, b, holder + 4)};
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sums[i] +=
+            low_bf16(rows[i / 2]) * low_bf16(columns[i % 2]) + high_bf16(rows[i / 2]) * high_bf16(columns[i % 2]);
+    }
+  }
 }
 
 // A warp adds a 16 x 16 matrix times a 16 x 8 one to `sums`. With g = lane / 4 and t = lane % 4, a lane holds:
@@ -137,7 +195,10 @@ __device__ __forceinline__ void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u3
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
-  if constexpr (kSame<T, bf16>) {
+  if constexpr (kIsTuring) {
+    half_mma<T>(sums, a0, a1, b0);
+    half_mma<T>(sums, a2, a3, b1);
+  } else if constexpr (kSame<T, bf16>) {
     JK_MMA("bf16");
   } else {
     JK_MMA("f16");

@@ -77,7 +77,7 @@ def _map(out: Tensor | Access, code: str, *operands: Operand, as_float: bool | N
     """The operands are floats if `out` is, unless `as_float` says otherwise."""
     out = _access(out)
     as_float = out.dtype.is_floating_point if as_float is None else as_float
-    accesses, words = [], []
+    accesses, words = list[Access](), list[str]()
     for each in operands:
         if isinstance(each, (Tensor, Access)):
             _require(as_float or not each.dtype.is_floating_point)

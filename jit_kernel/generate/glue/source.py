@@ -129,7 +129,7 @@ class KernelSource:
             is_uniform = not any(
                 stride for size, stride in zip(access.sizes, access.whole.strides, strict=True) if size > 1
             )
-            name, count = f"v{len(self._loads)}", self.threads if is_uniform else statement.count
+            name, count = f"v{len(self._loads)}", self.threads if is_uniform else statement.elements
             load = f"{name}[n] = load<{C_TYPES[access.dtype]}>(i < {count}, {self._in_global(access, rank)});"
             lines = self._early if self._facts[access.memory].is_early else self._late
             lines += f"{_value_type(access)} {name}[{self._turns(count)}];", self._loop(count, load)
@@ -167,7 +167,7 @@ class KernelSource:
             [rows] = statement.operands
             if not (rows.is_dense and out.is_dense):
                 raise TooLarge
-            sizes = f"{statement.count}, {rows.sizes[-1]}, {out.sizes[-1]}"
+            sizes = f"{statement.elements}, {rows.sizes[-1]}, {out.sizes[-1]}"
             self._body.append(f"{statement.code}<{sizes}>(m{rows.memory}, m{out.memory});")
             return
         value = statement.code.format(*(self._read(each, statement) for each in statement.operands))
@@ -179,4 +179,4 @@ class KernelSource:
             is_first = " && ".join(["true", *(f"!blockIdx.{'xy'[axis]}" for axis in statement.idle_axes)])
             steps.append(f"if ({is_first}) store<{kind}>({self._in_global(out, rank)}, x);")
         self._stored.add(out.memory)
-        self._body.append(self._loop(statement.count, f"if (i < {statement.count}) {{ {' '.join(steps)} }}"))
+        self._body.append(self._loop(statement.elements, f"if (i < {statement.elements}) {{ {' '.join(steps)} }}"))

@@ -44,7 +44,7 @@ class _Splitter:
         sizes, blocks = statement.sizes, self._blocks
         dims: list[int | None] = [dim for dim, size in enumerate(sizes) if size == blocks]
         others = [dim for dim, size in enumerate(sizes) if size != blocks and size % blocks == 0]
-        if all(each.memory in self._of_weights for each in statement.reads) and statement.count <= _MOST_REPEATED:
+        if all(each.memory in self._of_weights for each in statement.reads) and statement.elements <= _MOST_REPEATED:
             self._of_weights.add(statement.out.memory)
             return [*dims, None, *others]
         self._of_weights.discard(statement.out.memory)

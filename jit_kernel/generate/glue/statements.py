@@ -75,7 +75,7 @@ class Statement(NamedTuple):
         return (*self.operands, self.table) if self.table else self.operands
 
     @property
-    def count(self) -> int:
+    def elements(self) -> int:
         return math.prod(self.sizes)
 
     def with_accesses(self, out: Access, reads: Sequence[Access]) -> "Statement":

@@ -31,9 +31,9 @@ class KeysAndValues:
 
     @staticmethod
     def key(layer: Any) -> Hashable:
-        keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
-        if keys is None or not keys.numel():
+        if getattr(layer, "keys", None) is None or not layer.keys.numel():
             return None
+        keys, values = layer.keys, layer.values
         if keys.dim() != 4 or (keys.shape[:-1], keys.dtype) != (values.shape[:-1], values.dtype):
             raise NoGraph("its cache holds keys and values that differ in more than their size")
         return layer.is_sliding, keys.dtype, keys.device, *keys.shape[:2], keys.shape[3], values.shape[3]

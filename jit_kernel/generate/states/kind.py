@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -39,7 +39,7 @@ class Inputs:
 class LayerStates(Protocol):
     """One kind of state in all the layers that have it, during one call. A length counts all tokens so far."""
 
-    can_undo: ClassVar[bool]  # whether a step leaves no trace once the length is set back
+    can_undo: bool  # whether a step leaves no trace once the length is set back
 
     def __init__(self, layers: Layers, inputs: Inputs, length: int, most_steps: int) -> None: ...
 

@@ -4,7 +4,6 @@ A recorded step has a copy of its own, which it updates by the model's code. Tha
 back in place, as stock code writes it.
 """
 
-import copy
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -37,8 +36,8 @@ def _at(layers: Layers, slot: Slot) -> Tensor:
 
 def stand_in(index: int, layer: Any, inputs: Inputs, unusable: object) -> Any:
     """Returns a copy of the layer for a recording, whose tensors become the step's own."""
-    twin = copy.copy(layer)
-    vars(twin).update({name: dict(value) for name, value in vars(layer).items() if type(value) is dict})
+    twin = object.__new__(type(layer))  # `copy` would add a cache to the class, which reads as a change of the model
+    vars(twin).update({name: dict(value) if type(value) is dict else value for name, value in vars(layer).items()})
     vars(twin).update(dict.fromkeys(vars(layer).keys() & _OF_ATTENTION, unusable))
     for name, key, value in _items(layer):
         if isinstance(value, Tensor):

@@ -1,5 +1,6 @@
 """The lines that `patch` fuses in diffusers' models. Attention is not touched, so each back end stays in use."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,10 @@ def _norm_rope(
     def kernels(site: Site) -> list[Need] | None:
         if across_heads and getattr(site.module, "is_cross_attention", False):  # which is given no angles
             return None
-        if function := site.function(site.words.get("F", "apply_rotary_emb")):
+        name = site.words.get("F", "apply_rotary_emb")
+        # HunyuanVideo imports it inside the method.
+        function = site.function(name) or getattr(sys.modules["diffusers.models.embeddings"], name, None)
+        if function:
             steps.require_rope(recognize.of_function(is_ours, function, *options))
         width, heads = site.size("inner_dim"), site.size("heads")
         if not (width and heads):

@@ -71,7 +71,8 @@ def _delta_rule_kernels(name: str, site: Site) -> list[Need] | None:
     if not site.setting.on_gpu:
         return None
     delta.require_known(site.function(name))
-    variant = {"key_dim": site.size("head_k_dim"), "value_dim": site.size("head_v_dim"), "dtype": site.setting.dtype}
+    variant: dict[str, Any] = {"key_dim": site.size("head_k_dim"), "value_dim": site.size("head_v_dim")}
+    variant["dtype"] = site.setting.dtype
     if site.setting.dtype not in HALVES or not delta_rule.is_valid(**variant):
         raise Unfused("the kernel lacks its dtype or the size of its heads")
     return [(delta_rule.KERNEL, variant)]

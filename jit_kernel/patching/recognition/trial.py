@@ -4,6 +4,7 @@ The code may use only smooth arithmetic and steps along the last dimension. It c
 So it has no threshold and no special position that the test data could miss.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ _STEPS = """
     mean sum var std norm linalg_vector_norm layer_norm rms_norm
     to type type_as float half bfloat16 double contiguous clone detach dtype dim ndim is_floating_point
     cat concat stack chunk unbind unsqueeze view reshape flatten unflatten repeat_interleave expand_as view_as
-    empty_like view_as_complex view_as_real shape size device
+    empty_like view_as_complex view_as_real shape size device promote_types
     __getitem__ __setitem__ __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__ __imul__ __neg__
     __truediv__ __rtruediv__ __rdiv__ __pow__ __rpow__ add_ sub_ mul_ div_ pow_ rsqrt_
 """
@@ -46,7 +47,17 @@ def _sealed(base: type) -> type:
     return type(f"Sealed{base.__name__}", (base,), {f"__{use}__": _refuse for use in f"{uses} {more}".split()})
 
 
-_SealedSize, _SealedDevice = _sealed(int), _sealed(str)
+def _only_for_autocast(method: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(*args: Any) -> Any:
+        return method(*args) if sys._getframe(1).f_globals["__name__"].startswith("torch.amp.") else _refuse()
+
+    return guarded
+
+
+_SealedSize = _sealed(int)
+# Code names its device's type in order to switch autocast off.
+_COMPARISONS = {name: _only_for_autocast(getattr(str, name)) for name in ("__eq__", "__ne__", "__hash__")}
+_SealedDevice = type("SealedDevice", (_sealed(str),), {**_COMPARISONS, "type": property(lambda self: self)})
 
 
 def _is_along_last_dimension(tensor: Tensor, index: Any) -> bool:

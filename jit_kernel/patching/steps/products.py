@@ -50,7 +50,9 @@ def operands(module: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def _by_torch(module: Any, x: Any) -> Any:
-    return functional.linear(x, *found) if (found := linear_operands(module)) else module(x)
+    found = linear_operands(module)
+    # With a `device_map`, the module's own call moves its input.
+    return functional.linear(x, *found) if found and "forward" not in vars(module) else module(x)
 
 
 def _layer(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -64,7 +64,9 @@ class Uses:
         """Whether its value only feeds a choice, as that of a load which the compiler moved out of an `if` does."""
 
         def may_discard(reader: Instruction) -> bool:
-            if reader.opcode.startswith(_CHOICES) and (reader.base != "selp" or slot in slots_of(*reader.operands[1:3])):
+            if reader.opcode.startswith(_CHOICES) and (
+                reader.base != "selp" or slot in slots_of(*reader.operands[1:3])
+            ):
                 return True
             results = flow_of(reader).results
             is_pure = steps and results and reader.base not in ("ld", "atom")

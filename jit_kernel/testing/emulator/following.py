@@ -108,7 +108,9 @@ def with_pointers(step: Step, d: InstructionDecoder) -> Step:
     def followed(threads: Threads) -> bool | None:
         has_moved, frame = step(threads), threads.frame
         for slot in slots if frame.followed else ():
-            if slot in frame.followed and ((pointer := find(threads, slot)) is not _NO_POINTER or slot in frame.pointers):
+            if slot in frame.followed and (
+                (pointer := find(threads, slot)) is not _NO_POINTER or slot in frame.pointers
+            ):
                 if slot not in frame.pointers:
                     frame.pointers[slot] = np.zeros(threads.machine.count, np.int64)
                 frame.pointers[slot][threads.ids] = pointer

@@ -60,7 +60,11 @@ class _History:
             self._table = np.zeros((3, self._size), np.int64)
         for addresses, ids, first_thread, stamp in self._listed:
             places = self._places(addresses)
-            self._table[0, places], self._table[1, places], self._table[2, places] = addresses, ids + first_thread, stamp
+            self._table[0, places], self._table[1, places], self._table[2, places] = (
+                addresses,
+                ids + first_thread,
+                stamp,
+            )
         self._listed.clear()
         self._count = 0
         return self._table
@@ -98,7 +102,9 @@ class GlobalRaces:
             kept = kept[~races.are_ordered(threads.ids[rows[kept]], others[kept], stamps[kept] >> TIME_AT, is_atomic)]
         return rows[kept], np.stack([others[kept], instruction_of(stamps[kept])], axis=1)
 
-    def read(self, races: Races, threads: ThreadGroup, piece: GlobalPiece, number: int, is_used: bool) -> Suspects | None:
+    def read(
+        self, races: Races, threads: ThreadGroup, piece: GlobalPiece, number: int, is_used: bool
+    ) -> Suspects | None:
         """For a plain read. One that `is_used` surely matters, so a later write can race with it."""
         region = piece.region
         reads, writes = self._of(region)
@@ -112,12 +118,14 @@ class GlobalRaces:
         rows, others = self._unordered(races, threads, writes, addresses, BY_SEVERAL | 3 << KIND_AT)
         if not rows.size:
             return None
-        return Suspects(rows, addresses[rows], lambda at: _text(region, at, "it reads what another thread wrote"), others)
+        return Suspects(
+            rows, addresses[rows], lambda at: _text(region, at, "it reads what another thread wrote"), others
+        )
 
     def write(
         self, races: Races, threads: ThreadGroup, piece: GlobalPiece, values: Array | None, number: int, kind: int
     ) -> None:
-        """Call it before the write. `values` has an element of the access's size for each thread, unless it is atomic."""
+        """Call it before the write. `values` has what each thread writes, unless the write is atomic."""
         region = piece.region
         reads, writes = self._of(region)
         addresses, repeated = threads.each(piece.addresses), None
@@ -126,7 +134,9 @@ class GlobalRaces:
         for history, text, excused in (each for each in checks if each[0].may_have(*piece.extent)):
             rows, others = self._unordered(races, threads, history, addresses, excused)
             if rows.size and values is not None:  # the value that is there already harms nobody
-                is_same = piece.buffer.view(values.dtype)[(addresses[rows] - region.base) // values.itemsize] == values[rows]
+                is_same = (
+                    piece.buffer.view(values.dtype)[(addresses[rows] - region.base) // values.itemsize] == values[rows]
+                )
                 repeated = rows[is_same] if history is writes else repeated
                 rows, others = rows[~is_same], others[~is_same]
             if rows.size:

@@ -106,7 +106,8 @@ class Machine(Batch):
         def place(thread: int, number: int) -> str:
             block, rank = divmod(self.first_thread + thread, self.block_size)  # it may be of an earlier batch
             line, quoted = launch.library.source_of(number)
-            return f"at {line}, block {_coordinates(block, launch.grid)}, thread {_coordinates(rank, launch.block)}{quoted}"
+            who = f"block {_coordinates(block, launch.grid)}, thread {_coordinates(rank, launch.block)}"
+            return f"at {line}, {who}{quoted}"
 
         other = f"\n  and the other {place(*fault.other)}" if fault.other else ""
         use = f"\n  and the value is used {place(fault.thread, number)}" if fault.origin else ""

@@ -88,7 +88,7 @@ class Races:
         return self._clock.now << TIME_AT | number << _INSTRUCTION_AT | kind << KIND_AT
 
     def are_ordered(self, mine: Array, others: Array, times: Array, are_atomic: Array) -> Array:
-        """Says whether accesses to global memory come before these threads' present. Those of earlier batches are below 0."""
+        """Says whether the others' accesses to global memory precede ours. Threads of earlier batches are below 0."""
         machine, block = self._machine, self._machine.block[mine]
         is_ordered = (self._block_acquired[block] > times) & (are_atomic | (self._clock.last_release > times))
         is_near = others // machine.block_size == block

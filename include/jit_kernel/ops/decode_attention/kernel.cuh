@@ -1,8 +1,9 @@
 // Attention of one new token for each row, whose K and V it also stores, after their QK norm and RoPE if asked.
 //
-// The grid is (splits, KV heads times slices of V times blocks of query heads, batch). A warp takes 16 cached tokens at a time, straight
-// into the registers of the matrix units, with the query heads of a group as the rows of one product. The cache was
-// written by earlier steps, so it is read before the PDL wait. The last split to finish merges all, in a fixed order.
+// The grid is (splits, KV heads times slices of V times blocks of query heads, batch). A warp takes 16 cached tokens at
+// a time, straight into the registers of the matrix units, with the query heads of a group as the rows of one product.
+// The cache was written by earlier steps, so it is read before the PDL wait. The last split to finish merges all, in a
+// fixed order.
 #include <jit_kernel/device/activate.cuh>
 #include <jit_kernel/device/convert.cuh>
 #include <jit_kernel/device/reduce.cuh>
@@ -21,10 +22,10 @@ constexpr int kRowBytes = kIsLatent ? kKeyBytes : kKeyBytes + kValueBytes;
 // Keys, and the slice of the values that a block takes, are padded with zeros to whole warps.
 constexpr int kPadded = (D + kWarp - 1) / kWarp * kWarp, kSlice = JIT_SLICE, kPerLane = kSlice / kWarp;
 constexpr int kSlices = (kValueDim + kSlice - 1) / kSlice;
-constexpr bool kIsWide = D > 256;  // its keys leave no registers for a RoPE, or to hold the queries
+constexpr bool kIsWide = D > 256;                 // its keys leave no registers for a RoPE, or to hold the queries
 constexpr int kValueWords = kSlice % 64 ? 2 : 4;  // in one load of V
-constexpr int kLongestUnsplit = 384;         // for fewer tokens, merging costs more than splitting saves
-constexpr float kNoScore = -1e30f;           // finite, so that a difference of two is no NaN
+constexpr int kLongestUnsplit = 384;              // for fewer tokens, merging costs more than splitting saves
+constexpr float kNoScore = -1e30f;                // finite, so that a difference of two is no NaN
 
 // The new token's heads: the block's of Q, and then K. The padding spreads the rows over the banks.
 using NewHeads = u32[kHeads + 1][kPadded / 2 + 4];
@@ -135,7 +136,11 @@ class NewHeadLoader {
 class CachedTokens {
  public:
   __device__ __forceinline__ CachedTokens(const char* keys, int slice, int first, int end)
-      : keys_(keys), values_(keys + kValueAt + slice * kSlice * sizeof(T)), slice_(slice), end_(end), at_(first + threadIdx.x / kWarp * 16) {
+      : keys_(keys),
+        values_(keys + kValueAt + slice * kSlice * sizeof(T)),
+        slice_(slice),
+        end_(end),
+        at_(first + threadIdx.x / kWarp * 16) {
     load_keys(at_), load_values(at_);
     // Where the kernel before still runs, that is time to fetch more than registers hold.
 #pragma unroll
@@ -216,7 +221,8 @@ class CachedTokens {
 #pragma unroll
     for (int n = 0; n < kPadded / 16; ++n) {
       const int index = first + n % 2 * 8 + group(), byte = n / 2 * 64 + part() * 16;
-      ptx::stream_if(index < end_ && (D == kPadded || byte < kKeyBytes), row(keys_, index) + byte, keys_held_[n % 2][n / 2]);
+      ptx::stream_if(index < end_ && (D == kPadded || byte < kKeyBytes), row(keys_, index) + byte,
+                     keys_held_[n % 2][n / 2]);
     }
   }
 
@@ -224,7 +230,8 @@ class CachedTokens {
 #pragma unroll
     for (int n = 0; n < 4 * kValueLoads; ++n) {
       const int index = first + token(n % 4), offset = (n / 4 * 8 + group()) * kValueWords * 4;
-      ptx::stream_if(index < end_ && is_in_value(slice_, offset), row(values_, index) + offset, values_held_[n % 4][n / 4]);
+      ptx::stream_if(index < end_ && is_in_value(slice_, offset), row(values_, index) + offset,
+                     values_held_[n % 4][n / 4]);
     }
   }
 
@@ -341,7 +348,8 @@ __device__ __forceinline__ void decode_attention(const Params& p) {
     }
   };
   for (int head = warp; head < count; head += kWarps) {
-    Partial own = split == 0 ? of_new_token(p, heads[head], heads[kHeads], value, __shfl_sync(~0u, sink, head)) : Partial{};
+    Partial own =
+        split == 0 ? of_new_token(p, heads[head], heads[kHeads], value, __shfl_sync(~0u, sink, head)) : Partial{};
     float top = own.top;
 #pragma unroll
     for (int w = 0; w < kWarps; ++w) top = fmaxf(top, scores[w][head][0]);
@@ -374,7 +382,8 @@ __device__ __forceinline__ void decode_attention(const Params& p) {
   }
   __syncthreads();
   if (!is_last) return;
-  for (int head = warp; head < count; head += kWarps) finish(head, of_all_splits(partials + head * (kSlice + 2), splits));
+  for (int head = warp; head < count; head += kWarps)
+    finish(head, of_all_splits(partials + head * (kSlice + 2), splits));
 }
 
 JK_KERNEL(JK_NAME(step), Params, kWarps* kWarp, decode_attention)

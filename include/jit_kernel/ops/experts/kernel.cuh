@@ -85,6 +85,7 @@ __device__ __forceinline__ void transposed_product(const Params& p) {
 }
 
 JK_KERNEL_IN_REGISTERS(42, JK_NAME(one), Params, Params::kBlock, transposed_product<1, 4>)
+JK_KERNEL_IN_REGISTERS(64, JK_NAME(one_in_few_blocks), Params, Params::kBlock, transposed_product<1, 8>)
 JK_KERNEL_IN_REGISTERS(128, JK_NAME(several), Params, Params::kBlock, transposed_product<4, 8>)
 
 }  // namespace jk

@@ -24,12 +24,14 @@ class TransposedProduct : public runtime::Launcher {
         .out = out.data,
         .out_strides = {out.stride(0), out.stride(1)},
     };
-    launch(experts.size(0) == 1 ? one_ : several_, target, {{p.pairs, ceil_div(p.columns, p.kColumns)}, p.kBlock}, p,
-           Pdl{});
+    // Where two blocks on each of Hopper's SMs hold the whole grid, each thread can have twice as many loads in flight.
+    const int tiles = ceil_div(p.columns, p.kColumns);
+    Entry& for_one = p.pairs * tiles <= 2 * 132 ? one_in_few_blocks_ : one_;
+    launch(experts.size(0) == 1 ? for_one : several_, target, {{p.pairs, tiles}, p.kBlock}, p, Pdl{});
   }
 
  private:
-  Entry one_ = entry("one"), several_ = entry("several");
+  Entry one_ = entry("one"), one_in_few_blocks_ = entry("one_in_few_blocks"), several_ = entry("several");
 };
 
 JK_LAUNCHER(TransposedProduct)

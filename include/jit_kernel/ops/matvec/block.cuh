@@ -17,7 +17,8 @@ class ProductBlock {
  public:
   __device__ __forceinline__ explicit ProductBlock(const ProductParams& p)
       : p_(p),
-        layer_(p.layers[(blockIdx.x >= p.layers[1].first_block) + (blockIdx.x >= p.layers[2].first_block) + (blockIdx.x >= p.layers[3].first_block)]),
+        layer_(p.layers[(blockIdx.x >= p.layers[1].first_block) + (blockIdx.x >= p.layers[2].first_block) +
+                        (blockIdx.x >= p.layers[3].first_block)]),
         first_((blockIdx.x - layer_.first_block) * output_groups() * kGroup) {}
 
   __device__ __forceinline__ int output_groups() const { return p_.gated ? kGroups / 2 : kGroups; }

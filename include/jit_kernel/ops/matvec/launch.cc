@@ -22,7 +22,8 @@ class Product : public runtime::Launcher {
     const int tokens = experts ? experts.size(0) : input.numel() / width;
     const auto layer = [](const Tensor& matrix, const Tensor& added, const Tensor& result) -> ProductParams::Layer {
       if (!matrix) return {.first_block = 0x7fffffff};
-      return {matrix.data, matrix.stride(-2), added.data, result.data, int(matrix.size(-2)), 0x7fffffff, result && result.is<float>()};
+      return {matrix.data, matrix.stride(-2),           added.data, result.data, int(matrix.size(-2)),
+              0x7fffffff,  result && result.is<float>()};
     };
     ProductParams p{
         .preloads = in_step && !experts,
@@ -41,7 +42,8 @@ class Product : public runtime::Launcher {
         .experts = reinterpret_cast<const i64*>(experts.data),
         .expert_stride = experts ? weight.stride(0) : 0,
         .slots = slots,
-        .layers = {layer(weight, bias, out), layer(weight2, bias2, out2), layer(weight3, bias3, out3), layer(weight4, bias4, out4)},
+        .layers = {layer(weight, bias, out), layer(weight2, bias2, out2), layer(weight3, bias3, out3),
+                   layer(weight4, bias4, out4)},
     };
     const int copies = experts ? tokens * slots : 1;
     const i64 rows = i64(p.layers[0].rows + p.layers[1].rows + p.layers[2].rows + p.layers[3].rows) * copies;
@@ -64,7 +66,8 @@ class Product : public runtime::Launcher {
   // A thread holds 8 chunks of weights. Two even passes over the width beat one, and blocks of over 8 warps lose.
   static Tiling for_one_token(int width, i64 rows) {
     const int tile = rows >= 2048 || width > 4096 ? 8 : 4, pieces = ceil_div(width, 64 / tile * kWarp);
-    return {tile, pieces > 8 ? 8 : tile == 8 && pieces % 2 == 0 ? pieces / 2 : pieces};
+    if (pieces > 8) return {tile, int(ceil_div(pieces, ceil_div(pieces, 8)))};
+    return {tile, tile == 8 && pieces % 2 == 0 ? pieces / 2 : pieces};
   }
 
   // Each block reads all of the input, so it takes more rows where there are many. Few blocks need more warps.

@@ -33,15 +33,15 @@ struct Sides {
 };
 
 __device__ __forceinline__ u64 warp_max(u64 value) {
-  const u32 high = __reduce_max_sync(~0u, u32(value >> 32));
-  return u64(high) << 32 | __reduce_max_sync(~0u, value >> 32 == high ? u32(value) : 0);
+  const u32 high = ptx::warp_max(value >> 32);
+  return u64(high) << 32 | ptx::warp_max(value >> 32 == high ? u32(value) : 0);
 }
 
 __device__ __forceinline__ Sides over_warp(const Sides& own) {
   u64 weight = 0;
 #pragma unroll
   for (int shift = 0; shift < 64; shift += 22)
-    weight += u64(__reduce_add_sync(~0u, u32(own.weight >> shift) & 0x3fffff)) << shift;
+    weight += u64(ptx::warp_sum(u32(own.weight >> shift) & 0x3fffff)) << shift;
   return {weight, ~warp_max(~own.least_above), warp_max(own.greatest_below)};
 }
 

@@ -97,7 +97,9 @@ def _in_bulk(d: InstructionDecoder) -> Step:
             raise Fault(threads.ids[is_odd.argmax()], f"a bulk copy takes a multiple of {_BULK_UNIT} bytes")
         for offset in range(0, sizes.max(), _BULK_UNIT):
             part = threads.where(sizes > offset)
-            store(part, target, read_target(part) + offset, load(part, source, read_source(part) + offset, number), number)
+            store(
+                part, target, read_target(part) + offset, load(part, source, read_source(part) + offset, number), number
+            )
         if complete:
             if threads.machine.races:
                 threads.machine.races.release(threads.ids)

@@ -15,9 +15,9 @@ from ..doubts import doubts_of, set_doubts
 from ..faults import Fault, Unsupported
 from ..floats import Array
 from ..flow import slots_of
+from ..machine import Machine, Step, Threads
 from ..memory import Access
 from ..operands import Operand
-from ..machine import Machine, Step, Threads
 from ..threads import Batch
 from .moves import Loading, access_at, doubts_to_store, load_with_doubts, space_of, store
 from .warp import collective

@@ -22,7 +22,9 @@ HINTS = r"cta|gpu|sys|cluster|weak|mmio|nc|c[agsv]|lu|w[bt]|L[12]::\w+"  # scope
 
 def space_of(d: InstructionDecoder) -> str:
     """ "shared", "local", "global" for the others in the process's memory, or "" for a generic address."""
-    space = d.choice("global", "const", "shared", "shared::cta", "shared::cluster", "local", "param", "param::entry", "param::func")
+    space = d.choice(
+        "global", "const", "shared", "shared::cta", "shared::cluster", "local", "param", "param::entry", "param::func"
+    )
     return "" if space.startswith("param") else "global" if space == "const" else space.partition(":")[0]
 
 

@@ -1,0 +1,1 @@
+from jit_kernel.testing import kernel_device  # noqa: F401
