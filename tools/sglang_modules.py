@@ -2,7 +2,8 @@
 
 It asks SGLang's functions that load a JIT module for usual variants. For each module and architecture, the compilers
 must be told the same by both loaders. With `--build N`, it also builds and loads N modules, spread over all of them.
-With `--compare`, it builds all of them with and without nvcc, and compares each kernel's machine code.
+With `--compare`, it builds all of them with and without nvcc, and compares each kernel's machine code. `--write` then
+lists those that agree in jit_kernel/sglang/same_as_nvcc.json, and the plugin builds only these without nvcc.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -42,6 +43,7 @@ from jit_kernel.specs.spec import CXX_FLAGS, INCLUDE_DIR, NVCC_FLAGS, LibrarySpe
 
 CAPABILITIES = [(8, 0), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)]
 _OUR_FAULT = "FAIL UNDER OURS ALONE"
+_SAME, _NOT_BUILT = "have the same machine code", "do not build with nvcc"
 _BY_NAME = {"hidden": 4096, "dim": 128, "size": 128}
 
 
@@ -49,14 +51,14 @@ class _Requested(BaseException):
     pass
 
 
-def _usual(parameter: inspect.Parameter) -> Any:
+def _usual(parameter: inspect.Parameter, guess: int) -> Any:
     kind = str(parameter.annotation)
     if "dtype" in kind:
         return torch.bfloat16
-    return False if "bool" in kind else next((size for part, size in _BY_NAME.items() if part in parameter.name), 8)
+    return False if "bool" in kind else next((size for part, size in _BY_NAME.items() if part in parameter.name), guess)
 
 
-def _requests() -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+def _requests(guess: int) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
     """The arguments of `load_jit`, from each function that calls it and takes our guess at its own."""
     root = Path(importlib.import_module("sglang").__path__[0])
     for file in sorted(file for file in (root / "kernels" / "ops").rglob("*.py") if "load_jit(" in file.read_text()):
@@ -72,7 +74,7 @@ def _requests() -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
                     mock.patch.object(module, "load_jit", side_effect=_Requested) as load,
                     contextlib.suppress(Exception, _Requested),
                 ):
-                    function(**{each.name: _usual(each) for each in required})
+                    function(**{each.name: _usual(each, guess) for each in required})
                 yield from ((call.args, call.kwargs) for call in load.call_args_list)
 
 
@@ -174,7 +176,7 @@ def _by_nvcc(spec: LibrarySpec) -> dict[str, bytes] | None:
 def _compare(spec: LibrarySpec) -> str:
     """NVRTC and nvcc must be of one CUDA version."""
     if (theirs := _by_nvcc(spec)) is None:
-        return "do not build with nvcc"
+        return _NOT_BUILT
     try:
         ours = _machine_code(resolve.resolve(replace(spec, compiler="nvrtc"), load=True).binary)
     except JitKernelError as error:
@@ -183,16 +185,31 @@ def _compare(spec: LibrarySpec) -> str:
     if different := [name for name, code in ours.items() if theirs.get(name) != code]:
         sizes = len(ours[different[0]]), len(theirs.get(different[0], b""))
         print(f"{spec.title}: {len(different)} of {len(ours)} differ, first {different[0][:80]} {sizes}", flush=True)
-    return "DIFFER" if different else "have the same machine code" if ours else "have no kernel"
+    return "differ" if different else _SAME if ours else "have no kernel"
+
+
+def _compare_all(builds: dict[LibrarySpec, Any], write: bool) -> Counter[str]:
+    totals, by_label = Counter(), defaultdict(set)
+    with ProcessPoolExecutor(default_jobs(), multiprocessing.get_context("fork")) as pool:
+        for build, outcome in zip(builds.values(), pool.map(_compare, builds), strict=True):
+            totals[outcome] += 1
+            by_label[loader.sources_label(build)].add(outcome)
+            print(f"{totals.total()}/{len(builds)} {loader.sources_label(build)}: {outcome}", flush=True)
+    if write:
+        same = sorted(label for label, outcomes in by_label.items() if label and outcomes - {_NOT_BUILT} == {_SAME})
+        loader.SAME_AS_NVCC.write_text(json.dumps({"90": same}, indent=0) + "\n")
+    return totals
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.sglang_modules", description=__doc__)
     parser.add_argument("--build", type=int, default=0, metavar="N")
     parser.add_argument("--compare", action="store_true")
+    parser.add_argument("--guess", type=int, nargs="+", default=[8], metavar="N", help="for arguments that are numbers")
+    parser.add_argument("--write", action="store_true")
     args = parser.parse_args()
     count = args.build
-    requests, specs, faults, compared = list(_requests()), {}, 0, 0
+    requests, specs, faults, compared = [each for guess in args.guess for each in _requests(guess)], {}, 0, 0
     for request, capability, policy in itertools.product(requests, CAPABILITIES, ("specific", "family")):
         try:
             build = _described(request, capability, cuda_arch_policy=request[1].get("cuda_arch_policy") or policy)
@@ -208,12 +225,11 @@ def main() -> int:
     sample = [spec for spec in specs if spec.files][:count]
     sample += list(specs)[:: max(1, len(specs) // count)][: count - len(sample)] if count else []
     if args.compare:
-        with ProcessPoolExecutor(default_jobs(), multiprocessing.get_context("fork")) as pool:
-            outcomes = Counter(pool.map(_compare, [spec for spec in specs if spec.cuda]))
+        outcomes = _compare_all({spec: build for spec, build in specs.items() if spec.cuda}, args.write)
     else:
         outcomes = Counter(side_by_side(lambda spec: _build(spec, specs[spec]), sample))
     print("; ".join(f"{number} {outcome}" for outcome, number in outcomes.items()))
-    return int(bool(faults) or _OUR_FAULT in outcomes or "DIFFER" in outcomes or not specs)
+    return int(bool(faults) or _OUR_FAULT in outcomes or not specs)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ SGLang's `load_jit` runs until it has worked out all sources and flags, and is s
 its arguments and settings mean what they mean without us.
 """
 
+import json
 import os
 import shlex
 from collections.abc import Iterable
@@ -14,12 +15,16 @@ from typing import Any
 from .. import settings
 from ..errors import JitKernelError
 from ..loader import resolve
+from ..once import cache_once
 from ..specs import flags
 from ..specs.spec import LibrarySpec, SourceCode
 from .choice import Original, log
 
 # With any of these, the user wants to see SGLang's own build.
 _SETTINGS = ("SGLANG_JIT_FORCE_RECOMPILE", "SGLANG_JIT_DEBUG_TRACE", "SGLANG_JIT_LOG_RESOURCE_USAGE")
+
+# For each architecture, the modules whose kernels had nvcc's machine code: see tools/sglang_modules.py.
+SAME_AS_NVCC = Path(__file__).with_name("same_as_nvcc.json")
 
 _is_describing = ContextVar("is_describing", default=False)
 
@@ -73,9 +78,20 @@ def _with_relative_includes(build: Any) -> tuple[Any, tuple[Path, ...]]:
     return replace(build, **files), tuple(roots)
 
 
+def sources_label(build: Any) -> str:
+    """Names a module by its sources, which all of its variants share."""
+    return " ".join(sorted(f"{file.parent.name}/{file.name}" for file in map(Path, build.sources)))
+
+
+@cache_once
+def _same_as_nvcc() -> dict[str, list[str]]:
+    return json.loads(SAME_AS_NVCC.read_text(encoding="utf-8"))
+
+
 def spec_of(build: Any) -> LibrarySpec:
     """Raises `ValueError` or `OSError` for one that we cannot build as SGLang would."""
     roots: tuple[Path, ...] = ()
+    label = sources_label(build)
     if build.header_only:
         build, roots = _with_relative_includes(build)
     units, arch = build.translation_units(), build.compile_arch
@@ -87,9 +103,10 @@ def spec_of(build: Any) -> LibrarySpec:
         files = tuple(Path(unit.filename) for unit in own if unit.source is None)
         return SourceCode(files, tuple(unit.source for unit in own if unit.source is not None))
 
+    target = f"{arch.major}{arch.minor}{arch.suffix}" if build.has_device_code else None
     return LibrarySpec(
         markers=("sglang", *build.module_args),
-        arch=f"{arch.major}{arch.minor}{arch.suffix}" if build.has_device_code else None,
+        arch=target,
         cpp=code(is_cuda=False),
         cuda=code(is_cuda=True),
         cxx_flags=flags.parse(_words(build.cflags)),
@@ -97,7 +114,7 @@ def spec_of(build: Any) -> LibrarySpec:
         link_flags=flags.parse_for_linker(_words(build.ldflags)),
         include_paths=(*(Path(folder).absolute() for folder in build.include_paths), *roots),
         header_only=False,
-        prefers_nvcc=True,  # they run in production, and NVRTC's machine code differs for some
+        prefers_nvcc=label not in _same_as_nvcc().get(str(target).rstrip("af"), ()),
     )
 
 

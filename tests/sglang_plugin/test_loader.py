@@ -87,3 +87,13 @@ def test_no_compile_covers_them(server, cache, monkeypatch):
     monkeypatch.setenv("JIT_KERNEL_NO_COMPILE", "1")
     with pytest.raises(jk.CacheError, match="sglang a is not in the cache"):
         server.load(server.build)
+
+
+@pytest.mark.parametrize(
+    ("file", "major", "is_known"),
+    [("add_constant.cuh", 9, True), ("add_constant.cuh", 10, False), ("new.cuh", 9, False)],
+)
+def test_only_a_module_that_had_nvccs_machine_code_leaves_nvcc(server, file, major, is_known):
+    build = Build((f"/csrc/elementwise/{file}",), header_only=False)
+    build.has_device_code, build.compile_arch = True, SimpleNamespace(major=major, minor=0, suffix="a")
+    assert loader.spec_of(build).prefers_nvcc is not is_known
