@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CXX_FILES = $(shell find include examples tests -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test test-torch lint format wheel
+.PHONY: demo test test-all test-torch lint format wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/jit-kernel demo
 
 test: lint
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+test-all: lint
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --slow
 
 # The same on another torch, in an environment of its own: make test-torch TORCH=2.10.0 [PYTHON=python3.10]
 TORCH_VENV ?= .venv-torch-$(TORCH)

@@ -78,7 +78,7 @@ from .prewarming.prewarm import prewarm
 from .torch_bridge.custom_op import register_custom_op
 from .torch_bridge.gpu import is_arch_support_pdl
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CacheError",

@@ -35,6 +35,10 @@ settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked as slow")
+
+
 def pytest_configure(config):
     """Tests with an empty cache then start from a prebuilt runtime, as users do, also after a header was edited."""
     if not hasattr(config, "workerinput"):
@@ -155,6 +159,8 @@ def pytest_runtest_teardown(item):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not (item.get_closest_marker("gpu") or item.config.getoption("--slow")):
+        pytest.skip("is slow; `make test-all` runs it")
     if item.get_closest_marker("gpu") and not gpu.available():
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("big") and torch.cuda.mem_get_info()[0] < 20 << 30:

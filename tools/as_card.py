@@ -6,6 +6,7 @@ test starts see the real GPU, and so do the kernels of an extension, which ask C
 """
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ def pretend(card: str, patch: pytest.MonkeyPatch) -> None:
         if f"-arch=sm_{card}" in options:
             options = [*options, f"--ptxas-options=--gpu-name=sm_{real}"]
         done = compile_unit(library, folder, unit, options, *rest)
-        return done._replace(log=re.sub(r"(?m)^.*'gpu-name'.*\n?", "", done.log))  # ptxas notes the second name
+        return replace(done, log=re.sub(r"(?m)^.*'gpu-name'.*\n?", "", done.log))  # ptxas notes the second name
 
     def by_nvcc(*args):
         return [word.replace(f"code=sm_{card}", f"code=sm_{real}") for word in nvcc_command(*args)]

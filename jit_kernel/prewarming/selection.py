@@ -44,13 +44,18 @@ def _kernels(name: Named) -> list[Template]:
     raise ValueError(f"there is no kernel or op named {name!r}; the kernels are {known}")
 
 
+def _listed_values(kernels: list[Template], axis: str) -> list[str]:
+    choices = (kernel.axes.get(axis) for kernel in kernels)
+    return list(dict.fromkeys(spell(value) for some in choices if isinstance(some, tuple) for value in some))
+
+
 def _allowed_values(kernels: list[Template], where: Filters) -> dict[str, list[str]]:
     allowed = {axis: [spell(value) for value in _several(values)] for axis, values in where.items()}
     for axis, values in allowed.items():
         choices = [kernel.axes[axis] for kernel in kernels if axis in kernel.axes]
         if not choices:
             raise ValueError(f"none of the chosen kernels has an axis {axis!r}")
-        known = dict.fromkeys(spell(value) for some in choices if isinstance(some, tuple) for value in some)
+        known = _listed_values(kernels, axis)
         is_open = any(type(each) is not tuple for each in choices)
         if unknown := [value for value in values if value not in known and not (is_open and _is_int(value))]:
             expected = f"one of {', '.join(known)}" if known else "an int"
@@ -107,6 +112,11 @@ def select(
     for kernel in kernels:
         with unless_unlisted(bool(named)):
             chosen += [(kernel, variant) for variant in variants_of(kernel) if is_chosen(kernel, variant)]
+    for axis, values in allowed.items() if needs is None else ():
+        # An axis that takes any int in one kernel must not let a mistyped value drop the others in silence.
+        listed, found = _listed_values(kernels, axis), {spell(each[axis]) for _, each in chosen if axis in each}
+        if listed and (unknown := [value for value in values if value not in {*listed, *found}]):
+            raise ValueError(f"{axis} must be one of {', '.join(listed)}, got {unknown[0]!r}")
     if not chosen:
         raise ValueError("no kernel variant matches this selection")
     for kernel in named:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jit_kernel as jk
+from jit_kernel.torch_bridge import gpu
 
 STRUCTS = """
 #include <torch/types.h>
@@ -295,7 +296,7 @@ def test_a_tensor_map_is_checked_with_no_gpu():
 @pytest.mark.gpu
 @pytest.mark.parametrize("swizzle", [0, 64])
 def test_tma_copies_a_tile(swizzle):
-    if torch.cuda.get_device_capability() < (9, 0):
+    if int(gpu.device_arch()) < 90:
         pytest.skip("needs TMA")
     copy_tile, x = jk.Module(source=TILES).kernel("copy"), torch.randint(999, (16, 64), device="cuda").short()
     for row in (3, 5):  # the second time natively

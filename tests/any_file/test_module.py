@@ -12,6 +12,7 @@ import jit_kernel as jk
 from jit_kernel.cache.store import writable_cache
 from jit_kernel.cli import main
 from jit_kernel.kernels import variables
+from jit_kernel.torch_bridge import gpu
 
 from ..core.support import python
 
@@ -254,7 +255,9 @@ def test_constants_that_nothing_sets_may_be_copied(kernel_device):
         module.symbol("taps")
 
 
-def test_a_run_is_recorded_prewarmed_and_served(tmp_path, cache, kernel_device):
+def test_a_run_is_recorded_prewarmed_and_served(tmp_path, cache, kernel_device, pytestconfig):
+    if pytestconfig.getoption("--as-card", None):
+        pytest.skip("its child processes see the real GPU")
     code = """if True:
         import contextlib, sys, torch, jit_kernel as jk
         from jit_kernel import testing
@@ -264,7 +267,7 @@ def test_a_run_is_recorded_prewarmed_and_served(tmp_path, cache, kernel_device):
             print(out.item(), module.symbol("stats::calls").item())"""
     assert python(code, FILTER, kernel_device, JIT_KERNEL_RECORD=tmp_path / "record") == "11 11"
     shutil.rmtree(cache)
-    arch = "90" if kernel_device == "cpu" else "{}{}".format(*torch.cuda.get_device_capability())
+    arch = gpu.device_arch()
     assert main(["prewarm", "--from", str(tmp_path / "record"), "--arch", arch]) == 0
     names = sorted(entry.name.partition("_sm_")[0] for entry in writable_cache().entries() if "module" in entry.name)
     assert names == ["module_count_int16", "module_with_its_variables"]
@@ -318,5 +321,5 @@ def test_looking_inside(kernel_device):
     loaded = jk.Kernel("k", source=source).load()
     assert (loaded.shared_bytes, loaded.spills, loaded.cubin[:4]) == (400, 0, b"\x7fELF") and 4 < loaded.registers < 32
     assert ".entry _Z1kPf" in loaded.ptx
-    if kernel_device == "cpu" or torch.cuda.get_device_capability() == (9, 0):
+    if gpu.device_arch() == "90":
         assert [loaded.occupancy(256), loaded.occupancy((16, 2)), loaded.occupancy(64, 100_000)] == [8, 32, 2]

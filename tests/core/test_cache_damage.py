@@ -239,6 +239,7 @@ def test_read_only_caches_are_searched_first_and_never_written(project, compiler
     assert json.loads((only_entry() / "manifest.json").read_text())["format"] == 1 and upkeep.damage(entry)
 
 
+@pytest.mark.slow
 def test_a_short_round_of_the_stress_tool():
     result = subprocess.run([sys.executable, "-m", "tools.stress", "--faults", "100"], capture_output=True, text=True)
     assert result.returncode == 0 and "100 faults" in result.stdout, result.stdout + result.stderr

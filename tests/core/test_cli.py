@@ -75,7 +75,7 @@ def test_prewarm_for_a_model(run, tmp_path):
     report = run("prewarm", "--arch", 90, "--model", tmp_path, "--check", "--json", status=1)
     assert sorted(item["variant"].removesuffix(" dtype=bfloat16 sm_90") for item in report["variants"]) == [
         "activation function=silu",
-        "decode_attention head_dim=128",
+        "decode_attention head_dim=128 value_dim=0 latent_dim=0",
         "fused_qk_norm_rope head_dim=128 interleave=0 yarn=0",
         "matvec",
         "model_rope head_dim=128 interleave=0 across_heads=0",
@@ -119,7 +119,7 @@ def test_a_terminal_gets_a_progress_bar(cache):
         ([], "required"),
         (["prewarm", "nothing", "--arch", 90], "no kernel or op named 'nothing'"),
         (["prewarm", "--arch", "hopper"], "arch must look like"),
-        (["prewarm", "--arch", 90, "--head-dim", 72], "head_dim must be one of 64, 80"),
+        (["prewarm", "--arch", 90, "--head-dim", 70], "head_dim must be one of 64, 80"),
         (["prewarm", "rmsnorm", "--arch", 90, "--head-dim", 64], "has an axis 'head_dim'"),
         (["prewarm", "--arch", 90, "--where", "dtype"], "AXIS=VALUE"),
         (["prewarm", "--arch", 90, "--jobs", 0], "jobs must be from 1"),

@@ -87,7 +87,7 @@ def test_built_in_probes(real_device, monkeypatch):
         assert can_use(**arguments) is (real_device == "cuda")
         assert real_device == "cuda" or "no NVIDIA GPU" in jk.why_not(can_use, **arguments)
     assert "head_dim must be one of 64, 80" in jk.why_not(jk.can_use_fused_qk_norm_rope, 72, True, torch.bfloat16)
-    assert jk.is_arch_support_pdl() is (real_device == "cuda" and torch.cuda.get_device_capability() >= (9, 0))
+    assert jk.is_arch_support_pdl() is (real_device == "cuda" and int(gpu.device_arch()) >= 90)
 
 
 @pytest.mark.gpu
@@ -105,6 +105,7 @@ def test_after_a_true_probe_nothing_compiles(monkeypatch, cache):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.slow
 def test_variants_compile_for_sm_90(name, caplog):
     """Enough of them to have every pair of axis values. tools/gpu_check.py builds them all."""
     kernel = BUILT_IN[name]
@@ -118,7 +119,9 @@ def test_variants_compile_for_sm_90(name, caplog):
     assert "warning" not in caplog.text
 
 
-@pytest.mark.parametrize("arch", [80, 86, 89, 100, 120, "nvcc"])
+@pytest.mark.parametrize(
+    "arch", [75, 90, 120, "nvcc", *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 86, 89, 100))]
+)
 def test_a_sample_compiles_for_other_architectures_and_with_nvcc(arch, cache, monkeypatch, request):
     rng = random.Random(arch)
     if arch == "nvcc":

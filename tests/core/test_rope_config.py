@@ -330,6 +330,6 @@ def test_what_models_need():
     }
     mla = CONFIGS["yarn mscale"] | {"kv_lora_rank": 512, "dtype": "bfloat16"}
     names = {kernel.name for kernel, _ in select([], {}, mla)}
-    assert names == {"activation", "concat", "matvec", "mla", "rmsnorm", "rotary"}
+    assert names == {"activation", "concat", "experts", "matvec", "mla", "rmsnorm", "rotary", "sample"}
     with pytest.raises(ValueError, match="choose one with --dtype"):
         select([], {}, CONFIGS["llama3"])

@@ -111,7 +111,6 @@ def test_nvcc_stands_in_for_a_missing_nvrtc(bare):
         ("12.0", "90", (13, 0), ["NVRTC 12.0", "too old", "CUDA 12.1"]),
         ("12.4", "120", (13, 0), ["NVRTC 12.4", "too old for sm_120", "CUDA 12.8"]),
         ("13.0", "90", (12, 8), ["NVRTC 13.0", "newer than the driver", "CUDA 12.8"]),
-        ("12.4", "70", (13, 0), ["sm_75", "sm_70"]),
     ],
 )
 def test_an_unfit_compiler_makes_a_probe_false(

@@ -237,11 +237,10 @@ def test_with_torchs_memory_caching_off_there_is_no_graph():
 
 @pytest.mark.parametrize("failing", [1, 2])
 def test_running_out_of_memory_falls_back(failing, both, kernel_device, seen, monkeypatch):
-    prepare, calls = cache.HeldCache.prepare, []
+    prepare = cache.HeldCache.prepare
 
     def fail(self, may_be_edited):
-        calls.append(self)
-        if len(calls) == failing:
+        if seen.graph_steps == failing - 1:
             raise torch.OutOfMemoryError
         prepare(self, may_be_edited)
 

@@ -13,6 +13,7 @@ from tools.bench.model_shapes import LANGUAGE_MODELS, cast, language_model
 
 from ..patching import tiny
 from ..patching.test_architectures import ARCHITECTURES
+from ..slow import mostly_slow
 from .support import (
     GREEDY,
     KINDS,
@@ -30,7 +31,7 @@ PROMISED = ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma2", "gemma3_text
 _ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
 
 
-@pytest.mark.parametrize("name", PROMISED)
+@pytest.mark.parametrize("name", mostly_slow(PROMISED, every=3))
 def test_the_promised_families(name, kernel_device, seen, monkeypatch):
     monkeypatch.setattr(
         keys_and_values, "_LEAST_SPARE", 2
@@ -47,7 +48,9 @@ def test_the_promised_families(name, kernel_device, seen, monkeypatch):
 _EAGER = {"bloom": "the length of the cache"}
 
 
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in (*PROMISED, *KINDS)])
+@pytest.mark.parametrize(
+    "name", mostly_slow([name for name in ARCHITECTURES if name not in (*PROMISED, *KINDS)], every=3)
+)
 def test_every_other_architecture(name, kernel_device, seen):
     stock, patched = models(kernel_device, name)
     assert_like_stock(stock, patched, prompt(kernel_device, length=9), max_new_tokens=2)

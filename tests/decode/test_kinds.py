@@ -9,13 +9,22 @@ import jit_kernel as jk
 from jit_kernel.generate import decoder
 from jit_kernel.generate.decoder import CACHE_NAME
 from jit_kernel.generate.states import keys_and_values
+from jit_kernel.patching.plan import version_of
 from jit_kernel.patching.steps import hub
 from jit_kernel.torch_bridge.walk import tensors_in
 
 from ..patching import tiny
+from ..slow import mostly_slow
 from .support import GREEDY, KINDS, assert_like_stock, assert_same_cache, forced, models, prompt, reasons, transformers
 
 SHORT = GREEDY | {"max_new_tokens": 3}
+
+
+@pytest.fixture(autouse=True)
+def skip_what_an_older_transformers_keeps_eager(request):
+    name = getattr(request.node, "callspec", None) and request.node.callspec.params.get("name")
+    if name in ("mamba", "qwen3_vl") and version_of("transformers") < (5, 27):
+        pytest.skip("an older transformers passes its state or its inputs in a way that a graph does not serve")
 
 
 def given_to(model, device):
@@ -54,7 +63,7 @@ def test_one_row_of_a_latent_cache_needs_no_cublas(kernel_device, seen):
     assert seen.graph_steps and seen.ran["transposed_matvec"], reasons(seen)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", mostly_slow(KINDS, every=3))
 def test_a_change_to_the_state_and_then_to_the_model_in_mid_call(name, kernel_device, seen):
     outputs = []
     for model in models(kernel_device, name):

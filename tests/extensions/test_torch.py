@@ -90,6 +90,7 @@ def test_load_jit(kernel_device, monkeypatch):
 
 
 @pytest.mark.parametrize("macro", ["UNRELATED", "__CUDA_NO_HALF_OPERATORS__"])
+@pytest.mark.slow
 def test_a_macro_above_an_include_reaches_that_header(macro, emulated):
     source = f"""#define {macro}
         #include <tvm/ffi/container/tensor.h>

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from jit_kernel.ops.decode.attention import OP, WIDEST_TURNED, workspace
 
+from ..slow import mostly_slow
 from ..suite.maker import Maker, identical
 from .test_matvec import assert_close, exact
 
@@ -80,7 +81,7 @@ def check_case(seed, device, layout, length=None, batch=None):
         assert_close(out[row], (weights @ seen[..., value_at : value_at + value_dim]).flatten(0, 1))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", mostly_slow(range(24), every=3))
 def test_random_cases(kernel_device, seed):
     check_case(seed, kernel_device, "dense" if seed % 3 else "sliced")
 

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from jit_kernel.ops.decode.delta_rule import OP
 
+from ..slow import mostly_slow
 from ..suite.maker import Maker
 from .test_matvec import assert_close, exact
 
@@ -47,6 +48,6 @@ def check_case(seed, device, layout="dense"):
         torch.testing.assert_close(exact(new_state), memory, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", mostly_slow(range(12), every=3))
 def test_random_cases(kernel_device, seed):
     check_case(seed, kernel_device)

@@ -6,6 +6,7 @@ import torch
 import jit_kernel as jk
 from jit_kernel.ops.heads import HEAD_DIMS
 
+from ..slow import mostly_slow
 from ..suite import draw, exact
 from ..suite.draw import BF16, HALVES, randn
 from ..suite.harness import Call, assert_accurate, check, describe, expected
@@ -127,7 +128,7 @@ def test_layers_may_alternate_between_many_bases(device):
 
 
 @pytest.mark.parametrize("name", ["fused_qk_norm_rope", "qk_norm_rope"])
-@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+@pytest.mark.parametrize("head_dim", mostly_slow(HEAD_DIMS, every=3))
 def test_every_head_size(device, name, head_dim):
     for seed in range(16) if device == "cuda" else range(1, 4):
         Call(name, seed, device, "sliced", {"head_dim": head_dim}, tokens=300 if seed % 4 == 0 else None).check()

@@ -10,6 +10,8 @@ from jit_kernel.generate.glue.runs import with_generated_kernels
 from jit_kernel.generate.tape import GeneratedCall, Recorder, memory_of, replay
 from jit_kernel.torch_bridge import torch_internals
 
+from ..slow import mostly_slow
+
 
 def rotated(x, given):
     first, second = x.chunk(2, -1)
@@ -95,7 +97,7 @@ def check_case(seed, device, layout=None):
     return recorder.calls, calls
 
 
-@pytest.mark.parametrize("seed", range(len(STEPS)))
+@pytest.mark.parametrize("seed", mostly_slow(range(len(STEPS)), every=2))
 def test_random_programs(kernel_device, seed):
     before, after = check_case(seed, kernel_device)
     left = {call.op.name() for call in after if not isinstance(call, GeneratedCall)}

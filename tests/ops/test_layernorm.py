@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import jit_kernel as jk
 
+from ..slow import mostly_slow
 from ..suite import draw, exact
 from ..suite.draw import BF16, randn
 from ..suite.harness import Call, check, describe
@@ -52,7 +53,7 @@ describe(
 
 
 @pytest.mark.parametrize("name", ["layernorm", "fused_add_layernorm"])
-@pytest.mark.parametrize("width", [111, 3072, 4097, 5120, 16392, 131075])
+@pytest.mark.parametrize("width", mostly_slow([111, 3072, 4097, 5120, 16392, 131075], every=3))
 def test_widths(device, name, width):
     for seed, dtype in draw.seeds_and_floats(device, width):
         Call(name, seed, device, "sliced", {"width": width}, tokens=2, dtype=dtype).check()

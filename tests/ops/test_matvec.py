@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from jit_kernel.ops.decode.matvec import GATED_OPS, OP
 
+from ..slow import mostly_slow
 from ..suite.draw import randn
 from ..suite.harness import assert_accurate
 from ..suite.maker import Maker, identical
@@ -61,7 +62,7 @@ def check_case(seed, device, layout, shape=None, tokens=None):
     return got
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", mostly_slow(range(30), every=3))
 def test_random_cases_give_the_same_bits_in_any_layout(kernel_device, seed):
     assert identical(*(check_case(seed, kernel_device, layout) for layout in ("dense", "sliced")))
 

@@ -5,6 +5,7 @@ import torch
 
 import jit_kernel as jk
 
+from ..slow import mostly_slow
 from ..suite import draw, exact
 from ..suite.draw import BF16, randn
 from ..suite.harness import Call, assert_accurate, check, describe, expected
@@ -80,7 +81,7 @@ describe(
 
 
 @pytest.mark.parametrize("name", ["rmsnorm", "fused_add_rmsnorm"])
-@pytest.mark.parametrize("width", draw.NORM_WIDTHS)
+@pytest.mark.parametrize("width", mostly_slow(draw.NORM_WIDTHS, every=2))
 def test_norm_widths(device, name, width):
     for seed, dtype in draw.seeds_and_floats(device, width):
         Call(name, seed, device, "sliced", {"width": width}, tokens=3, dtype=dtype).check()
@@ -147,7 +148,7 @@ def test_the_residual_may_not_be_the_input(device):
         jk.fused_add_rmsnorm(x, x)
 
 
-@pytest.mark.parametrize("width", [8, 40, 136, 264, 504, 520, 1032, 4104, 16392])
+@pytest.mark.parametrize("width", mostly_slow([8, 40, 136, 264, 504, 520, 1032, 4104, 16392], every=4))
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 def test_a_misaligned_row_is_summed_in_the_same_order(kernel_device, width, dtype):
     """The scale of a float8 row shows every bit of its sum, and so does a float32 result."""

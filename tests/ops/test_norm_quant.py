@@ -7,6 +7,7 @@ import torch
 
 import jit_kernel as jk
 
+from ..slow import mostly_slow
 from ..suite import draw, exact
 from ..suite.draw import BF16, FLOAT8, randn
 from ..suite.harness import Call, describe
@@ -53,7 +54,7 @@ both = pytest.mark.parametrize("name", ["rmsnorm_quant", "fused_add_rmsnorm_quan
 
 
 @both
-@pytest.mark.parametrize("width", draw.NORM_WIDTHS)
+@pytest.mark.parametrize("width", mostly_slow(draw.NORM_WIDTHS, every=4))
 def test_widths(device, name, width):
     for seed, dtype in draw.seeds_and_floats(device, width):
         Call(name, seed, device, "sliced", {"width": width}, tokens=3, dtype=dtype).check()

@@ -11,6 +11,7 @@ from tools.bench.model_shapes import DIFFUSION_MODELS, cast, diffusion_model
 
 diffusers = pytest.importorskip("diffusers", reason="needs diffusers")
 
+from ..slow import mostly_slow  # noqa: E402
 from .tiny import assert_close, error, pair, shaken  # noqa: E402
 
 every_model = pytest.mark.parametrize("name", DIFFUSION_MODELS)
@@ -107,7 +108,7 @@ def test_a_step_cache_finds_the_blocks(name):
             assert_alike(*both, arguments)
 
 
-@pytest.mark.parametrize("name", ["Flux", "Qwen-Image", "Wan"])
+@pytest.mark.parametrize("name", mostly_slow(["Flux", "Qwen-Image", "Wan"], every=3))
 def test_pickles_compiles_and_unpatches(name, calls):
     stock, patched, arguments = models(name)
     wanted = result(stock, arguments)
@@ -144,7 +145,7 @@ def test_wan_with_a_time_for_each_token_and_float32_norms(calls):
     assert calls == CALLS["Wan"]
 
 
-@pytest.mark.parametrize("name", ["Flux", "Qwen-Image", "Wan", "Flux.2"])
+@pytest.mark.parametrize("name", mostly_slow(["Flux", "Qwen-Image", "Wan", "Flux.2"], every=4))
 @pytest.mark.parametrize("level", ["block_level", "leaf_level"])
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_group_offloading(name, level, when):

@@ -24,6 +24,7 @@ transformers = pytest.importorskip("transformers", reason="needs transformers")
 
 from ..conftest import ROOT  # noqa: E402
 from ..core.support import wait_for  # noqa: E402
+from ..slow import mostly_slow  # noqa: E402
 from . import tiny  # noqa: E402
 from .test_architectures import ARCHITECTURES  # noqa: E402
 
@@ -107,7 +108,9 @@ def test_the_table_in_the_docs(family):
     assert [cells for names, _, cells in rows if family in names.split(", ")] == [table_cells(family)]
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen2_moe", "gemma3_text", "olmo2", "Flux", "Wan", "HunyuanVideo"])
+@pytest.mark.parametrize(
+    "name", mostly_slow(["llama", "qwen3", "qwen2_moe", "gemma3_text", "olmo2", "Flux", "Wan", "HunyuanVideo"], every=4)
+)
 def test_exactly_the_kernels_of_a_call_are_built_ahead(name, emulated, launched, monkeypatch):
     (model, call), built = model_and_call(name), set()
     with monkeypatch.context() as patch:

@@ -27,6 +27,7 @@ def test_smollm2_generates_the_same_text(smol, real_device, calls):
     assert "Paris" in tokenizer.decode(wanted[0]) and calls["model_rope"] == calls["fused_add_rmsnorm"] == 6 * 30
 
 
+@pytest.mark.slow
 def test_the_example(smol):
     printed = subprocess.check_output([sys.executable, ROOT / "examples" / "patch_transformers.py", smol], text=True)
     assert "30 x LlamaAttention: RoPE" in printed and "Paris" in printed.splitlines()[-1]

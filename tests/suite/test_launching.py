@@ -105,6 +105,8 @@ def test_allocates_nothing(name):
 
 @pytest.mark.parametrize("enable_pdl", [True, False])
 def test_waits_for_a_kernel_that_signals_early(name, enable_pdl):
+    if not jk.is_arch_support_pdl():
+        pytest.skip("needs sm_90 or later")
     module = jk.load_jit(
         "late_write", device_files=[HERE / "late_write.cuh"], cpp_files=[HERE / "late_write.cc"], header_only=False
     )

@@ -39,6 +39,11 @@ def test_a_users_kernel_builds_for_turing():
     assert ".target sm_75" in kernel.load(arch=75).ptx
 
 
+def test_an_op_refuses_a_card_before_turing():
+    with pytest.raises(jk.ToolchainError, match=r"needs sm_75 \(Turing\) or later, got sm_70"):
+        jk.prewarm("rmsnorm", arch=70)
+
+
 def test_patch_leaves_a_model_alone_on_a_card_that_we_cannot_serve(caplog):
     model = torch.nn.Sequential(torch.nn.RMSNorm(64, dtype=torch.float16))
     with emulating(Watched(arch="70")), jk.explain() as seen, torch.no_grad():

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..tape import RecordedCall, aten, memory_of
-from .statements import C_TYPES, Access, Statement, dense_strides
+from .statements import C_TYPES, MemoryView, Statement, dense_strides
 
 Statements = Iterator[Statement]
-Operand = Tensor | Access | bool | int | float
+Operand = Tensor | MemoryView | bool | int | float
 
 _MOST_TERMS = 16  # of a sum that is written out
 _MOST_RANKED = 1024  # values of a row
@@ -38,31 +38,31 @@ _GELUS = {
 }
 
 
-class _Unsupported(Exception):
+class _NotLowered(Exception):
     pass
 
 
 def _require(condition: object) -> None:
     if not condition:
-        raise _Unsupported
+        raise _NotLowered
 
 
-def _access(x: Tensor | Access) -> Access:
-    if isinstance(x, Access):
+def _access(x: Tensor | MemoryView) -> MemoryView:
+    if isinstance(x, MemoryView):
         return x
     _require(x.dtype in C_TYPES and x.numel() and not x.is_neg())
-    return Access.of(memory_of(x), x.dtype, x.shape, int(x.storage_offset()), x.stride())
+    return MemoryView.of(memory_of(x), x.dtype, x.shape, int(x.storage_offset()), x.stride())
 
 
-def _expanded(x: Tensor | Access, sizes: Sequence[int]) -> Access:
+def _expanded(x: Tensor | MemoryView, sizes: Sequence[int]) -> MemoryView:
     x = _access(x)
     missing = len(sizes) - len(x.sizes)
     _require(missing >= 0 and all(own in (1, size) for own, size in zip(x.sizes, sizes[missing:], strict=True)))
-    return Access.of(x.memory, x.dtype, sizes, x.whole.offset, (0,) * missing + x.whole.strides)
+    return MemoryView.of(x.memory, x.dtype, sizes, x.whole.offset, (0,) * missing + x.whole.strides)
 
 
-def _scratch(sizes: Sequence[int], dtype: torch.dtype = torch.float32) -> Access:
-    return Access.of(object(), dtype, sizes, 0, dense_strides(sizes))
+def _scratch(sizes: Sequence[int], dtype: torch.dtype = torch.float32) -> MemoryView:
+    return MemoryView.of(object(), dtype, sizes, 0, dense_strides(sizes))
 
 
 def _literal(value: bool | int | float, as_float: bool) -> str:
@@ -73,13 +73,13 @@ def _literal(value: bool | int | float, as_float: bool) -> str:
     return f"__uint_as_float({struct.unpack('I', struct.pack('f', value))[0]}u)"
 
 
-def _map(out: Tensor | Access, code: str, *operands: Operand, as_float: bool | None = None) -> Statement:
+def _map(out: Tensor | MemoryView, code: str, *operands: Operand, as_float: bool | None = None) -> Statement:
     """The operands are floats if `out` is, unless `as_float` says otherwise."""
     out = _access(out)
     as_float = out.dtype.is_floating_point if as_float is None else as_float
-    accesses, words = list[Access](), list[str]()
+    accesses, words = list[MemoryView](), list[str]()
     for each in operands:
-        if isinstance(each, (Tensor, Access)):
+        if isinstance(each, (Tensor, MemoryView)):
             _require(as_float or not each.dtype.is_floating_point)
             words.append(f"{'float' if as_float else ''}({{{len(accesses)}}})")
             accesses.append(_expanded(each, out.sizes))
@@ -88,8 +88,10 @@ def _map(out: Tensor | Access, code: str, *operands: Operand, as_float: bool | N
     return Statement(out.sizes, code.format(*words), out, tuple(accesses))
 
 
-def _copy(out: Tensor | Access, source: Operand) -> Statement:
-    is_float = isinstance(source, float) or (isinstance(source, (Tensor, Access)) and source.dtype.is_floating_point)
+def _copy(out: Tensor | MemoryView, source: Operand) -> Statement:
+    is_float = isinstance(source, float) or (
+        isinstance(source, (Tensor, MemoryView)) and source.dtype.is_floating_point
+    )
     return _map(out, "{0}", source, as_float=is_float or None)
 
 
@@ -157,11 +159,11 @@ def _joined(call: RecordedCall, name: str) -> Statements:
         start += part.shape[dim]
 
 
-def _look_up(out: Access, index: Access, table: Access, dim: int) -> Statement:
+def _look_up(out: MemoryView, index: MemoryView, table: MemoryView, dim: int) -> Statement:
     """`table` has the dimensions of `out`, apart from `dim`."""
     strides, sizes = list(table.whole.strides), (*out.sizes, table.sizes[dim])
     step, strides[dim] = strides[dim], 0
-    rows = Access.of(table.memory, table.dtype, sizes, table.whole.offset, (*strides, step))
+    rows = MemoryView.of(table.memory, table.dtype, sizes, table.whole.offset, (*strides, step))
     return Statement(out.sizes, "{0}", out, (_expanded(index, out.sizes),), rows)
 
 
@@ -181,7 +183,7 @@ def _scatter(call: RecordedCall, name: str) -> Statements:
     out, index = _out(call), call["index"]
     _require(call["src"] is None and call["reduce"] is None and out.dim() and call["dim"] in (-1, out.dim() - 1))
     _require(index.shape[:-1] == out.shape[:-1] and index.shape[-1] <= _MOST_TERMS and out.shape[-1] < 2**24)
-    column = Access.of(None, torch.int64, out.shape, 0, (0,) * (out.dim() - 1) + (1,))
+    column = MemoryView.of(None, torch.int64, out.shape, 0, (0,) * (out.dim() - 1) + (1,))
     places = index.split(1, -1)
     is_chosen = " || ".join(f"{{{3 + at}}} == {{2}}" for at in range(len(places)))
     yield _map(out, f"{is_chosen} ? {{0}} : {{1}}", call["value"], call["self"], column, *places)
@@ -207,7 +209,7 @@ def _products(call: RecordedCall, name: str) -> Statements:
     yield _sum_of_products(out, taps, 0 if bias is None else bias[:, None])
 
 
-def _by_rows(function: str, rows: Access, out: Access) -> Statement:
+def _by_rows(function: str, rows: MemoryView, out: MemoryView) -> Statement:
     return Statement(rows.sizes[:-1], function, out, (rows,), by_rows=True)
 
 
@@ -259,5 +261,5 @@ def lower(call: RecordedCall, device: torch.device) -> list[Statement] | None:
         return None
     try:
         return list(_LOWERINGS[name](call, name))
-    except _Unsupported:
+    except _NotLowered:
         return None

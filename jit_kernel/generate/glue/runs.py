@@ -21,7 +21,7 @@ from ..tape import GeneratedCall, NoGraph, RecordedCall, Recorder, bytes_of
 from .lower import lower
 from .source import MOST_THREADS, NAME, KernelSource, TooLarge
 from .split import split
-from .statements import Access, Layout, MemoryFacts, Statement
+from .statements import Layout, MemoryFacts, MemoryView, Statement
 
 log = logging.getLogger("jit_kernel")
 
@@ -31,17 +31,17 @@ _PARTS = (1, 2, 4, 8, 16, 64, 256)  # into which a row of the batch may be split
 _FEW_ELEMENTS = 2 * MOST_THREADS  # of a block, below which more blocks gain nothing
 
 
-class _Unlisted(Kernel[Any]):
+class _GeneratedKernel(Kernel[Any]):
     def _register(self) -> None:
         """A record prewarms it, but no list of kernels should have it."""
 
 
 @functools.lru_cache(256)
-def _kernel(text: str) -> _Unlisted:
-    return _Unlisted(NAME, source=text)
+def _kernel(text: str) -> _GeneratedKernel:
+    return _GeneratedKernel(NAME, source=text)
 
 
-class _Plan(NamedTuple):
+class _Prepared(NamedTuple):
     calls: int  # that it takes
     source: KernelSource
     grid: tuple[int, int]
@@ -54,7 +54,7 @@ class _Plan(NamedTuple):
 Calls = tuple[tuple[Statement, ...], ...]
 
 
-def _longest(calls: Calls, facts: Sequence[MemoryFacts], grid: tuple[int, int], least: int) -> _Plan | None:
+def _longest(calls: Calls, facts: Sequence[MemoryFacts], grid: tuple[int, int], least: int) -> _Prepared | None:
     """Returns the kernel that takes most of the first calls, if that is at least `least`."""
     by_memory: dict[Hashable, MemoryFacts] = dict(enumerate(facts))
     count = len(calls)
@@ -71,13 +71,13 @@ def _longest(calls: Calls, facts: Sequence[MemoryFacts], grid: tuple[int, int], 
             at: each._replace(is_needed_later=each.is_needed_later or at in later) for at, each in by_memory.items()
         }
         with contextlib.suppress(TooLarge):
-            return _Plan(count, KernelSource(parts, needs), grid if grid[0] > 1 else grid[::-1])
+            return _Prepared(count, KernelSource(parts, needs), grid if grid[0] > 1 else grid[::-1])
         count -= 1 + (count - least) // 8
     return None
 
 
 @functools.lru_cache(256)
-def _plan(calls: Calls, facts: tuple[MemoryFacts, ...], batch: int) -> _Plan | None:
+def _plan(calls: Calls, facts: tuple[MemoryFacts, ...], batch: int) -> _Prepared | None:
     """Layers are alike, so most plans are known."""
     best = None
     for parts in _PARTS:
@@ -135,7 +135,7 @@ class _Generator:
         memories = list(starts)
         numbers = {memory: number for number, memory in enumerate(memories)}
 
-        def numbered(access: Access) -> Access:
+        def numbered(access: MemoryView) -> MemoryView:
             offset = access.whole.offset - starts.get(access.memory, 0) // access.dtype.itemsize
             layout = Layout(offset, access.whole.strides)
             return access._replace(memory=numbers.get(access.memory), whole=layout, own=layout)
@@ -184,7 +184,7 @@ def with_generated_kernels(
     kernels = list(dict.fromkeys(new.kernel for _, new in found if new))
     device = gpu.device_index(logits.device)
 
-    def build(kernel: _Unlisted) -> _Unlisted | None:
+    def build(kernel: _GeneratedKernel) -> _GeneratedKernel | None:
         try:
             kernel.load(device=device)
         except JitKernelError as error:

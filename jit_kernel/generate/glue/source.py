@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from .statements import C_TYPES, Access, Layout, MemoryFacts, Statement, dense_strides
+from .statements import C_TYPES, Layout, MemoryFacts, MemoryView, Statement, dense_strides
 
 NAME = "jk_glue"
 MOST_THREADS = 512
@@ -19,11 +19,11 @@ class TooLarge(Exception):
     """The statements do not fit one kernel."""
 
 
-def _value_type(access: Access) -> str:
+def _value_type(access: MemoryView) -> str:
     return "float" if access.dtype.is_floating_point else "jk::i64"
 
 
-def _offset(access: Access, layout: Layout, rank: int, block_strides: Sequence[int]) -> str:
+def _offset(access: MemoryView, layout: Layout, rank: int, block_strides: Sequence[int]) -> str:
     """That of element `i` of the statement, whose dimensions are the first `rank`."""
     sizes, terms = access.sizes[:rank], [str(layout.offset)]
     terms += (f"blockIdx.{axis} * {step}ll" for axis, step in zip("xy", block_strides, strict=False) if step)
@@ -47,10 +47,10 @@ class KernelSource:
         self.most_elements = max(math.prod(each.out.sizes) for each in statements)
         self.threads = min(MOST_THREADS, max(128, -(-self.most_elements // 64) * 32))
         self.pointers: list[Hashable] = []
-        self._held: dict[Hashable, list[Access]] = defaultdict(list)
+        self._held: dict[Hashable, list[MemoryView]] = defaultdict(list)
         self._shared: dict[Hashable, bool] = {}  # for each memory that the block holds, whether it is shared
         self._find_held(statements)
-        self._loads: dict[Access, str] = {}
+        self._loads: dict[MemoryView, str] = {}
         self._early: list[str] = []
         self._late: list[str] = []
         self._body: list[str] = []
@@ -84,7 +84,7 @@ class KernelSource:
         self._shared = {memory: is_shared for memory, is_shared in self._shared.items() if memory in read}
 
     @staticmethod
-    def _stays_in_thread(statement: Statement, access: Access) -> bool:
+    def _stays_in_thread(statement: Statement, access: MemoryView) -> bool:
         return access.is_dense and not statement.by_rows and access is not statement.table
 
     def _declarations(self) -> list[str]:
@@ -108,16 +108,16 @@ class KernelSource:
         head = f"for (unsigned n = 0, i = threadIdx.x; n < {self._turns(count)}; ++n, i += {self.threads})"
         return f"#pragma unroll\n  {head} {{ {body} }}"
 
-    def _in_global(self, access: Access, rank: int) -> str:
+    def _in_global(self, access: MemoryView, rank: int) -> str:
         if access.memory not in self.pointers:
             self.pointers.append(access.memory)
         return f"p{access.memory}, {_offset(access, access.whole, rank, access.block_strides)}"
 
-    def _in_block(self, access: Access, rank: int) -> str:
+    def _in_block(self, access: MemoryView, rank: int) -> str:
         index = _offset(access, access.own, rank, access.own_block_strides) if self._shared[access.memory] else "n"
         return f"m{access.memory}[{index}"
 
-    def _read(self, access: Access, statement: Statement) -> str:
+    def _read(self, access: MemoryView, statement: Statement) -> str:
         rank = len(statement.sizes)
         if access.memory is None:
             return f"jk::i64({_offset(access, access.whole, rank, access.block_strides)})"
@@ -137,7 +137,7 @@ class KernelSource:
             self._loads[access] = f"{name}[{0 if is_uniform else 'n'}]"
         return self._loads[access]
 
-    def _looked_up(self, index: str, table: Access, rank: int) -> str:
+    def _looked_up(self, index: str, table: MemoryView, rank: int) -> str:
         checked = f"checked({index}, {table.sizes[-1]})"
         if table.memory in self._shared:
             return f"{self._in_block(table, rank)} + {checked} * {table.own.strides[-1]}]"

@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from .statements import Access, Layout, MemoryFacts, Statement
+from .statements import Layout, MemoryFacts, MemoryView, Statement
 
 _MOST_REPEATED = 8192  # elements of weights that every block may rather work on whole
 
 
-def _own_layout(access: Access, sizes: Sequence[int], share: int, blocks: int) -> Layout | None:
+def _own_layout(access: MemoryView, sizes: Sequence[int], share: int, blocks: int) -> Layout | None:
     """Each block has `share` neighbouring elements of each round. None if the view reaches into another's."""
     rounds, start = divmod(access.own.offset, share * blocks)
     end, strides = start, []
@@ -26,7 +26,9 @@ class _Splitter:
         self._shares: dict[Hashable, int] = {}  # of written memory, or 0 where each block has a copy of all
         self._of_weights: set[Hashable] = {memory for memory, each in facts.items() if each.is_weight}
 
-    def _part(self, access: Access, dim: int | None, shares: dict[Hashable, int], is_write: bool) -> Access | None:
+    def _part(
+        self, access: MemoryView, dim: int | None, shares: dict[Hashable, int], is_write: bool
+    ) -> MemoryView | None:
         sizes = tuple(size // self._blocks if at == dim else size for at, size in enumerate(access.sizes))
         step, own_step = (0 if dim is None else each.strides[dim] * sizes[dim] for each in (access.whole, access.own))
         part = access._replace(sizes=sizes, block_strides=(*access.block_strides, step))

@@ -21,7 +21,7 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Access(NamedTuple):
+class MemoryView(NamedTuple):
     """A view, as a statement reads or writes it. Without memory, its value is its offset."""
 
     memory: Hashable
@@ -35,7 +35,7 @@ class Access(NamedTuple):
     @classmethod
     def of(
         cls, memory: Hashable, dtype: torch.dtype, sizes: Sequence[int], offset: int, strides: Sequence[int]
-    ) -> "Access":
+    ) -> "MemoryView":
         layout = Layout(offset, tuple(0 if size == 1 else stride for size, stride in zip(sizes, strides, strict=True)))
         return cls(memory, dtype, tuple(sizes), layout, layout)
 
@@ -64,21 +64,21 @@ class Statement(NamedTuple):
 
     sizes: tuple[int, ...]
     code: str
-    out: Access
-    operands: tuple[Access, ...] = ()
-    table: Access | None = None
+    out: MemoryView
+    operands: tuple[MemoryView, ...] = ()
+    table: MemoryView | None = None
     by_rows: bool = False
     idle_axes: tuple[int, ...] = ()  # of the grid, along which every block does the same
 
     @property
-    def reads(self) -> tuple[Access, ...]:
+    def reads(self) -> tuple[MemoryView, ...]:
         return (*self.operands, self.table) if self.table else self.operands
 
     @property
     def elements(self) -> int:
         return math.prod(self.sizes)
 
-    def with_accesses(self, out: Access, reads: Sequence[Access]) -> "Statement":
+    def with_accesses(self, out: MemoryView, reads: Sequence[MemoryView]) -> "Statement":
         count = len(self.operands)
         return self._replace(out=out, operands=tuple(reads[:count]), table=reads[count] if self.table else None)
 

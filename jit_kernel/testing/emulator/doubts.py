@@ -29,7 +29,7 @@ class Suspects(NamedTuple):
     others: Array | None = None  # for a race, a row for each with the other thread and its instruction's number
 
 
-class _Site(NamedTuple):
+class _DoubtedLoad(NamedTuple):
     number: int
     describe: Callable[[int], str]
     is_race: bool
@@ -39,14 +39,14 @@ class _Site(NamedTuple):
 class Doubts:
     def __init__(self, count: int) -> None:
         self._count = count
-        self._sites: list[_Site] = []
+        self._sites: list[_DoubtedLoad] = []
         self._indices: dict[tuple[int, bool], int] = {}
 
     def add(self, ids: Array, number: int, suspects: Suspects) -> Array:
         """Returns a doubt, or 0, for each of these threads."""
         key = number, suspects.others is not None
         if key not in self._indices:
-            self._sites.append(_Site(number, suspects.describe, key[1], np.zeros((self._count, 3), np.int64)))
+            self._sites.append(_DoubtedLoad(number, suspects.describe, key[1], np.zeros((self._count, 3), np.int64)))
             self._indices[key] = len(self._sites)
         index, doubted, doubts = self._indices[key], ids[suspects.rows], np.zeros(len(ids), np.int32)
         latest = self._sites[index - 1].latest

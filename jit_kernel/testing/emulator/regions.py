@@ -1,5 +1,6 @@
 """The pieces of memory that a launch may touch: tensors, variables, and the layout of shared memory."""
 
+import bisect
 import ctypes
 import functools
 import gc
@@ -96,13 +97,13 @@ class Region:
 
 def live_tensors_at(addresses: Array) -> list[Region]:
     """Finds the memory of tensors that a kernel was not given, but reaches through a table of pointers."""
-    found: dict[int, Region] = {}
-    for each in gc.get_objects():
-        if type(each) in (torch.Tensor, torch.nn.Parameter) and torch_internals.has_host_memory(each):
-            start, size = each.untyped_storage().data_ptr(), each.untyped_storage().nbytes()
-            if ((addresses >= start) & (addresses < start + size)).any():
-                found[start] = Region("a tensor that it reaches through a pointer", start, size, each.itemsize)
-                found[start].owner = each
+    wanted, found = np.unique(addresses).tolist(), dict[int, Region]()
+    tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor or type(each) is torch.nn.Parameter]
+    for each in filter(torch_internals.has_host_memory, tensors):
+        start, size = each.untyped_storage().data_ptr(), each.untyped_storage().nbytes()
+        if bisect.bisect_left(wanted, start) != bisect.bisect_left(wanted, start + size):
+            found[start] = Region("a tensor that it reaches through a pointer", start, size, each.itemsize)
+            found[start].owner = each
     return list(found.values())
 
 
