@@ -35,7 +35,7 @@ class Kernel(EntryKernel, Generic[Loaded]):
         entry: A C++ expression, such as `"scale<JIT_DTYPE, 4>"`.
         compiler: "nvrtc" or "nvcc", in place of JIT_KERNEL_COMPILER.
         arch_specific: Target sm_90a and the like, whose instructions later GPUs lack.
-        cpp_files: A launcher of your own. `load` then gives the tvm-ffi module, and launching is up to that.
+        cpp_files: A launcher of your own. `load` then gives that library, and launching is up to that.
         source_dir, extra_cflags, extra_cuda_cflags, extra_include_paths: As for `load_jit`.
 
     Example:

@@ -9,6 +9,7 @@ import torch
 
 import jit_kernel as jk
 from jit_kernel import cli, testing
+from tools import reference
 
 from ..conftest import ROOT
 from .support import python
@@ -76,7 +77,8 @@ def test_every_public_name_and_setting_is_documented():
         pieces = re.findall(r"```.*?```|`.*?`", "".join(page.read_text() for page in pages), re.DOTALL)
         return set(re.findall(r"\w+", " ".join(pieces)))
 
-    manual, of_ops = code_words(PAGES.values()), code_words([PAGES["ops.md"]])
+    manual = code_words(page for name, page in PAGES.items() if name != "reference.md")
+    of_ops = code_words([PAGES["ops.md"]])
     variables = re.findall(r'"((?:JIT_KERNEL|NVCC)_\w+)"', (ROOT / "jit_kernel" / "settings.py").read_text())
     names = [name.removeprefix("can_use_") for name in (*jk.__all__, *testing.__all__, *variables)]
     assert [name for name in names if name not in (of_ops if name in jk.reference.__all__ else manual)] == []
@@ -98,3 +100,14 @@ def test_a_docstring_has_the_parameters_and_an_example(name):
         exec("".join(each.source for each in examples), {"jk": jk, "torch": torch, "device": "cpu"})
     if name.startswith("can_use_"):
         assert inspect.signature(PUBLIC[name]).return_annotation is bool
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "run `python -m tools.reference`"
+
+
+def test_troubleshooting_quotes_real_messages():
+    files = [*(ROOT / "jit_kernel").rglob("*.py"), *(ROOT / "include").rglob("*.cc")]
+    source = re.sub(r'"\s*\n\s*f?"', "", "".join(file.read_text() for file in files))
+    quoted = re.findall(r"(?m)^\| `([^`]+)`", PAGES["troubleshooting.md"].read_text())
+    assert len(quoted) > 20 and [each for each in quoted if each not in source] == []

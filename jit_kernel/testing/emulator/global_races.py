@@ -47,7 +47,7 @@ class _History:
 
     def add(self, accesses: _Accesses, lowest: int, highest: int) -> None:
         self._lowest, self._highest = min(self._lowest, lowest), max(self._highest, highest)
-        self._listed.append(accesses)
+        self._listed.append(accesses._replace(addresses=accesses.addresses.copy()))  # a register changes in place
         self._count += len(accesses.ids) + 32
         while self._count > _TABLE_SIZE and len(self._listed) > 1:
             self._count -= len(self._listed.popleft().ids) + 32
