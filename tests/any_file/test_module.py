@@ -323,3 +323,9 @@ def test_looking_inside(kernel_device):
     assert ".entry _Z1kPf" in loaded.ptx
     if gpu.device_arch() == "90":
         assert [loaded.occupancy(256), loaded.occupancy((16, 2)), loaded.occupancy(64, 100_000)] == [8, 32, 2]
+
+
+def test_a_call_may_leave_out_a_default_argument_of_a_class_type(emulated):
+    source = "#include <jit_kernel/device/entry.cuh>\n__global__ void k(int* x) { jk::wait_for_inputs(); *x = 1; }"
+    jk.Module(source=source, compiler="nvrtc").kernel("k")[1, 1](x := torch.zeros(1, dtype=torch.int32))
+    assert x == 1

@@ -120,7 +120,7 @@ def test_variants_compile_for_sm_90(name, caplog):
 
 
 @pytest.mark.parametrize(
-    "arch", [75, 90, 120, "nvcc", *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 86, 89, 100))]
+    "arch", [75, 120, *(pytest.param(each, marks=pytest.mark.slow) for each in (80, 86, 89, 90, 100, "nvcc"))]
 )
 def test_a_sample_compiles_for_other_architectures_and_with_nvcc(arch, cache, monkeypatch, request):
     rng = random.Random(arch)

@@ -62,6 +62,7 @@ def test_the_wheel_prewarms_and_runs_the_demo_with_an_empty_path(run, tmp_path):
     assert "cold load" in run(command, "demo", PATH="")
 
 
+@pytest.mark.slow
 def test_an_install_with_no_compiler_runs_the_torch_versions_and_serves_from_a_cache(run, tmp_path):
     wheel, command = install(run, tmp_path, PATH="")
     assert wheel.name.endswith("-py3-none-any.whl")

@@ -20,6 +20,7 @@ from jit_kernel.cache.entry import digest
 from jit_kernel.cli import main
 from jit_kernel.compiler import toolchain
 from jit_kernel.loader import dynlib
+from jit_kernel.specs import folders
 from jit_kernel.specs.spec import INCLUDE_DIR
 
 from .support import Project, in_processes, is_running, only_entry, python, wait_for
@@ -210,3 +211,16 @@ def test_a_c_compiler_with_no_cpp_front_end(project, compiler):
     compiler.hook("before-compile", "echo \"gcc: fatal error: cannot execute 'cc1plus': execvp: No such file\"; exit 1")
     with pytest.raises(jk.CompileError, match=r"install g\+\+"):
         project.load()
+
+
+def test_on_windows_the_import_says_that_linux_is_needed():
+    code = "import sys; sys.platform = 'win32'; import jit_kernel"
+    assert "needs Linux" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+def test_torchs_headers_are_found_where_conda_keeps_them(tmp_path, monkeypatch):
+    package = tmp_path / "lib" / "python3.12" / "site-packages" / "torch"
+    for folder in (package / "include" / "kineto", tmp_path / "include" / "ATen"):
+        folder.mkdir(parents=True)
+    monkeypatch.setattr(folders, "_torch_package", lambda: package)
+    assert folders.torch_folders.__wrapped__()[0] == str(tmp_path / "include")

@@ -27,6 +27,7 @@ testing.benhc(print)  # wrong
 """
 
 
+@pytest.mark.slow
 def test_mypy_catches_exactly_the_mistakes(tmp_path):
     pytest.importorskip("mypy", reason="needs mypy")
     (file := tmp_path / "program.py").write_text(PROGRAM)

@@ -118,6 +118,7 @@ def test_a_lora_adapter_and_each_change_to_it(kernel_device, seen):
     assert seen.graph_steps == 6 and min(tiny.error(logits[i], logits[i - 1]) for i in range(3)) > 0.05
 
 
+@pytest.mark.slow
 def test_smollm2_through_a_pipeline(smol, kernel_device, seen):
     generator = transformers.pipeline("text-generation", smol, dtype=torch.bfloat16, device=kernel_device)
     options = {"max_new_tokens": 2, "do_sample": False}

@@ -323,6 +323,12 @@ KERNEL(histogram_by_blocks) {
   if (T < 8) atomicAdd(y + T, counts[T]);
 }
 
+KERNEL(scan_by_each_threads_own_loop) {
+  float* const own = y + blockIdx.x * 64 + T;
+#pragma unroll 1
+  for (const float* next = ROW; next <= ROW + T; ++next) *own += *next;
+}
+
 KERNEL(flags_that_many_set) {
   if (ROW[T] > 0.5f) y[T] = 1;
 }

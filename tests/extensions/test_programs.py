@@ -5,6 +5,7 @@ import torch
 
 import jit_kernel as jk
 
+from ..slow import mostly_slow
 from .programs import PROGRAMS, PUT
 from .support import load, padded, written
 
@@ -25,7 +26,7 @@ def through_load_jit(texts, device):
     return out.tolist()
 
 
-@pytest.mark.parametrize("way", ["lazy", "load_jit"])
+@pytest.mark.parametrize("way", mostly_slow(["lazy", "load_jit"], every=2))
 @pytest.mark.parametrize("name", [name for name, program in PROGRAMS.items() if not program.needs_gpu])
 def test_under_emulation(name, way, emulated, tmp_path):
     def run():

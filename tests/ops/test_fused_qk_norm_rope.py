@@ -102,7 +102,7 @@ def test_angles_are_exact_at_any_position(device, dtype, last):
     check("fused_qk_norm_rope", **fused_arguments(device, 64, dtype, position_ids=positions))
 
 
-@pytest.mark.parametrize("rotary_dim", [32, 96, 128])
+@pytest.mark.parametrize("rotary_dim", mostly_slow([32, 96, 128], every=3))
 @pytest.mark.parametrize("tokens", [1, 8192])
 def test_yarn_with_partial_rotary_leaves_v_alone(device, tokens, rotary_dim):
     yarn = {"factor": 4, "low": 5, "high": 12, "attention_factor": 1.138629}

@@ -121,6 +121,7 @@ def test_packed_qkv_into_a_cache_with_heads_before_slots(device, cache_dtype):
 
 @pytest.mark.parametrize("stages", ["extended", "across_heads"])
 @pytest.mark.parametrize("head_dim", [64, 96, 192, 256, 512])
+@pytest.mark.slow
 def test_the_other_head_sizes(device, stages, head_dim):
     for layout in ("dense", "odd"):
         Call("qk_norm_rope", head_dim, device, layout, {"head_dim": head_dim, "stages": stages}).check()
