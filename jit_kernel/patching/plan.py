@@ -260,7 +260,8 @@ def plans_for(root: nn.Module, prefix: str = "", *, on_gpu: bool | None = None) 
     """Changes nothing. `on_gpu` says where the model will be, if that is not where it is."""
     plans = list(owners(prefix, root))
     libraries = LIBRARIES.keys() & {library_of(plan.owner) for plan in plans}
-    for why in filter(None, [*map(_unknown_version, libraries), _unservable_gpu(root)]):
+    why = next(filter(None, map(_unknown_version, libraries)), None) or _unservable_gpu(root)
+    if why:
         log.warning("%s, so the model is left alone", why)
         return [replace(plans[0], obstacles={"": why})]
     planner = _Planner(root, on_gpu)

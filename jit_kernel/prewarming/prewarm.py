@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .. import settings
-from ..cache.store import writable_cache
+from ..cache.store import readonly_caches, writable_cache
 from ..errors import JitKernelError
 from ..loader import host_runtime
 from ..loader.jobs import default_jobs, side_by_side
@@ -57,7 +57,7 @@ def _warm(spec: Spec, *, check: bool, split_compile: bool) -> tuple[Outcome, Spe
             if is_runtime:
                 with contextlib.suppress(OSError):  # a read-only cache that has all it needs is no failure
                     host_runtime.copy_into(writable_cache(), found)
-            elif not (found.built or settings.no_compile()):
+            elif readonly_caches() and not (found.built or settings.no_compile()):
                 _copy_into_writable_cache(spec, found)
     except (JitKernelError, OSError, ValueError) as error:
         return Outcome(spec.title, "failed", time.monotonic() - start, str(error)), None

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from numbers import Real
 
 import torch
-from torch import Tensor
 
 from ..once import cache_once
-from ..torch_bridge import gpu, torch_internals
+from ..torch_bridge import gpu
 from ..torch_bridge.timer import gpu_microseconds
+from ..torch_bridge.walk import tensors_in
 
 Call = Callable[[], object]
 
@@ -86,7 +86,7 @@ def _device_of(call: Call) -> int:
     if inspect.isfunction(function):
         names = inspect.getclosurevars(function)
         held += [*names.nonlocals.values(), *names.globals.values()]
-    found = {each.get_device() for each in torch_internals.leaves_of(held) if isinstance(each, Tensor) and each.is_cuda}
+    found = {each.get_device() for each in tensors_in(held) if each.is_cuda}
     current = torch.cuda.current_device()
     if len(found) > 1 and current not in found:
         raise ValueError(f"the call has tensors on GPUs {sorted(found)}; choose one with torch.cuda.device()")

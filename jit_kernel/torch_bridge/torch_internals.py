@@ -20,7 +20,6 @@ from torch.nn.modules import linear as torch_linear
 from torch.nn.modules import module as torch_module
 from torch.utils import _python_dispatch as python_dispatch
 from torch.utils._device import DeviceContext
-from torch.utils._pytree import tree_leaves
 
 from ..once import no_fork
 from .walk import tensors_in
@@ -204,10 +203,6 @@ def version_of(tensor: Tensor) -> int:
 def has_host_memory(tensor: Tensor) -> bool:
     is_wrapper = torch._is_functional_tensor(tensor) or not torch._C._has_storage(tensor)
     return tensor.is_cpu and tensor.layout is torch.strided and not is_wrapper
-
-
-def leaves_of(nested: Any) -> list[Any]:
-    return tree_leaves(nested)
 
 
 def _is_only_placed(module: torch.nn.Module) -> bool:
