@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -35,8 +36,7 @@ CACHE_NAME = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ e
 MOST_STEPS = 16  # that a model keeps, each for one batch size
 MOST_RECURRENT_STEPS = 2  # since each has a copy of the state
 _LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather, aten.take)
-# generate() leaves it among the arguments of each step. A recording gets a stand-in that cannot be used.
-_TOKENIZER = "tokenizer"
+_PLAIN = (NoneType, EllipsisType, bool, int, float, str)
 _PER_TOKEN = ("input_ids", "position_ids", "attention_mask", CACHE_NAME)
 
 
@@ -142,6 +142,18 @@ def _left_padding(mask: Any, batch: int, length: int) -> list[int]:
     return pads
 
 
+def _without_leftovers(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts `...` for what generate() leaves among a step's arguments. A recording cannot use those.
+
+    They are the tokenizer and, in some versions, the marks of the prompt's pictures, which then grow at each step.
+    """
+    leftovers = [] if arguments.get("tokenizer") is None else ["tokenizer"]
+    marks = arguments.get("mm_token_type_ids")
+    if isinstance(marks, Tensor) and marks.shape[-1] > 1:
+        leftovers.append("mm_token_type_ids")
+    return {**arguments, **dict.fromkeys(leftovers, ...)}
+
+
 def _key_of(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     """Returns all of a call that its recorded step takes as fixed."""
     tokens, positions = arguments.get("input_ids"), arguments.get("position_ids")
@@ -150,11 +162,11 @@ def _key_of(arguments: Mapping[str, Any]) -> tuple[Any, ...]:
     has_positions = type(positions) is Tensor and positions.dim() in (2, 3) and positions.shape[-1] == 1
     if not (tokens is not None and has_tokens and (has_positions or positions is None)):
         raise NoGraph("a step does not take one token and one position for each row")
-    options = {name: value for name, value in arguments.items() if name not in (*_PER_TOKEN, _TOKENIZER)}
+    options = {name: value for name, value in arguments.items() if name not in _PER_TOKEN}
     for name, value in options.items():
         if type(value) is Tensor:  # which the step must not read
             options[name] = value.shape, value.dtype
-        elif not isinstance(value, (type(None), bool, int, float, str)) or (value and name.startswith("output_")):
+        elif not isinstance(value, _PLAIN) or (value and name.startswith("output_")):
             raise NoGraph(f"a step takes {name}")
     shapes = len(tokens), None if positions is None else positions.shape[:-2], arguments.get("attention_mask") is None
     return shapes, frozenset(options.items()), layers, gpu.index_of(tokens)
@@ -241,6 +253,7 @@ class Decoder:
         return None
 
     def _first_or_next(self, arguments: Mapping[str, Any]) -> Tensor:
+        arguments = _without_leftovers(arguments)
         stock, tokens = arguments.get(CACHE_NAME), arguments.get("input_ids")
         if stock is None or not isinstance(tokens, Tensor):
             raise NoGraph("a step takes no cache, or no tokens")

@@ -94,9 +94,7 @@ class _StepRecording:
                 recorder.give(inputs.axes)
         if given.get("attention_mask") is not None:
             found["attention_mask"] = self.cache.padding(len(self.positions), inputs.state.device)
-        if given.get("tokenizer") is not None:
-            found["tokenizer"] = Opaque("the tokenizer", recorder)
-        return found
+        return found | {name: Opaque(f"the {name}", recorder) for name, value in given.items() if value is ...}
 
 
 def _either(ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -23,8 +23,8 @@ SHORT = GREEDY | {"max_new_tokens": 3}
 @pytest.fixture(autouse=True)
 def skip_what_an_older_transformers_keeps_eager(request):
     name = getattr(request.node, "callspec", None) and request.node.callspec.params.get("name")
-    if name in ("mamba", "qwen3_vl") and version_of("transformers") < (5, 27):
-        pytest.skip("an older transformers passes its state or its inputs in a way that a graph does not serve")
+    if name == "mamba" and version_of("transformers") < (5, 27):
+        pytest.skip("an older transformers passes its state under a name of its own")
 
 
 def given_to(model, device):
