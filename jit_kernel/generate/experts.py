@@ -11,7 +11,7 @@ from ..patching.steps import gates
 from ..patching.steps.launch import Unfused
 from ..torch_bridge import torch_internals
 from . import guards
-from .tape import Recorder
+from .tape import Recorder, aten, memory_of
 
 _FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated"}
 
@@ -52,9 +52,35 @@ def _fused_gate(module: Any) -> int | None:
         return None
 
 
+def _is_a_ranking(recorder: Recorder, chosen: Tensor, count: int) -> bool:
+    """Whether `topk` alone made it from one score for each expert, so that a token's experts all exist and differ."""
+    writers = [call for call in recorder.calls if memory_of(chosen) in call.writes]
+    if [call.op for call in writers] != [aten.topk.default]:
+        return False
+    scores, places = writers[0]["self"], writers[0].results[1]
+    is_along_rows = writers[0]["dim"] in (None, -1, scores.dim() - 1) and places.is_contiguous()
+    has_same_rows = (places.numel(), places.shape[-1]) == (chosen.numel(), chosen.shape[1])
+    return is_along_rows and has_same_rows and scores.shape[-1] <= count
+
+
 def forward(recorder: Recorder, module: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
     """Stands in for the forward of transformers' experts."""
-    x, chosen = x.contiguous(), chosen.contiguous()
+    x, chosen, count = x.contiguous(), chosen.contiguous(), len(module.down_proj)
+    if _is_a_ranking(recorder, chosen, count):
+        parts = _by_slot(recorder, module, x, chosen)
+    else:  # a token may name an expert twice, so each slot counts as a token; one past the last means no expert
+        is_empty = chosen == count
+        shares, alone = shares.masked_fill(is_empty, 0), chosen.masked_fill(is_empty, 0).view(-1, 1)
+        rows = x[:, None].expand(-1, chosen.shape[1], -1).contiguous().flatten(0, 1)
+        parts = _by_slot(recorder, module, rows, alone).view(*chosen.shape, -1)
+    total = parts[:, 0].float() * shares[:, :1]
+    for slot in range(1, chosen.shape[1]):  # all of which becomes one kernel
+        total = torch.addcmul(total, parts[:, slot], shares[:, slot, None])
+    return total.to(x.dtype)
+
+
+def _by_slot(recorder: Recorder, module: Any, x: Tensor, chosen: Tensor) -> Tensor:
+    """Returns the output of each token's experts, which must all differ."""
 
     def layer(name: str, rows: Tensor) -> Tensor:
         weight, is_transposed = getattr(module, name), module.is_transposed
@@ -70,8 +96,4 @@ def forward(recorder: Recorder, module: Any, x: Tensor, chosen: Tensor, shares: 
         inner = module._apply_gate(layer("gate_up_proj", x).flatten(0, 1)).unflatten(0, chosen.shape)
     else:
         inner = module.act_fn(layer("up_proj", x))
-    parts = layer("down_proj", inner)
-    total = parts[:, 0].float() * shares[:, :1]
-    for slot in range(1, chosen.shape[1]):  # all of which becomes one kernel
-        total = torch.addcmul(total, parts[:, slot], shares[:, slot, None])
-    return total.to(x.dtype)
+    return layer("down_proj", inner)

@@ -94,6 +94,21 @@ def test_a_batch_of_over_16(name, kernel_device, seen):
     assert seen.graph_steps == 2
 
 
+_ODD_ROUTERS = {
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 1},
+    # Its router puts a real expert, with a share of zero, in the place of one that does nothing.
+    "longcat_flash": tiny.LATENT | {"num_layers": 1, "ffn_hidden_size": 96, "expert_ffn_hidden_size": 32}
+    | {"zero_expert_num": 1, "num_experts_per_tok": 3},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", _ODD_ROUTERS)
+def test_a_router_that_names_one_expert_or_the_same_one_twice(name, kernel_device, seen):
+    torch.manual_seed(0)  # with these weights, no choice is a near-tie
+    assert_like_stock(*models(kernel_device, name, **_ODD_ROUTERS[name]), prompt(kernel_device), max_new_tokens=2)
+    assert seen.graph_steps == 2, reasons(seen)
+
+
 def test_a_lora_adapter_and_each_change_to_it(kernel_device, seen):
     peft = pytest.importorskip("peft", reason="needs peft")
     config = peft.LoraConfig(

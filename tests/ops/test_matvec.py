@@ -84,7 +84,7 @@ def test_real_shapes(shape, tokens):
         check_case(seed, "cuda", "dense", shape, tokens)
 
 
-@pytest.mark.parametrize(("tokens", "slots"), [(1, 1), (1, 5), (3, 2), (16, 6)])
+@pytest.mark.parametrize(("tokens", "slots"), [(1, 1), (1, 5), (3, 1), (3, 2), (16, 6)])
 def test_each_token_goes_through_its_own_experts(kernel_device, tokens, slots):
     m, dtype = Maker(tokens, kernel_device), torch.bfloat16
     chosen = torch.rand(tokens, 7).argsort(1)[:, :slots].contiguous()

@@ -20,6 +20,7 @@ class Product : public runtime::Launcher {
     }
     const int width = input.size(-1), slots = experts ? experts.size(1) : 1;
     const int tokens = experts ? experts.size(0) : input.numel() / width;
+    const bool is_by_slot = experts && input.ndim == 3;  // which is dense, even where one slot has no stride
     const auto layer = [](const Tensor& matrix, const Tensor& added, const Tensor& result) -> ProductParams::Layer {
       if (!matrix) return {.first_block = 0x7fffffff};
       return {matrix.data, matrix.stride(-2),           added.data, result.data, int(matrix.size(-2)),
@@ -30,13 +31,13 @@ class Product : public runtime::Launcher {
         .releases_now = in_step && tokens == 1,
         .gated = gate.given,
         .adds_one = adds_one,
-        .input_by_slot = experts && input.ndim == 3,
+        .input_by_slot = is_by_slot,
         .function = int(gate.value),
         .tokens = tokens,
         .width = width,
         .eps = float(eps),
         .input = input.data,
-        .input_stride = input.stride(-2),
+        .input_stride = is_by_slot ? width * input.itemsize() : input.stride(-2),
         .gain = gain.data,
         .residual = residual.data,
         .experts = reinterpret_cast<const i64*>(experts.data),
