@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..cuda_source import entries, includes, sources
 from ..cuda_source.entries import ENTRY_FILE
-from ..cuda_source.instances import demangle, split_signature
+from ..cuda_source.instances import are_one_instance, demangle
 from ..cuda_source.preprocess import LearnedMacros
 from ..cuda_source.program import Program
 from ..cuda_source.tokens import ErrorDirective, NeedsNvcc, UnknownHostMacro
@@ -96,7 +96,7 @@ class UserCode:
             except signatures.NotAKernel as error:
                 return _no_kernel(str(error))
             for wanted, entry in build.interface.entries.items() if self._tail.is_literal else ():
-                if split_signature(found := demangle(entry.symbol))[0] != split_signature(wanted)[0]:
+                if not are_one_instance(found := demangle(entry.symbol), wanted):
                     reason = f"error: the host code launches {wanted}, but outside its scope that name means {found}"
                     return DeviceBuild(Compiled(Status.REJECTED), reason=reason, is_final=True)
         return build

@@ -44,7 +44,7 @@ SYSTEM = _Pattern(
 TORCH = _Pattern(r"(torch|ATen|c10|THC|TH|caffe2)/.+")
 # Of torch's headers, those with device code are read and cut down like the user's. The others are left out.
 # With each release torch moves more of them to torch/headeronly, and leaves an include in their place.
-_TORCH_UTILS = r"Half|BFloat16|Float8_\w+|bit_cast|floating_point_utils|complex|TypeSafeSignMath"
+_TORCH_UTILS = r"Half|BFloat16|Float8_\w+|bit_cast|floating_point_utils|complex|TypeSafeSignMath|Deprecated"
 _ATEN_UTILS = r"AccumulateType|OpMathType|NumericUtils|ceil_div"
 TORCH_DEVICE = _Pattern(
     rf".+\.cuh|(c10/(macros/\w+|util/({_TORCH_UTILS})|cuda/CUDAMathCompat|core/DeviceType)|torch/version"

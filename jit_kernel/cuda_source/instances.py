@@ -15,14 +15,17 @@ def _libraries() -> tuple[ctypes.CDLL, ctypes.CDLL]:
 
 
 def demangle(symbol: str) -> str:
-    """Returns the symbol itself if it is not mangled, or has over 1,024 characters. nvcc's private scopes go."""
+    """Returns the symbol itself if it is not mangled, or has over 1,024 characters.
+
+    nvcc's private scopes go, and so do the inline namespaces in which thrust and cub spell the architecture.
+    """
     cxx, libc = _libraries()
     address = cxx.__cxa_demangle(symbol.encode(), None, None, None) if symbol.startswith("_Z") else None
     if not address:
         return symbol
     text = ctypes.string_at(address).decode()
     libc.free(ctypes.c_void_p(address))
-    return re.sub(r"\b_INTERNAL_\w+::", "", text)
+    return re.sub(r"\b(_INTERNAL_\w+|(THRUST|CUB)_\d+_(SM_)?[\d_]+(NS)?)::", "", text)
 
 
 def without_anonymous(text: str) -> str:
@@ -43,6 +46,11 @@ def split_signature(signature: str) -> tuple[str, str]:
         depth += (found[0] in ("<", "(")) - (found[0] in (">", ")"))
         begin = found.end() if found[0] == " " and not depth else begin
     return name[begin:], signature[start:]
+
+
+def are_one_instance(*signatures: str) -> bool:
+    """Under NVRTC, libcu++ stands in for some of namespace std."""
+    return len({re.sub(r"\bcuda::std::__\d+::", "std::", split_signature(each)[0]) for each in signatures}) == 1
 
 
 def expression_of(name: str) -> str:

@@ -124,11 +124,13 @@ class Program:
         first_uses = {unit.texts[index]: index for index in range(len(unit.tokens) - 1, self._offset - 1, -1)}
         aliases = (each for each in unit.declarations if each.start >= self._offset and each.kind is Kind.ALIAS)
         own = {name for each in aliases if not each.owner for name in each.names if first_uses[name] >= each.start}
-        unit.declarations = [
-            each
-            for each in unit.declarations
-            if each.start >= self._offset or each.kind is not Kind.ALIAS or not each.names & own
-        ]
+
+        def stays(each: Declaration) -> bool:
+            return each.start >= self._offset or each.kind is not Kind.ALIAS or not each.names & own
+
+        unit.declarations = list(filter(stays, unit.declarations))
+        for namespace in (each for each in unit.declarations if each.kind is Kind.NAMESPACE):  # std names them too
+            namespace.members = list(filter(stays, namespace.members))
 
     def _objects_in_device_memory(self) -> list[Declaration]:
         objects = (each for each in self._own if each.kind in (Kind.VARIABLE, Kind.CLASS) and each.template is None)
@@ -244,6 +246,7 @@ class Program:
         if code not in self._reductions:
             functions = Functions(self._unit, self._names, default_device="-default-device" in self._sources.flags)
             roots = [each.name for each in self._kernels] if code is None else [each.text for each in ending]
+            roots += [f"std::{name}" for at, name in enumerate(roots[2:]) if roots[at : at + 2] == ["std", "::"]]
             self._reductions[code] = Reduction(self._unit, self._names, functions, roots, widely=code is None)
         return self._reductions[code]
 

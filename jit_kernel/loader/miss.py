@@ -104,7 +104,8 @@ def _build(lookup: Lookup, store: Store, tools: Toolchain, earlier: HeaderStamps
         )
         module = _load_new(built.binary, manifest, scratch) if lookup.opens else None
     if built.warnings:
-        log.warning("while building %s:\n%s", spec.title, "\n".join(built.warnings))
+        level = logging.INFO if isinstance(spec, PackagedSpec) else logging.WARNING  # its user cannot mend them
+        log.log(level, "while building %s:\n%s", spec.title, "\n".join(built.warnings).replace(copy, ""))
     log.info("compiled %s in %.2f s", spec.title, (time.time_ns() - started_ns) / 1e9)
     return Resolved(manifest, payload, module, built=True)
 

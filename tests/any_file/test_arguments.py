@@ -37,7 +37,7 @@ __global__ void show(mine::Params<double> p, dim3 size, Empty, uchar2 pair) {
 struct Flat { const float* x; double* out; int a[2]; at::Half h; };
 __global__ void flat(Flat p, dim3 size) { *p.out = p.x[1] + p.a[1] + float(p.h) + size.z; }
 template <class T> __global__ void corner(torch::PackedTensorAccessor32<T, 2, torch::RestrictPtrTraits> x,
-                                          at::PackedTensorAccessor64<int64_t, 1> sizes) {
+                                          at::PackedTensorAccessor<int64_t, 1> sizes) {
   x[1][2] = 9, sizes[0] = x.size(0), sizes[1] = x.stride(1);
 }
 __global__ void halves(at::Half* h, const c10::BFloat16* b, at::Half x, at::BFloat16 y) { h[0] = x, h[1].x = y.x; }

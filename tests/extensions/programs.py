@@ -64,6 +64,16 @@ PROGRAMS = {
         void go(float* out) { k<square<float>><<<1, 1>>>(out, side(), 1); }""",
         [9, 1, 2, 21],
     ),
+    "types of libraries that only the launch names": program(
+        """
+        #include <functional>
+        #include <stdint.h>
+        #include <thrust/iterator/reverse_iterator.h>
+        typedef unsigned char uint8_t;
+        template <class It, class F> __global__ void k(It last, F f, uint8_t v) { *last = f(v, 2); }
+        void go(float* out) { k<<<1, 1>>>(thrust::make_reverse_iterator(out + 2), std::plus<int>(), 3); }""",
+        [0, 5],
+    ),
     "namesakes in two files": Program(
         [
             f"""static __global__ void a(float* out) {{ out[{at}] = {at + 1}; }}
