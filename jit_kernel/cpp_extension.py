@@ -160,7 +160,7 @@ def _joined(name: str, sources: str | Iterable[str] | None) -> str:
 def _has_only_plain_declarations(source: str) -> bool:
     """Most C++ sources of `load_inline` only declare functions of tensors and numbers, and so need few headers."""
     rest = re.sub(r"\b(?:(?:torch|at)::Tensor|std::(?:vector|tuple|optional))\b", "", source)
-    return not re.search(r"[^\w\s(),;<>&*]|\b(TORCH|PYBIND11|Py|THP)", rest)
+    return not re.search(r"[^\w\s(),;<>&*]|\b(TORCH|PYBIND11|Py|THP|using\b)", rest)
 
 
 def _bindings(functions: str | Sequence[str] | Mapping[str, str], translates_errors: bool) -> str:
@@ -216,7 +216,10 @@ def load_inline(
         return "" if no_implicit_headers else "".join(f"#include <{each}>\n" for each in headers)
 
     cpp = _joined("cpp_sources", cpp_sources)
-    cpp = (start(*FOR_BINDINGS) if _has_only_plain_declarations(cpp) else start("torch/extension.h")) + cpp
+    if _has_only_plain_declarations(cpp) and not no_implicit_headers:
+        cpp = f"{start(*FOR_BINDINGS)}namespace torch {{ using at::Tensor; }}\n{cpp}"
+    else:
+        cpp = start("torch/extension.h") + cpp
     cpp += "" if functions is None else _bindings(functions, with_pytorch_error_handling)
     cuda = _joined("cuda_sources", cuda_sources)
     cuda_texts = (start("torch/types.h", "cuda.h", "cuda_runtime.h") + cuda,) if cuda else ()

@@ -1,5 +1,6 @@
 """Writes the ninja file that builds a shared library."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,8 @@ from ..specs.folders import torch_library
 from ..specs.spec import CUBIN, LIBRARY, LINK_FLAGS, ExtensionSpec, LibrarySpec, RuntimeSpec
 from .workspace import Workspace
 
-_OF_TORCH = ("c10", "c10_cuda", "torch_cpu", "torch_cuda", "torch", "torch_python")
+_OF_TORCH = ("torch", "torch_python")
+_BROUGHT_BY_THOSE = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
 _EMBED_CUBIN = f"""\
 .section .rodata
 .balign 64
@@ -75,6 +77,14 @@ class NinjaFile:
                 return f"-l:{found[0].name}"
         return word
 
+    def _torch_words(self) -> list[str]:
+        """Two small libraries bring all the others, which would take the linker longer to read than all else."""
+        is_strict = any(re.search(r"undefined|\bdefs\b|zdefs", value) for _, value in self._spec.link_flags)
+        names = (*_BROUGHT_BY_THOSE * is_strict, *_OF_TORCH)
+        found = {name: path.parent for name in names if (path := torch_library(name))}
+        folders = (f"-L{self._space.spell(each)}" for each in dict.fromkeys(found.values()))
+        return [*folders, "-Wl,--push-state,--no-as-needed", *(f"-l{name}" for name in found), "-Wl,--pop-state"]
+
     def _link(self, objects: list[str]) -> None:
         # tvm-ffi's symbols stay undefined and cudart is static, so the library names no path.
         space, spec, inputs = self._space, self._spec, list(objects)
@@ -97,8 +107,7 @@ class NinjaFile:
             )
         words += (f"-L{space.spell(folder)}" for folder in self._library_dirs())
         if isinstance(spec, ExtensionSpec):  # it shares CUDA's runtime with torch, which then sees its errors
-            found = {name: path.parent for name in _OF_TORCH if (path := torch_library(name))}
-            words += [*(f"-L{space.spell(each)}" for each in dict.fromkeys(found.values())), *(f"-l{n}" for n in found)]
+            words += self._torch_words()
             words += [self._findable("-lcudart")] if spec.calls_cuda and not spec.emulated else []
         elif spec.calls_cuda:
             words += [] if spec.emulated else ["-lcudart_static", "-lrt"]

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from ..specs import folders
 
-# All that it takes to bind functions of tensors. It compiles in two thirds of the time of torch/extension.h.
-FOR_BINDINGS = ("torch/types.h", "torch/csrc/Exceptions.h", "torch/csrc/utils/pybind.h")
+# All that it takes to bind functions of tensors. It compiles in a quarter of the time of torch/extension.h.
+FOR_BINDINGS = ("ATen/core/Tensor.h", "torch/csrc/Exceptions.h", "torch/csrc/utils/pybind.h")
 # What is precompiled for a source that includes one of these. Of torch's rows, only the first that applies counts.
 _OF_TORCH: dict[str, tuple[str, ...]] = {
     r"torch/(extension|all|torch|python)\.h": ("torch/extension.h",),
-    r"torch/csrc/utils/pybind\.h": FOR_BINDINGS,
     r"torch/types\.h": ("torch/types.h",),
     r"ATen/ATen\.h": ("ATen/ATen.h",),
+    r"torch/csrc/utils/pybind\.h": FOR_BINDINGS,
 }
 _OF_TVM_FFI = ("tvm/ffi/container/tensor.h", "tvm/ffi/extra/c_env_api.h", "tvm/ffi/function.h")
 _WITH_TVM_FFI = ("cuda_bf16.h", "cuda_fp16.h", "cuda_fp8.h", "algorithm", "ranges", "sstream")
