@@ -68,7 +68,9 @@ class Halves:
         """Raises `HostFailure` if our own files do not compile."""
         has_cuda = self._space.tools.nvrtc is not None
         names = ["registry.cc"] * has_cuda + ["emulated.cc"] * (has_cuda and self._spec.emulated)
-        tasks: list[Callable[[], Any]] = [functools.partial(unit.attempt, self._build_unit) for unit in self.units]
+        # The first unit of each language goes ahead, since the others would wait for the header that it precompiles.
+        ordered = sorted(self.units, key=lambda unit: unit is not self.units[0] and unit.number != 0)
+        tasks: list[Callable[[], Any]] = [functools.partial(unit.attempt, self._build_unit) for unit in ordered]
         tasks += (functools.partial(self.compiler.build_ours, name) for name in names)
         self._ours = self._parts.run("host code", tasks)[len(self.units) :]
         # Such a function would not wait for a lazy instance, and would say so only in its status.

@@ -12,14 +12,19 @@ FOR_BINDINGS = ("ATen/core/Tensor.h", "torch/csrc/Exceptions.h", "torch/csrc/uti
 # What is precompiled for a source that includes one of these. Of torch's rows, only the first that applies counts.
 _OF_TORCH: dict[str, tuple[str, ...]] = {
     r"torch/(extension|all|torch|python)\.h": ("torch/extension.h",),
+    r"torch/script\.h": ("torch/script.h",),
     r"torch/types\.h": ("torch/types.h",),
     r"ATen/ATen\.h": ("ATen/ATen.h",),
+    r"ATen/Functions\.h": ("ATen/Functions.h",),
     r"torch/csrc/utils/pybind\.h": FOR_BINDINGS,
+    r"ATen/core/Tensor\.h": ("ATen/core/Tensor.h",),
 }
 _OF_TVM_FFI = ("tvm/ffi/container/tensor.h", "tvm/ffi/extra/c_env_api.h", "tvm/ffi/function.h")
 _WITH_TVM_FFI = ("cuda_bf16.h", "cuda_fp16.h", "cuda_fp8.h", "algorithm", "ranges", "sstream")
 # A folder of the user's with one of these could hide a header that is precompiled.
-_TOP_NAMES = ("torch", "ATen", "c10", "pybind11", "Python.h", "tvm", "dlpack", "crt", "cuda", "cuda_fp16.h", "thrust")
+_TOP_NAMES = (
+    "torch", "ATen", "c10", "pybind11", "Python.h", "tvm", "dlpack", "crt", "cuda/std", "cuda_fp16.h", "thrust",
+)  # fmt: skip
 
 _DIRECTIVE = re.compile(
     r'^[ \t]*#[ \t]*(?:include[ \t]*(?P<quote>[<"])(?P<header>[^>"\n]+)|(?:define|undef)[ \t]+(?P<macro>\w+)'

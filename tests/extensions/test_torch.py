@@ -107,5 +107,7 @@ def test_the_choice_of_headers(tmp_path):
     choice = precompiled.choose('#include <ATen/ATen.h>\n#include "own.h"\n', str(tmp_path), [])
     assert choice == (("torch/extension.h",), {"OWN"})
     assert not precompiled.choose("#pragma pack(1)\n#include <torch/types.h>", "", []).headers
+    (tmp_path / "cuda").mkdir()  # as most packages have one, with their own kernels
+    assert precompiled.choose("#include <torch/script.h>", "", [str(tmp_path)]).headers == ("torch/script.h",)
     (tmp_path / "c10").mkdir()
     assert not precompiled.choose("#include <torch/types.h>", "", [str(tmp_path)]).headers
