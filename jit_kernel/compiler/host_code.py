@@ -183,12 +183,25 @@ class HostCompiler:
             return None
         (space.folder / f"{name}.gch").symlink_to(path)
         space.write(name, "#error the precompiled header does not serve\n")  # which is read only in that case
-        if choice.earlier_macros:  # the compiler refuses the header if that has any of these words
-            macros = (word for each in choice.earlier_macros for word in (f"-U{each}", f"-D{each}=jit_kernel"))
-            self._run(
-                [*words, *macros, "-E", "-fpch-preprocess", "-include", name, "-x", "c++", os.devnull], f"{unit}.ii"
-            )
+
+        def require_unread(macros: Iterable[str]) -> None:
+            """The compiler refuses the header if that has any of these words."""
+            changes = [word for each in macros for word in (f"-U{each}", f"-D{each}=jit_kernel")]
+            use = ["-E", "-fpch-preprocess", "-include", name, "-x", "c++", os.devnull]
+            if changes:
+                self._run([*words, *changes, *use], f"{unit}.ii")
+
+        try:
+            require_unread(choice.earlier_macros)
+        except HostFailure:  # perhaps for a macro that only the branch for another compiler sets
+            require_unread(choice.earlier_macros & self._macros_set_by(unit, is_cuda, options, flags))
         return name, key
+
+    def _macros_set_by(self, unit: str, is_cuda: bool, options: Options, flags: list[str]) -> set[str]:
+        """Names all that are really defined or undefined, after the compiler's own."""
+        self._preprocess(unit, is_cuda, options, [*flags, "-fdirectives-only", "-dD"])
+        text = os.fsdecode(self._read(f"{unit}.ii")).split('"<command-line>"', 1)[-1]
+        return set(re.findall(r"#(?:define|undef) (\w+)", text))
 
     def build(self, unit: str, *, is_cuda: bool) -> HostObject:
         """`unit` is a file in the workspace."""
@@ -203,10 +216,10 @@ class HostCompiler:
             is_suspect = not is_preprocessed or _MAY_BE_PRECOMPILED.search(failure.compiled.log)
             if failure.compiled.status is Status.KILLED or not is_suspect:
                 raise
-        log = self._preprocess(unit, is_cuda, options, flags, str(HOST_HALF_DIR / "prelude.h") if is_cuda else None)
-        return self._compile(unit, is_cuda, flags, "", log)
+        return self._compile(unit, is_cuda, flags, "", self._preprocess(unit, is_cuda, options, flags))
 
-    def _preprocess(self, unit: str, is_cuda: bool, options: Options, flags: list[str], first: str | None) -> str:
+    def _preprocess(self, unit: str, is_cuda: bool, options: Options, flags: list[str], header: str = "") -> str:
+        first = header or (str(HOST_HALF_DIR / "prelude.h") if is_cuda else None)
         forced = [first, str(HOST_HALF_DIR / "marks.h") if is_cuda else None, *values_of(options, "-include")]
         words = ["-I.", *(word for each in self._own_folders(options) for word in each), *_macro_words(options)]
         words += (word for each in filter(None, forced) for word in ("-include", each))

@@ -9,6 +9,7 @@ from torch.utils import cpp_extension as torchs
 import jit_kernel as jk
 from jit_kernel import cpp_extension, testing
 from jit_kernel.compiler import precompiled
+from jit_kernel.compiler.host_code import HostCompiler
 
 SCALE = """
 template <class T> __global__ void scale(const T* x, T* y, int n) {
@@ -89,17 +90,25 @@ def test_load_jit(kernel_device, monkeypatch):
             module.run(x, -1)
 
 
-@pytest.mark.parametrize("macro", ["UNRELATED", "__CUDA_NO_HALF_OPERATORS__"])
+@pytest.mark.parametrize(
+    ("condition", "macro", "is_harmless"),
+    [(1, "UNRELATED", True), (1, "__CUDA_NO_HALF_OPERATORS__", False), (0, "__CUDA_NO_HALF_OPERATORS__", True)],
+)
 @pytest.mark.slow
-def test_a_macro_above_an_include_reaches_that_header(macro, emulated):
-    source = f"""#define {macro}
+def test_a_macro_above_an_include_reaches_that_header(condition, macro, is_harmless, emulated, monkeypatch):
+    headers, compile_unit = [], HostCompiler._compile
+    monkeypatch.setattr(HostCompiler, "_compile", lambda *args: headers.append(args[4]) or compile_unit(*args))
+    source = f"""#if {condition}
+        #define {macro}
+        #endif
         #include <tvm/ffi/container/tensor.h>
         #include <tvm/ffi/function.h>
         #include <cuda_fp16.h>
         template <class T> constexpr bool kAdds = requires(T x) {{ operator+(x, x); }};
         bool adds() {{ return kAdds<__half>; }}
         TVM_FFI_DLL_EXPORT_TYPED_FUNC(adds, adds);"""
-    assert jk.load_jit("adds", cuda_sources=[source], header_only=False).adds() == (macro == "UNRELATED")
+    assert jk.load_jit("adds", cuda_sources=[source], header_only=False).adds() == is_harmless
+    assert list(map(bool, headers)) == [is_harmless]
 
 
 def test_the_choice_of_headers(tmp_path):
