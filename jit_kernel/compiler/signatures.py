@@ -12,6 +12,7 @@ from .ptx_variables import PtxSymbols, source_name
 
 _VALUE, _CONST_POINTER, _POINTER = range(3)
 _RECORD = re.compile(rb"jit_kernel_signature::Record<(-?\d+(?:, \d+){6}), ([^\0]*)>\]\0")
+_ADDRESS = re.compile(r"jit_kernel_entry_(\d+)(?:::jit_kernel_get\(\))? = (?:generic\()?([\w$]+)")
 _STORES_BY_TMA = re.compile(r"cp\.(reduce\.async\.bulk\.tensor|async\.bulk\.tensor\.\dd\.global)|tensormap\.")
 
 Layouts = dict[tuple[int, int], Parameter]
@@ -47,11 +48,6 @@ def _records(cubin: bytes) -> dict[int, list[_Record]]:
     return defaultdict(list, {entry: [each[index] for index in sorted(each)] for entry, each in found.items()})
 
 
-def _pointed_to(ptx: str, pointer: str) -> str:
-    found = re.search(rf"\b{pointer}(?:::jit_kernel_get\(\))? = (?:generic\()?([\w$]+)", ptx)
-    return found[1] if found else ""
-
-
 def _read_only_maps(parameter: Parameter) -> Parameter:
     is_written = parameter.is_written and parameter.kind != "tensor_map"
     return parameter._replace(is_written=is_written, fields=tuple(map(_read_only_maps, parameter.fields)))
@@ -71,16 +67,18 @@ def read(cubin: bytes, ptx: str, tail: Tail, find_layouts: Callable[[], Layouts]
     records, symbols, entries = _records(cubin), PtxSymbols(ptx), {}
     parameters = [[record.parameter() for record in records[index]] for index in range(len(tail.entries))]
     layouts = find_layouts() if any(each.kind == "opaque" for some in parameters for each in some) else {}
+    addresses, kernels = dict(_ADDRESS.findall(ptx)), set(re.findall(r"\.entry ([\w$]+)\(", ptx))
+    stores_by_tma = bool(_STORES_BY_TMA.search(ptx))
     for index, (name, described) in enumerate(tail.entries.items()):
-        symbol, known = _pointed_to(ptx, f"jit_kernel_entry_{index}"), parameters[index]
-        definition = symbols.functions.get(symbol, "") if f".entry {symbol}(" in ptx else ""
+        symbol, known = addresses.get(str(index), ""), parameters[index]
+        definition = symbols.functions.get(symbol, "") if symbol in kernels else ""
         if "{" not in definition or definition.partition(")")[0].count(".param ") != len(known):
             raise NotAKernel(name.label)
         names = names_of(len(known), described.parameter_names)  # which types do not carry
         for at, each in enumerate(known):
             layout = layouts.get((index, at))
             each = layout if layout and each.kind == "opaque" and layout.size == each.size else each
-            each = each if _STORES_BY_TMA.search(ptx) else _read_only_maps(each)
+            each = each if stores_by_tma else _read_only_maps(each)
             default = f"jit_kernel_default_{index}_{at}"
             value = symbols.initial_bytes(default) if default in symbols.variables else None
             known[at] = each._replace(name=names[at], default=None if value is None else value.hex())
