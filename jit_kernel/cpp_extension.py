@@ -126,13 +126,13 @@ def load(
     """Builds a torch extension from files, or loads it from the cache.
 
     Args:
-        name: The module's name, which the code knows as `TORCH_EXTENSION_NAME`.
+        name: The Python module's name, which the code knows as `TORCH_EXTENSION_NAME`.
         sources: C++ and CUDA files.
         extra_cflags, extra_cuda_cflags, extra_ldflags: Flags as the C++ compiler, nvcc and the linker take them.
         extra_include_paths: More folders in which to look for headers.
         verbose: Show the build's progress, also where there is no terminal.
         with_cuda: Give C++ files CUDA's headers and runtime. By default they get them if there is a CUDA file.
-        is_python_module: Return the module. If false, only load the library, as for `TORCH_LIBRARY`, and return a path.
+        is_python_module: Return the Python module. If not, only load the library, as for `TORCH_LIBRARY`, and return a path.
         eager: Build every instance of every kernel now, rather than each at its first launch.
         build_directory, keep_intermediates: Have no effect, since everything goes into the cache.
         extra_sycl_cflags, with_sycl, is_standalone: Are refused.

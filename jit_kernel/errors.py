@@ -18,7 +18,7 @@ class CompileError(JitKernelError):
 
 
 class CacheError(JitKernelError):
-    """The cache cannot be used, or lacks a module while compiling is switched off."""
+    """The cache cannot be used, or lacks a build while compiling is switched off."""
 
 
 def is_transient(error: BaseException) -> bool:

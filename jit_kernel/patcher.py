@@ -15,7 +15,7 @@ from .torch_bridge import gpu
 
 
 class PatchReport:
-    """By module path, `replaced` has the fusions that a plain call runs, and `left` why others do not. Print it.
+    """By path in the model, `replaced` has the fusions that a plain call runs, and `left` why others do not.
 
     Example:
         >>> jk.patch(model).replaced["model.norm"]

@@ -4,6 +4,7 @@ It asks SGLang's functions that load a JIT module for usual variants. For each m
 must be told the same by both loaders. With `--build N`, it also builds and loads N modules, spread over all of them.
 With `--compare`, it builds all of them with and without nvcc, and compares each kernel's machine code. `--write` then
 lists those that agree in jit_kernel/sglang/same_as_nvcc.json, and the plugin builds only these without nvcc.
+With `--time N`, it times N of those under both loaders, with our precompiled headers present.
 """
 
 import argparse
@@ -16,9 +17,11 @@ import json
 import multiprocessing
 import re
 import shlex
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -30,7 +33,9 @@ from unittest import mock
 import torch
 from elftools.elf.elffile import ELFFile
 
+from jit_kernel import settings
 from jit_kernel.cache.key import fingerprint
+from jit_kernel.cache.store import writable_cache
 from jit_kernel.compiler.toolchain import find_cuda
 from jit_kernel.cuda_source.instances import demangle, split_signature
 from jit_kernel.errors import JitKernelError
@@ -40,6 +45,8 @@ from jit_kernel.loader.jobs import default_jobs, side_by_side
 from jit_kernel.sglang import loader
 from jit_kernel.specs import flags as our_flags
 from jit_kernel.specs.spec import CXX_FLAGS, INCLUDE_DIR, NVCC_FLAGS, LibrarySpec
+
+from .bench.extensions import keep_only_headers
 
 CAPABILITIES = [(8, 0), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)]
 _OUR_FAULT = "FAIL UNDER OURS ALONE"
@@ -201,11 +208,36 @@ def _compare_all(builds: dict[LibrarySpec, Any], write: bool) -> Counter[str]:
     return totals
 
 
+def _time(spec: LibrarySpec, build: Any) -> float:
+    """Returns how many times as fast ours is."""
+    from sglang.kernels.jit.utils.compile import ninja
+
+    resolve.load(spec)
+    keep_only_headers(str(writable_cache().root))
+    start = time.perf_counter()
+    resolve.load(spec)
+    middle = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        ninja.build(spec=build, build_dir=Path(folder), build_file=ninja.generate(build))
+    ours, theirs = middle - start, time.perf_counter() - middle
+    print(f"{loader.sources_label(build)}: {ours:.2f} s, and {theirs:.2f} s under SGLang's loader", flush=True)
+    return theirs / ours
+
+
+def _time_sample(builds: dict[LibrarySpec, Any], count: int) -> None:
+    switched = {loader.sources_label(build): spec for spec, build in builds.items() if not spec.prefers_nvcc}
+    sample = [switched[label] for label in sorted(switched)][:: max(1, len(switched) // count)][:count]
+    with settings.empty_cache():
+        ratios = [_time(spec, builds[spec]) for spec in sample]
+    print(f"{min(ratios):.2f} to {max(ratios):.2f} times as fast, with a median of {statistics.median(ratios):.2f}")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.sglang_modules", description=__doc__)
     parser.add_argument("--build", type=int, default=0, metavar="N")
     parser.add_argument("--compare", action="store_true")
     parser.add_argument("--guess", type=int, nargs="+", default=[8], metavar="N", help="for arguments that are numbers")
+    parser.add_argument("--time", type=int, default=0, metavar="N")
     parser.add_argument("--write", action="store_true")
     args = parser.parse_args()
     count = args.build
@@ -224,6 +256,8 @@ def main() -> int:
     print(f"{len(specs)} of {len(requests)} modules, in {compared} builds: {faults} differences", flush=True)
     sample = [spec for spec in specs if spec.files][:count]
     sample += list(specs)[:: max(1, len(specs) // count)][: count - len(sample)] if count else []
+    if args.time:
+        _time_sample(specs, args.time)
     if args.compare:
         outcomes = _compare_all({spec: build for spec, build in specs.items() if spec.cuda}, args.write)
     else:

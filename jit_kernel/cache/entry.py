@@ -104,7 +104,7 @@ def read_manifest(folder: Path) -> Manifest:
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise Damaged(f"its manifest cannot be read ({error})") from None
     if not folder.name.endswith(manifest.key[:32]):
-        raise Damaged("it holds another module")
+        raise Damaged("it holds another build")
     return manifest
 
 

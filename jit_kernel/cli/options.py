@@ -45,7 +45,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         **several,
         dest="imports",
         metavar="MODULE",
-        help="modules or .py files that declare your own kernels",
+        help="Python modules or .py files that declare your own kernels",
     )
 
 

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from ..cuda_source.host_half import STUB, host_half
 from ..cuda_source.instances import demangle, without_anonymous
@@ -18,11 +18,10 @@ from ..specs import device_flags, folders
 from ..specs.flags import MACRO_OPTIONS, SEARCH_OPTIONS, Option, Options, values_of
 from ..specs.spec import HOST_HALF_DIR, LibrarySpec
 from . import diagnostics, precompiled, process
-from .outcome import Compiled, Status
+from .outcome import Compiled, Facts, Status
 from .workspace import Workspace
 
 T = TypeVar("T")
-Facts = dict[str, Any]
 
 _FOR_HOST_HALF = (
     "-fpermissive",  # cub has names that only nvcc finds

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
+
+Facts = dict[str, Any]  # what is stored with an object, as JSON
 
 
 class Status(Enum):

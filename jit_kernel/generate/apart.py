@@ -45,7 +45,7 @@ def run_apart(work: Callable[[], T], device: torch.device) -> T:
         except RuntimeError as error:  # the interpreter is shutting down, or is out of threads
             if thread.ident is not None:  # a signal handler's
                 raise
-            raise PassingFailure(f"no thread can be started to record a step ({error})") from None
+            raise PassingFailure(f"no thread can be started to trace a step ({error})") from None
         done.acquire()
     finally:
         cancelled.set()

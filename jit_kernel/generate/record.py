@@ -153,8 +153,8 @@ def record(
         raise
     except Exception as error:
         if is_transient(error):
-            raise PassingFailure(f"its forward could not be recorded just now ({error})") from None
-        raise NoGraph(recorder.refusal or f"its forward cannot be recorded ({type(error).__name__}: {error})") from None
+            raise PassingFailure(f"its forward could not be traced just now ({error})") from None
+        raise NoGraph(recorder.refusal or f"its forward cannot be traced ({type(error).__name__}: {error})") from None
     if recorder.refusal:
         raise NoGraph(recorder.refusal)
     if guards.ModelFingerprint(twin) != before:

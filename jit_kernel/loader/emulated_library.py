@@ -73,7 +73,7 @@ def _memory_pointed_to(definition: str, arguments: int) -> Iterator[gpu.Passed]:
 
 def _answer(request: EmulatorRequest) -> list[int]:
     if not gpu.is_emulating():
-        raise RuntimeError("this module was loaded for the emulator, so call it inside jit_kernel.testing.emulate()")
+        raise RuntimeError("this library was loaded for the emulator, so call it inside jit_kernel.testing.emulate()")
     emulator, symbol, numbers = gpu.emulator(), request.symbol.decode(), list(request.numbers)
     library, ptx, resources = _loaded(request.binary)
     if request.kind == b"variable":
@@ -139,7 +139,7 @@ def _as_if_on_gpu(value: Any) -> Any:
 
 
 class EmulatedModule:
-    """Stands for a module of `load_jit`. A call with tensors on a GPU goes to the real one, which is built then."""
+    """Stands for a library of `load_jit`. A call with tensors on a GPU goes to the real one, which is built then."""
 
     def __init__(self, module: tvm_ffi.Module, load_real: Callable[[], tvm_ffi.Module]) -> None:
         self._module, self._load_real = module, functools.cache(load_real)

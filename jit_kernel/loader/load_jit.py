@@ -103,12 +103,12 @@ def load_jit(
     cuda_sources: Flags = None,
     source_dir: str | os.PathLike[str] | None = None,
 ) -> tvm_ffi.Module:
-    """Build C++ and CUDA sources into a module, or load it from the cache.
+    """Build C++ and CUDA sources into a library, or load it from the cache.
 
     Every call looks at the sources again, so keep the result, for example behind `cache_once`.
 
     Args:
-        markers: Strings and numbers that name the module.
+        markers: Strings and numbers that name the library.
         cpp_files: C++20.
         cuda_files: Ordinary CUDA C++. The C++ compiler builds its host code and NVRTC its kernels, or else nvcc both.
         cpp_wrappers, cuda_wrappers: (exported name, C++ expression) pairs.
@@ -129,7 +129,7 @@ def load_jit(
         42
     """
     if not markers or not all(isinstance(marker, (str, Number)) for marker in markers):
-        raise TypeError(f"load_jit needs strings or numbers to name the module, got {markers!r}")
+        raise TypeError(f"load_jit needs strings or numbers to name the library, got {markers!r}")
     folder = as_folder(source_dir)
     cpp, cpp_texts = as_files("cpp_files", cpp_files, folder), as_sources("cpp_sources", cpp_sources)
     cuda, cuda_texts = as_files("cuda_files", cuda_files, folder), as_sources("cuda_sources", cuda_sources)

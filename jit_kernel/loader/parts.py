@@ -7,11 +7,12 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..cache.entry import Damaged, Manifest, Origin, digest, entry_name, format_of, read_manifest, read_payload
 from ..cache.lock import build_lock
 from ..cache.store import search_order, writable_cache
+from ..compiler.outcome import Facts
 from ..once import cache_once
 from ..specs.spec import ExtensionSpec, LibrarySpec, SourceCode, Spec
 from .jobs import default_jobs, side_by_side
@@ -19,7 +20,6 @@ from .jobs import default_jobs, side_by_side
 log = logging.getLogger("jit_kernel")
 
 T = TypeVar("T")
-Facts = dict[str, Any]
 
 
 @cache_once

@@ -174,7 +174,7 @@ def _decode(line: dict[str, Any]) -> Spec:
     if line:
         raise ValueError(f"it has the unknown field {min(line)}")
     if not library.markers or not (library.arch or (library.cpp and not library.cuda)):
-        raise ValueError("it names no module or no architecture")
+        raise ValueError("it names no build or no architecture")
     if scalars.get("builtin"):
         return BuiltinSpec(library.markers, library.arch)
     if scalars.get("is_extension"):
@@ -211,7 +211,7 @@ def _text(path: Path, data: bytes) -> str:
 
 
 def read(path: Path) -> list[Spec]:
-    """Lists each module once. A built-in kernel's spec has only its markers and architecture."""
+    """Lists each build once. A built-in kernel's spec has only its markers and architecture."""
     lines = [
         (number, line) for number, line in enumerate(_text(path, path.read_bytes()).split("\n"), 1) if line.strip()
     ]

@@ -18,12 +18,12 @@ from torch import nn
 from ..arch import OLDEST_ARCH, arch_number
 from ..kernels.template import Need
 from ..torch_bridge import gpu, torch_internals
+from ..torch_bridge.walk import code_objects
 from . import explain, subclass
 from .fusions import Fusion, Setting, Site, norm_kernel_for, width_of
 from .libraries import diffusers, transformers
 from .outline import Outline
 from .recognition import recognize
-from .recognition.purity import code_objects
 from .rewrite import Rewritten, Unreadable, definition_of, rewrite
 from .steps import attention, delta, gates, norms, products
 from .steps.launch import Unfused, require_dtype

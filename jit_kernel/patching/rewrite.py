@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from .recognition.purity import code_objects
+from ..torch_bridge.walk import code_objects
 from .rules import HELPER_PREFIX, Match, Rule, apply
 
 

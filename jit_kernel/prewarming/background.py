@@ -63,7 +63,7 @@ def _prewarm(record: Path, stopped: threading.Event) -> None:
             with _turn():
                 jobs = max(1, default_jobs(specs=specs) - 1)  # one is left for a module that the program waits for
                 if failures := list(filter(None, side_by_side(_build, specs, jobs))):
-                    raise ValueError(f"{len(failures)} of its modules cannot be built; the first is {failures[0]}")
+                    raise ValueError(f"{len(failures)} of its builds failed; the first is {failures[0]}")
     except KeyboardInterrupt:  # how a cancelled build ends
         pass
     except Exception as error:

@@ -99,7 +99,7 @@ def prewarm(
     Tries them all, then raises one `JitKernelError` that lists every failure.
 
     Args:
-        kernels: Kernels, modules, or names of kernels or ops; by default every declared kernel.
+        kernels: Each a `Kernel`, a `Module`, or the name of a kernel or an op; by default every declared kernel.
         arch: One or several architectures; by default those of the visible GPUs.
         where: Axis values to keep, such as `{"head_dim": [64, 128], "dtype": torch.bfloat16}`.
         model: A transformers config, a dict or a path. Keeps of the built-in kernels only what that model needs.

@@ -85,7 +85,7 @@ def select(
     named = list(dict.fromkeys(kernel for name in names for kernel in _kernels(name)))
     kernels = [each for each in named or KERNELS.values() if builtin or not isinstance(each, BuiltinKernel)]
     if not kernels:
-        raise ValueError("only built-in kernels are chosen, and those are left out; name a module with --import")
+        raise ValueError("only built-in kernels are chosen, and those are left out; name a Python module with --import")
     allowed = _allowed_values(kernels, where)
     numbers = {axis: list(map(int, filter(_is_int, values))) for axis, values in allowed.items()}
     needs = None

@@ -1,8 +1,8 @@
-"""Finds the tensors inside other objects."""
+"""Finds the tensors inside other objects, and the code inside other code."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +10,14 @@ from torch import Tensor
 Children = Callable[[Any], Iterable[Any]]
 
 _LEAVES = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def code_objects(code: CodeType) -> Iterator[CodeType]:
+    """Gives it, and the code of all functions and classes that it defines."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from code_objects(constant)
 
 
 def items_of(value: Any) -> Iterable[Any]:

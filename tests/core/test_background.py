@@ -70,5 +70,5 @@ def test_a_bad_record_gives_one_warning(recorded, project, fault):
     else:
         (project.source if fault == "stale" else recorded).unlink()
     lines = warnings_of(program(_UNTIL_DONE, JIT_KERNEL_RECORD=str(recorded) if fault == "its own" else ""))
-    wanted = {"missing": "No such file", "damaged": "line 4", "stale": "3 of its modules cannot be built"}
+    wanted = {"missing": "No such file", "damaged": "line 4", "stale": "3 of its builds failed"}
     assert [wanted[fault] in line for line in lines] == [True] * (fault in wanted)

@@ -164,7 +164,7 @@ def test_warnings_are_logged_with_their_source_line(project, caplog):
 @pytest.mark.parametrize(
     ("markers", "options", "error", "words"),
     [
-        ((), {}, TypeError, "name the module"),
+        ((), {}, TypeError, "name the library"),
         (([1],), {}, TypeError, "strings or numbers"),
         (("x",), {"cpp_files": None}, ValueError, "needs cpp_files or cuda_files"),
         (("x",), {"cpp_files": "a.cc"}, TypeError, "cpp_files must be a list"),

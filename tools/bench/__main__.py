@@ -31,6 +31,7 @@ from . import (
     baseline,
     decode_attention,
     emulator,
+    extensions,
     families,
     first_call,
     generate,
@@ -49,7 +50,7 @@ from .cases import CASES
 from .processes import in_new_process
 
 # The loader comes first, so that its compiles have an idle machine.
-_WITHOUT_GPU = ("loading", "headers", "emulator")
+_WITHOUT_GPU = ("loading", "headers", "extensions", "emulator")
 SECTIONS = (
     *_WITHOUT_GPU,
     "own-kernel",
@@ -100,6 +101,7 @@ def _measure(args: argparse.Namespace, names: list[str], results: dict[str, Any]
     steps = {
         "loading": lambda: loading.run().items(),
         "headers": lambda: heavy_headers.run().items(),
+        "extensions": extensions.run,
         "own-kernel": lambda: own_kernel.run().items(),
         "emulator": emulator.run,
         "any-file": lambda: any_file.run().items(),

@@ -11,6 +11,7 @@ import torch
 import jit_kernel as jk
 
 from . import timing
+from .extensions import arch_for_torch
 from .peers import OURS
 from .processes import in_new_process
 
@@ -27,8 +28,7 @@ __global__ void from_map(const __grid_constant__ CUtensorMap x, float* out, int 
 def _first_call(name: str, cache: str) -> float:
     from torch.utils.cpp_extension import load_inline
 
-    arch = "{}.{}".format(*torch.cuda.get_device_capability())
-    os.environ.update(JIT_KERNEL_CACHE_DIR=cache, TORCH_EXTENSIONS_DIR=cache, TORCH_CUDA_ARCH_LIST=arch)
+    os.environ.update(JIT_KERNEL_CACHE_DIR=cache, TORCH_EXTENSIONS_DIR=cache, TORCH_CUDA_ARCH_LIST=arch_for_torch())
     os.environ.update(JIT_KERNEL_READONLY_CACHE_DIRS="")
     x, bias = torch.randn(4, 256).cuda(), torch.randn(256).cuda()
 

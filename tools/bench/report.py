@@ -217,6 +217,18 @@ def _any_file(found: dict[str, Any]) -> str:
     return extension + "\n" + _table("Arguments", "Of a repeated launch.", ["Kind", "Host µs", "Ratio"], rows)
 
 
+def _extensions(found: dict[str, Any]) -> str:
+    rows = [
+        [
+            name,
+            *map(_number, (each["ours_s"], each["theirs_s"], each["theirs_s"] and each["theirs_s"] / each["ours_s"])),
+        ]
+        for name, each in found.items()
+    ]
+    note = "Seconds to a first result in a new process, beside torch's `load_inline` and `load_jit` with nvcc."
+    return _table("Extensions", note, ["Case", "Ours", "With nvcc", "Speed-up"], rows)
+
+
 def _scales(found: dict[str, float]) -> str:
     rows = [[layout, _number(time)] for layout, time in found.items()]
     return _table("Layouts of scales", "`quantize_fp8` at a new token count.", ["Layout", "Host µs"], rows)
@@ -259,6 +271,7 @@ def markdown(results: dict[str, Any]) -> str:
         "first-call": _first_calls,
         "own-kernel": _own_kernel,
         "any-file": _any_file,
+        "extensions": _extensions,
         "emulator": _emulator,
         "scales": _scales,
         "accuracy": _accuracy,

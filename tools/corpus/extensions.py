@@ -1,7 +1,7 @@
 """Builds real packages unedited, by our loader and by torch's: `python -m tools.corpus.extensions FOLDER`.
 
-Each build has a process of its own. With a GPU, both must give the same bits. With none, ours is only built, with one
-instance of each CUDA file.
+Each build has a process of its own. Ours runs with an empty cache, and again with only the precompiled headers. With a
+GPU, both builders must give the same bits. With none, nothing is called, and ours builds one instance of each CUDA file.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import logging
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -17,11 +18,13 @@ from typing import Any
 
 import torch
 
+from ..bench.extensions import arch_for_torch, keep_only_headers
 from .extension_calls import CALLS
 from .files import download
 
 PACKAGES = json.loads(Path(__file__).with_name("extensions.json").read_text())
 _HALF_OPERATORS = [f"-U__CUDA_NO_{each}__" for each in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS")]
+_TORCH = "torch"
 
 
 class _Fallbacks(logging.Handler):
@@ -61,23 +64,24 @@ def _build_samples(arguments: dict[str, Any]) -> None:
             unit.build(len(unit.rows) // 2)
 
 
-def _measure(root: Path, name: str, way: str, most_files: int | None) -> dict[str, Any]:
+def _measure(root: Path, name: str, way: str, most_files: int | None, cache: str) -> dict[str, Any]:
+    from torch.utils import cpp_extension as theirs
+
     from jit_kernel import cpp_extension as ours
     from jit_kernel.torch_bridge.timer import gpu_microseconds
 
     logging.getLogger("jit_kernel").addHandler(fallbacks := _Fallbacks())
     arguments = _arguments(root, name, most_files)
     figures: dict[str, Any] = {"files": len(arguments["sources"]), "to nvcc": fallbacks.reasons}
+    os.environ.update(JIT_KERNEL_CACHE_DIR=cache, TORCH_EXTENSIONS_DIR=cache, TORCH_CUDA_ARCH_LIST=arch_for_torch())
     if not torch.cuda.is_available():
-        _build_samples(arguments)
-        return figures
-    from torch.utils import cpp_extension as theirs
-
-    os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
+        start = time.perf_counter()
+        theirs.load(**arguments) if way == _TORCH else _build_samples(arguments)
+        return figures | {"build s": time.perf_counter() - start}
     torch.ones(1, device="cuda")
     torch.manual_seed(0)
     start = time.perf_counter()
-    module = (ours if way == "ours" else theirs).load(**arguments)
+    module = (theirs if way == _TORCH else ours).load(**arguments)
     figures["load s"] = time.perf_counter() - start
     forward, *others = CALLS[name](module)
     outputs = list(forward())
@@ -97,6 +101,25 @@ def _measure(root: Path, name: str, way: str, most_files: int | None) -> dict[st
     return figures | {"host µs": min(rounds)}
 
 
+def _compare(root: Path, name: str, ways: list[str], most_files: int | None) -> bool:
+    """Returns whether every way built it, and all gave the same bits."""
+    outputs, is_built = set(), True
+    with tempfile.TemporaryDirectory() as cache:
+        for way in ways:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                try:
+                    figures = pool.submit(_measure, root, name, way, most_files, cache).result()
+                except Exception as error:
+                    figures, is_built = {"failed": str(error)[:1500]}, False
+            keep_only_headers(cache)
+            outputs |= {tuple(figures.pop("outputs"))} if "outputs" in figures else set()
+            shown = {key: round(value, 2) if isinstance(value, float) else value for key, value in figures.items()}
+            print(f"{name}, {way}: {shown}", flush=True)
+    if outputs and is_built and _TORCH in ways:
+        print(f"{name}: the outputs {'are the same' if len(outputs) == 1 else 'DIFFER'}")
+    return is_built and len(outputs) <= 1
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.corpus.extensions", description=__doc__)
     parser.add_argument("folder", type=Path, help="where the sources are kept; they have their own licences")
@@ -105,23 +128,12 @@ def main() -> int:
     parser.add_argument("--most-files", type=int, metavar="N", help="for each pattern of sources")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    ways, failed = ["ours"] if args.ours_only or not torch.cuda.is_available() else ["ours", "torch"], False
+    ways = ["ours", "ours with headers", *([] if args.ours_only or not torch.version.cuda else [_TORCH])]
+    failed = False
     for name in args.names or PACKAGES:
         if not (args.folder / name).is_dir():
             download(name, PACKAGES[name]["sha256"], args.folder / name)
-        outputs = []
-        for way in ways:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                try:
-                    figures = pool.submit(_measure, args.folder.resolve(), name, way, args.most_files).result()
-                except Exception as error:
-                    figures, failed = {"failed": str(error)[:1500]}, True
-            outputs.append(figures.pop("outputs", None))
-            shown = {key: round(value, 2) if isinstance(value, float) else value for key, value in figures.items()}
-            print(f"{name}, {way}: {shown}", flush=True)
-        if len(outputs) == 2 and all(outputs):
-            print(f"{name}: {len(outputs[0])} outputs {'are the same' if outputs[0] == outputs[1] else 'DIFFER'}")
-            failed |= outputs[0] != outputs[1]
+        failed |= not _compare(args.folder.resolve(), name, ways, args.most_files)
     return int(failed)
 
 

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...torch_bridge.walk import items_and_attributes_of, tensors_in
+from ...torch_bridge.walk import code_objects, items_and_attributes_of, tensors_in
 
 # Their functions keep no tensor of the caller's in a global, and following those would walk the whole process.
 _LIBRARIES = frozenset({"torch", "triton", "numpy", "jit_kernel", "pytest", "_pytest", *sys.stdlib_module_names})
@@ -23,10 +23,6 @@ class Reached(NamedTuple):
 
 def _is_from_library(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 def _named_values(scope: dict[str, Any], names: set[str], seen: set[int]) -> Iterator[Any]:
@@ -45,7 +41,8 @@ def _held_by_function(function: FunctionType) -> Iterator[Any]:
         with contextlib.suppress(ValueError):  # it is still empty
             yield cell.cell_contents
     if not _is_from_library(function.__globals__.get("__name__")):
-        yield from _named_values(function.__globals__, _names_in(function.__code__), set())
+        names = {name for code in code_objects(function.__code__) for name in code.co_names}
+        yield from _named_values(function.__globals__, names, set())
 
 
 def _held_by(value: Any) -> Iterable[Any]:

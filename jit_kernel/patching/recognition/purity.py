@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from operator import is_
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...torch_bridge.walk import code_objects
 from .trial import VOCABULARY
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.Size)
@@ -31,13 +32,6 @@ def _library_of(function: FunctionType) -> str | None:
     name = function.__globals__.get("__name__", "")
     is_there = getattr(sys.modules.get(name), "__file__", None) == function.__code__.co_filename
     return library if is_there and (library := name.partition(".")[0]) in _LIBRARIES else None
-
-
-def code_objects(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from code_objects(constant)
 
 
 class Reads:
