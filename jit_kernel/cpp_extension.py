@@ -132,7 +132,7 @@ def load(
         extra_include_paths: More folders in which to look for headers.
         verbose: Show the build's progress, also where there is no terminal.
         with_cuda: Give C++ files CUDA's headers and runtime. By default they get them if there is a CUDA file.
-        is_python_module: Return the Python module. If not, only load the library, as for `TORCH_LIBRARY`, and return a path.
+        is_python_module: Return the Python module. If not, only load it, as for `TORCH_LIBRARY`, and return its path.
         eager: Build every instance of every kernel now, rather than each at its first launch.
         build_directory, keep_intermediates: Have no effect, since everything goes into the cache.
         extra_sycl_cflags, with_sycl, is_standalone: Are refused.

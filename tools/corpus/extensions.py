@@ -1,7 +1,8 @@
 """Builds real packages unedited, by our loader and by torch's: `python -m tools.corpus.extensions FOLDER`.
 
 Each build has a process of its own. Ours runs with an empty cache, and again with only the precompiled headers. With a
-GPU, both builders must give the same bits. With none, nothing is called, and ours builds one instance of each CUDA file.
+GPU, both builders must give the same bits. With none, nothing is called, and ours builds one instance of each
+CUDA file.
 """
 
 import argparse
