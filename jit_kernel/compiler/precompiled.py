@@ -18,6 +18,7 @@ _OF_TORCH: dict[str, tuple[str, ...]] = {
     r"ATen/Functions\.h": ("ATen/Functions.h",),
     r"torch/csrc/utils/pybind\.h": FOR_BINDINGS,
     r"ATen/core/Tensor\.h": ("ATen/core/Tensor.h",),
+    r"ATen/cuda/CUDAContext\.h": ("ATen/cuda/CUDAContext.h",),
 }
 _OF_TVM_FFI = ("tvm/ffi/container/tensor.h", "tvm/ffi/extra/c_env_api.h", "tvm/ffi/function.h")
 _WITH_TVM_FFI = ("cuda_bf16.h", "cuda_fp16.h", "cuda_fp8.h", "algorithm", "ranges", "sstream")

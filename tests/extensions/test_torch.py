@@ -115,6 +115,9 @@ def test_the_choice_of_headers(tmp_path):
     (tmp_path / "own.h").write_text("#ifndef OWN\n#define OWN\n#include <torch/torch.h>\n#define LATER\n#endif")
     choice = precompiled.choose('#include <ATen/ATen.h>\n#include "own.h"\n', str(tmp_path), [])
     assert choice == (("torch/extension.h",), {"OWN"})
+    context = "#include <ATen/cuda/CUDAContext.h>\n"
+    assert precompiled.choose(context, "", []).headers == ("ATen/cuda/CUDAContext.h",)
+    assert precompiled.choose(context + "#include <torch/types.h>", "", []).headers == ("torch/types.h",)
     assert not precompiled.choose("#pragma pack(1)\n#include <torch/types.h>", "", []).headers
     (tmp_path / "cuda").mkdir()  # as most packages have one, with their own kernels
     assert precompiled.choose("#include <torch/script.h>", "", [str(tmp_path)]).headers == ("torch/script.h",)
