@@ -18,10 +18,14 @@ log = logging.getLogger("jit_kernel")
 _QUIET_WAIT_S = 5.0
 
 
+def _signature() -> str:
+    return f"pid {os.getpid()} on {socket.gethostname()}"
+
+
 def _sign(descriptor: int) -> None:
     with contextlib.suppress(OSError):
         os.ftruncate(descriptor, 0)
-        os.pwrite(descriptor, f"pid {os.getpid()} on {socket.gethostname()}".encode(), 0)
+        os.pwrite(descriptor, _signature().encode(), 0)
 
 
 def _holder(path: Path) -> str:
@@ -64,8 +68,8 @@ def build_lock(path: Path, title: str) -> Iterator[None]:
         try:
             lock.acquire(timeout=quiet, cancel_check=_stop_if_cancelled)
         except TimeoutError:
-            # With a record, waiting for a build in the background is the usual case.
-            level = logging.INFO if settings.prewarm_file() else logging.WARNING
+            # It is usual to wait for the background builds of a record, or for a thread that precompiles a header.
+            level = logging.INFO if settings.prewarm_file() or _holder(path) == _signature() else logging.WARNING
             log.log(level, "waiting for %s, which is building %s (lock %s)", _holder(path), title, path)
             lock.acquire(timeout=limit - quiet, cancel_check=_stop_if_cancelled)
     except TimeoutError:

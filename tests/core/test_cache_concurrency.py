@@ -11,6 +11,7 @@ import pytest
 
 import jit_kernel as jk
 from jit_kernel.cache import upkeep
+from jit_kernel.cache.lock import build_lock
 from jit_kernel.cache.store import writable_cache
 
 from .support import Project, in_processes, is_running, only_entry, python, start, wait_for
@@ -96,6 +97,14 @@ def test_the_builder_is_killed_while_it_publishes(project, caplog, function, cal
     builder.join(60)
     assert builder.exitcode == -signal.SIGKILL
     assert project.answer() == 42 and not caplog.messages
+
+
+def test_waiting_for_a_thread_of_the_same_process_is_no_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("JIT_KERNEL_LOCK_TIMEOUT", "0.2")
+    caplog.set_level("INFO", "jit_kernel")
+    with build_lock(tmp_path / "lock", "a header"), ThreadPoolExecutor() as pool, pytest.raises(jk.CacheError):
+        pool.submit(build_lock(tmp_path / "lock", "a header").__enter__).result()
+    assert [each.levelname for each in caplog.records if "waiting for" in each.message] == ["INFO"]
 
 
 def test_waiters_name_a_stuck_builder_and_time_out(project, compiler, monkeypatch, caplog):
