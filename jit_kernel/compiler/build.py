@@ -127,8 +127,10 @@ def _hand_to_nvcc(space: Workspace, failure: BuildFailure) -> None:
     """Adds nvcc to the tools, for a unit that failed without it. Raises if that cannot be."""
     spec, tools = space.spec, space.tools
     assert spec.arch and tools.nvrtc and isinstance(spec, LibrarySpec)
-    if failure.transient or spec.emulated or "nvcc" not in device_compiler_kinds(spec.compiler):
+    if failure.transient or "nvcc" not in device_compiler_kinds(spec.compiler):
         raise failure
+    if spec.emulated:
+        raise _with_nvccs_failure(failure, ToolchainError("a library that nvcc builds cannot run under emulation"))
     try:
         nvcc = tools.nvcc or find_cuda(spec.arch, "nvcc")
     except ToolchainError as error:

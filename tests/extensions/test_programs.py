@@ -57,6 +57,11 @@ def test_on_a_gpu(name, way, tmp_path, monkeypatch, caplog, nvcc):
     assert caplog.text.count("is built by nvcc") == (bool(program.refusal) and way != "nvcc")
 
 
+def test_a_file_that_needs_nvcc_says_why_emulation_does_not_take_it(emulated, tmp_path):
+    with pytest.raises(jk.CompileError, match=r"(?s)-rdc=true.*needs nvcc.*under emulation"):
+        load(written(tmp_path, [PUT + "void go(float*) {}"]), extra_cuda_cflags=["-rdc=true"])
+
+
 def test_halves_that_disagree_about_a_size(emulated, tmp_path):
     text = """struct P {
     #ifdef __CUDA_ARCH__

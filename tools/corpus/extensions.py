@@ -56,7 +56,8 @@ def _build_samples(arguments: dict[str, Any]) -> None:
     from jit_kernel import cpp_extension
     from jit_kernel.loader.lazy_kernels import LazyKernels
 
-    with mock.patch.object(cpp_extension, "open_extension") as opened:
+    card = mock.Mock(is_emulating=bool, available=lambda: True, device_arch=lambda _: "90", visible_archs=tuple)
+    with mock.patch.object(cpp_extension, "open_extension") as opened, mock.patch.object(cpp_extension, "gpu", card):
         cpp_extension.load(**arguments)
     spec, found, archs = opened.call_args.args
     kernels = LazyKernels(spec, found.manifest.key, archs, found.payload[len(found.binary) :])
