@@ -58,6 +58,14 @@ def _is_all_of(part: Tensor, whole: Tensor) -> bool:
     return places[0] == places[1] and part.is_contiguous() and whole.is_contiguous()
 
 
+def _are_alike(first: Tensor, *others: Any) -> bool:
+    """Whether the others are dense tensors with its shape and dtype."""
+    return all(
+        isinstance(each, Tensor) and (each.shape, each.dtype) == (first.shape, first.dtype) and each.is_contiguous()
+        for each in others
+    )
+
+
 def _if_valid(*calls: RecordedCall) -> Sequence[RecordedCall] | None:
     for call in calls:
         assert isinstance(call.op, Op)
@@ -73,7 +81,7 @@ def _is_aligned(*tensors: Tensor) -> bool:
 
 
 def _is_plain_product(call: RecordedCall) -> bool:
-    return call.op is matvec.OP and all(call[name] is None for name in ("weight2", "residual", "experts"))
+    return call.op is matvec.OP and all(call[name] is None for name in ("weight2", "gate", "residual", "experts"))
 
 
 def _before_widening(step: _Step, x: Tensor) -> Tensor:
@@ -101,10 +109,7 @@ def _with_residual(step: _Step, x: Any, residual: Any, total: Tensor) -> Recorde
     maker = step.maker(x, matvec.OP)
     if not (maker and _is_plain_product(maker)):
         return None
-    are_alike = isinstance(residual, Tensor) and all(
-        (each.shape, each.dtype) == (x.shape, x.dtype) and each.is_contiguous() for each in (residual, total)
-    )
-    if not (are_alike and _is_all_of(x, maker["out"])):
+    if not (_are_alike(x, residual, total) and _is_all_of(x, maker["out"])):
         return None
     return maker.but(out=total.view_as(maker["out"]), residual=residual.view_as(maker["out"]))
 
@@ -144,6 +149,22 @@ def _gate(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
     return _if_valid(
         first.but(out=out, weight=weight, bias=bias, weight2=weight2, bias2=bias2, gate=_GATES.index(call.op))
     )
+
+
+def _gate_of_any(step: _Step, call: RecordedCall) -> Sequence[RecordedCall] | None:
+    """A product's activation times any other tensor, as for Gemma's inputs to each layer."""
+    activation = step.maker(call["self"], aten.gelu.default, aten.silu.default) if call.op is aten.mul.Tensor else None
+    product = activation and step.maker(activation["self"], matvec.OP)
+    if not (activation and product and _is_plain_product(product) and _is_all_of(activation["self"], product["out"])):
+        return None
+    up, out = call["other"], call.results[0]
+    if not (_is_all_of(call["self"], activation.results[0]) and _are_alike(call["self"], up, out)):
+        return None
+    name = (
+        "silu" if activation.op is aten.silu.default else "gelu_tanh" if activation["approximate"] == "tanh" else "gelu"
+    )
+    gate = matvec.GATED_OPS.index(f"{name}_and_mul")
+    return _if_valid(product.but(out=out.view_as(product["out"]), up=up.view_as(product["out"]), gate=gate))
 
 
 def _columns(product: RecordedCall, part: Tensor) -> tuple[Tensor, Tensor | None] | None:
@@ -276,7 +297,7 @@ def _read_weights_early(step: _Step, call: RecordedCall) -> Sequence[RecordedCal
 
 
 _PASSES = [
-    *map(_each, (_product, _residual, _gate, _norm_before, _rope_before)),
+    *map(_each, (_product, _residual, _gate, _gate_of_any, _norm_before, _rope_before)),
     _with_state_and_norm,
     _join_siblings,
     _each(_read_weights_early),

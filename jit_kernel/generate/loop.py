@@ -100,9 +100,9 @@ class _Sampler:
             for token in {each for each in tokens if 0 <= each < vocabulary}:
                 marks[:, token] += mark
         candidates = logits.new_empty(logits.shape, dtype=torch.int64) if rules.draws else None
-        self._arguments = {"marks": marks[:, :-8], "candidates": candidates, **rules.options}
         self._chosen = torch.empty(2, batch, dtype=torch.int64, device="cpu", pin_memory=logits.is_cuda)
-        self._is_copied = torch.cuda.Event() if logits.is_cuda else None
+        self._arguments = {"marks": marks[:, :-8], "candidates": candidates, "report": self._chosen, **rules.options}
+        self._is_done = torch.cuda.Event() if logits.is_cuda else None
         self._stream = torch.cuda.current_stream(logits.device) if logits.is_cuda else None
 
     def start(self, logits: Tensor, state: Tensor, length: int) -> None:
@@ -112,14 +112,18 @@ class _Sampler:
         sample.OP.routes[False](
             *sample.OP.arguments_from(logits=logits, state=state, seeds=seeds, bans=bans, **self._arguments)
         )
-        self._chosen.copy_(state[:2], non_blocking=True)
-        if self._is_copied:
-            self._is_copied.record(self._stream)
+        if self._is_done:
+            self._is_done.record(self._stream)
+
+    def close(self) -> None:
+        """torch does not know that a kernel writes the pinned memory, and would hand it out again at once."""
+        if self._stream:
+            self._stream.synchronize()
 
     def finish(self) -> tuple[list[int], list[int]]:
         """Returns the tokens and the statuses."""
-        if self._is_copied:
-            self._is_copied.synchronize()
+        if self._is_done:
+            self._is_done.synchronize()
         tokens, statuses = self._chosen.tolist()
         if sample.NO_DISTRIBUTION in statuses:
             raise RuntimeError("the logits to sample from contain nan or inf, or leave no token")
@@ -148,6 +152,7 @@ def run(
     is_cache_visible = _may_be_callers(kwargs[CACHE_NAME])
     is_cache_kept = is_cache_visible or rules.returns_cache
     with contextlib.ExitStack() as stack:
+        stack.callback(sampler.close)
         stack.callback(decoder.close)
         while True:
             length = prompt.shape[1] + len(texts)

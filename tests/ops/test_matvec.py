@@ -40,7 +40,10 @@ def check_case(seed, device, layout, shape=None, tokens=None):
     dtype, tokens = m.pick(torch.bfloat16, torch.float16), tokens or m.pick(1, 1, 1, 2, 7, 9, 16)
     rows, width = shape or (m.pick(37, 64, 130), m.pick(8, 104, 256, 1032, 2312))
     x, gate = m.normal([tokens, width], dtype), [None, None, None, *GATES][seed % 6]
-    sizes = [rows, rows] if gate else [rows, m.pick(1, 6, 32), m.pick(3, 16)][: seed % 6 + 1]
+    up = dense(m, [tokens, rows], dtype) if gate and seed % 4 == 1 else None
+    sizes = (
+        [rows] if up is not None else [rows, rows] if gate else [rows, m.pick(1, 6, 32), m.pick(3, 16)][: seed % 6 + 1]
+    )
     arguments, normed, parts = {"input": x, "in_step": m.pick(False, True)}, exact(x), []
     if m.pick(False, True):
         arguments |= {"gain": m.normal([width], dtype), "eps": 0.1, "adds_one": m.pick(False, True)}
@@ -49,9 +52,11 @@ def check_case(seed, device, layout, shape=None, tokens=None):
         weight, bias = m.normal([size, width], dtype, std=width**-0.5), m.pick(None, m.normal([size], dtype))
         arguments |= {f"weight{number}": weight, f"bias{number}": bias}
         parts.append(functional.linear(normed, exact(weight), exact(bias)))
+    if up is not None:
+        arguments["up"], parts = up, [parts[0], exact(up)]
     if gate:
         arguments["gate"], parts = GATED_OPS.index(gate), [GATES[gate](parts[0]) * parts[1]]
-    if len(parts) == 1 and m.pick(False, True):
+    if len(parts) == 1 and up is None and m.pick(False, True):
         arguments["residual"] = dense(m, parts[0].shape, dtype)
         parts[0] += exact(arguments["residual"])
     outs = [dense(m, part.shape, dtype) for part in parts]

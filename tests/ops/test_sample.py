@@ -27,8 +27,11 @@ def choose(logits, marks=None, statuses=sample.UNFINISHED, draws=False, **option
     if draws:
         seeds = torch.randint(2**62, [batch]).to(device)
         options |= {"seeds": seeds, "candidates": torch.empty(batch, vocabulary, dtype=torch.int64, device=device)}
-    sample.OP.routes[False](*sample.OP.arguments_from(logits=logits, state=state, marks=marks, **options))
-    assert (state[2] == 6).all() and (state[3] == 10).all()
+    report = torch.full([2, batch], -1, pin_memory=logits.is_cuda)
+    sample.OP.routes[False](
+        *sample.OP.arguments_from(logits=logits, state=state, marks=marks, report=report, **options)
+    )
+    assert (state[2] == 6).all() and (state[3] == 10).all() and torch.equal(state[:2].cpu(), report)
     return state.cpu()
 
 

@@ -38,6 +38,7 @@ class Product(Arguments):
     out4: Tensor | None
     weight4: Tensor | None
     bias4: Tensor | None
+    up: Tensor | None  # what the first layer gates, in the place of a second layer
 
     kernel, launcher = KERNEL, "Product"
 
@@ -83,6 +84,11 @@ class Product(Arguments):
     def _check_options(self) -> None:
         if self.gate is not None:
             expect.integer("gate", self.gate, 0, len(GATED_OPS) - 1)
+        if self.up is not None:
+            if self.gate is None or self.weight2 is not None or self.residual is not None:
+                raise ValueError("up needs a gate, and goes with no second weight and no residual")
+            expect.like("up", self.up, "out", self.out)
+        elif self.gate is not None:
             other = self.weight2
             if other is None or (other.shape, other.stride()) != (self.weight.shape, self.weight.stride()):
                 raise ValueError("a gate needs two weights of one shape and layout")
@@ -101,6 +107,7 @@ class Product(Arguments):
             out3=self.out3,
             out4=self.out4,
             residual=self.residual,
+            up=self.up,
             experts=self.experts,
             input=by_slot,
         )
@@ -113,6 +120,7 @@ OP = Op(
     "_matvec(Tensor input, Tensor(a1!) out, Tensor weight, Tensor? bias=None, Tensor(a4!)? out2=None, "
     "Tensor? weight2=None, Tensor? bias2=None, Tensor(a7!)? out3=None, Tensor? weight3=None, Tensor? bias3=None, "
     "int? gate=None, Tensor? gain=None, float eps=0.0, bool adds_one=False, Tensor? residual=None, "
-    "Tensor? experts=None, bool in_step=False, Tensor(a17!)? out4=None, Tensor? weight4=None, Tensor? bias4=None)",
+    "Tensor? experts=None, bool in_step=False, Tensor(a17!)? out4=None, Tensor? weight4=None, Tensor? bias4=None, "
+    "Tensor? up=None)",
     Product,
 )

@@ -38,8 +38,9 @@ class Sample(Arguments):
     top_k: int  # 0 for all
     top_p: float
     min_p: float
+    report: Tensor | None  # for the tokens and statuses, in pinned memory; a copy after it would delay the next step
 
-    kernel, launcher = KERNEL, "Sample"
+    kernel, launcher, on_cpu = KERNEL, "Sample", ("report",)
 
     def check(self) -> None:
         logits = self.logits
@@ -50,11 +51,13 @@ class Sample(Arguments):
         wanted = {"state": (torch.int64, [4, batch]), "marks": (torch.uint8, [batch, marks_width(vocabulary)])}
         if self.seeds is not None:
             wanted |= {"seeds": (torch.int64, [batch]), "candidates": (torch.int64, [batch, vocabulary])}
+        if self.report is not None:
+            wanted["report"] = torch.int64, [2, batch]
         for name, (dtype, shape) in wanted.items():
             expect.of_type(name, getattr(self, name), "Tensor")
             expect.dtype(name, getattr(self, name), dtype)
             expect.shape(name, getattr(self, name), shape, "logits", logits)
-        expect.contiguous(state=self.state, candidates=self.candidates)
+        expect.contiguous(state=self.state, candidates=self.candidates, report=self.report)
         expect.integer("top_k", self.top_k, 0, 2**63 - 1)
         for name in ("penalty", "temperature"):
             if not LEAST_FACTOR <= getattr(self, name) <= MOST_FACTOR:
@@ -69,6 +72,6 @@ class Sample(Arguments):
 OP = Op(
     "_sample(Tensor logits, Tensor(a1!) state, Tensor(a2!) marks, Tensor(a3!)? candidates=None, Tensor? seeds=None, "
     "int pad=0, float penalty=1.0, bool bans=False, float temperature=1.0, int top_k=0, float top_p=1.0, "
-    "float min_p=0.0)",
+    "float min_p=0.0, Tensor(a12!)? report=None)",
     Sample,
 )

@@ -33,7 +33,7 @@ class ProductBlock {
 
   // What is added to one output. It is loaded before the sums are complete.
   struct Addends {
-    float bias, second_bias, residual;
+    float bias, second_bias, given;
   };
 
   __device__ __forceinline__ Addends addends(bool wanted, int out_row, int column) const {
@@ -41,7 +41,7 @@ class ProductBlock {
     wanted &= first_ + column < layer_.rows;
     return {load_one_if<T>(wanted && layer_.bias, layer_.bias + at),
             load_one_if<T>(wanted && p_.gated && p_.layers[1].bias, p_.layers[1].bias + at),
-            load_one_if<T>(wanted && p_.residual, p_.residual + offset(out_row, column))};
+            load_one_if<T>(wanted && p_.given, p_.given + offset(out_row, column))};
   }
 
   // The norm's scale commutes with the product, so it is applied here.
@@ -49,15 +49,16 @@ class ProductBlock {
                                         Addends added) const {
     const float scale = p_.gain ? ptx::rsqrt(squares / p_.width + p_.eps) : 1.0f;
     float value = fmaf(sum, scale, added.bias);
-    if (p_.gated) {
+    if (p_.gated || p_.gates_given) {
       value = Function(p_.function) == Function::silu   ? activate<Function::silu, T>(value)
               : Function(p_.function) == Function::gelu ? activate<Function::gelu, T>(value)
                                                         : activate<Function::gelu_tanh, T>(value);
-      value *= fmaf(second_sum, scale, added.second_bias);
+      value *= p_.gated ? fmaf(second_sum, scale, added.second_bias) : added.given;
     }
     const bool exists = first_ + column < layer_.rows;
     const u32 bits = __float_as_uint(value);
-    store_one_if<T>(exists && !layer_.out_f32, layer_.out + offset(out_row, column), value + added.residual);
+    store_one_if<T>(exists && !layer_.out_f32, layer_.out + offset(out_row, column),
+                    p_.gates_given ? value : value + added.given);
     ptx::store_if<4>(exists && layer_.out_f32, layer_.out + 2 * offset(out_row, column), &bits);
   }
 

@@ -13,7 +13,8 @@ class Product : public runtime::Launcher {
   void run(const Target& target, const Tensor& input, const Tensor& out, const Tensor& weight, const Tensor& bias,
            const Tensor& out2, const Tensor& weight2, const Tensor& bias2, const Tensor& out3, const Tensor& weight3,
            const Tensor& bias3, OptionalInt gate, const Tensor& gain, double eps, bool adds_one, const Tensor& residual,
-           const Tensor& experts, bool in_step, const Tensor& out4, const Tensor& weight4, const Tensor& bias4) {
+           const Tensor& experts, bool in_step, const Tensor& out4, const Tensor& weight4, const Tensor& bias4,
+           const Tensor& up) {
     // Python's check does not see addresses.
     for (const Tensor* each : {&input, &weight, &weight2, &weight3, &weight4, &gain}) {
       if (!each->is_aligned(8)) fail("ValueError", "matvec: the input and the weights must be aligned to 16 bytes");
@@ -29,7 +30,8 @@ class Product : public runtime::Launcher {
     ProductParams p{
         .preloads = in_step && !experts,
         .releases_now = in_step && tokens == 1,
-        .gated = gate.given,
+        .gated = gate.given && !up,
+        .gates_given = bool(up),
         .adds_one = adds_one,
         .input_by_slot = is_by_slot,
         .function = int(gate.value),
@@ -39,7 +41,7 @@ class Product : public runtime::Launcher {
         .input = input.data,
         .input_stride = is_by_slot ? width * input.itemsize() : input.stride(-2),
         .gain = gain.data,
-        .residual = residual.data,
+        .given = up ? up.data : residual.data,
         .experts = reinterpret_cast<const i64*>(experts.data),
         .expert_stride = experts ? weight.stride(0) : 0,
         .slots = slots,
@@ -48,12 +50,12 @@ class Product : public runtime::Launcher {
     };
     const int copies = experts ? tokens * slots : 1;
     const i64 rows = i64(p.layers[0].rows + p.layers[1].rows + p.layers[2].rows + p.layers[3].rows) * copies;
-    const auto [tile, warps] = tokens == 1 ? for_one_token(width, rows) : for_several(width, rows, gate.given);
+    const auto [tile, warps] = tokens == 1 ? for_one_token(width, rows) : for_several(width, rows, p.gated);
     int blocks = 0;
     for (ProductParams::Layer& each : p.layers) {
       if (!each.out) continue;
       each.first_block = blocks;
-      blocks += ceil_div(each.rows, gate.given ? tile / 2 : tile);
+      blocks += ceil_div(each.rows, p.gated ? tile / 2 : tile);
     }
     Entry& entry = tokens == 1 ? one_[tile / 8] : several_[tile / 16];
     launch(entry, target, {{blocks, copies}, warps * kWarp}, p, Pdl{});

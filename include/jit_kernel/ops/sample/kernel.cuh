@@ -220,6 +220,7 @@ __device__ __forceinline__ void sample(const SampleParams& p) {
   state[0] = status == p.kFinished ? p.pad : token;
   if (status == p.kUnfinished)
     status = p.draws && !has_distribution ? p.kNoDistribution : mark & p.kStops ? p.kFinished : status;
+  if (p.report) p.report[blockIdx.x] = state[0], p.report[gridDim.x + blockIdx.x] = status;
   mark |= p.kSeen;
   ++state[2 * gridDim.x], ++state[3 * gridDim.x];
 }

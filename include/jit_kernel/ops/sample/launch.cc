@@ -10,7 +10,7 @@ class Sample : public runtime::Launcher {
 
   void run(const Target& target, const Tensor& logits, const Tensor& state, const Tensor& marks,
            const Tensor& candidates, const Tensor& seeds, i64 pad, double penalty, bool bans, double temperature,
-           i64 top_k, double top_p, double min_p) {
+           i64 top_k, double top_p, double min_p, const Tensor& report) {
     const int vocabulary = logits.size(1), vector = 16 / logits.itemsize();
     JK_REQUIRE(marks.is_aligned(8));
     SampleParams p{
@@ -30,6 +30,7 @@ class Sample : public runtime::Launcher {
         .seeds = reinterpret_cast<const i64*>(seeds.data),
         .pad = pad,
         .state = reinterpret_cast<i64*>(state.data),
+        .report = reinterpret_cast<i64*>(report.data),
     };
     const bool aligned = vocabulary % vector == 0 && logits.is_aligned(vector);
     // Without PDL, since the next step reads the lengths before its own wait.

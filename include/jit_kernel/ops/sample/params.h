@@ -19,7 +19,8 @@ struct SampleParams {
   u64* candidates;   // room for the whole vocabulary in each row
   const i64* seeds;  // one for each row
   i64 pad;
-  i64* state;  // [4][batch]: the token and the Status, then a position and a length that both go up by one
+  i64* state;   // [4][batch]: the token and the Status, then a position and a length that both go up by one
+  i64* report;  // a copy of the first two, in the host's pinned memory; or null
 };
 
 }  // namespace jk
