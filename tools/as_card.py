@@ -2,23 +2,27 @@
 
 Device code is compiled to that card's PTX, which is then assembled for the real GPU. Host code is told that it has that
 card, so it asks for no PDL and no clusters. Neither that card's machine code nor its driver is tested. Processes that a
-test starts see the real GPU, and so do the kernels of an extension, which ask CUDA themselves.
+test starts see the real GPU, and so do the kernels of an installed package, which ask CUDA themselves.
 """
 
+import contextlib
 import re
 from dataclasses import replace
 
 import pytest
 import torch
 
-from jit_kernel.compiler import nvrtc
+from jit_kernel.compiler import images, nvrtc
 from jit_kernel.compiler.workspace import Workspace
+from jit_kernel.cuda_source.tokens import NeedsNvcc
+from jit_kernel.loader.lazy_kernels import LazyKernels
 from jit_kernel.torch_bridge import gpu
 
 
 def pretend(card: str, patch: pytest.MonkeyPatch) -> None:
     real = "{}{}".format(*torch.cuda.get_device_capability())
     compile_unit, nvcc_command, device_arch = nvrtc.compile_unit, Workspace.nvcc_command, gpu.device_arch
+    fat_binary, cached_images = images._fat_binary, LazyKernels.cached_images
 
     def by_nvrtc(library, folder, unit, options, *rest):
         if f"-arch=sm_{card}" in options:
@@ -32,6 +36,19 @@ def pretend(card: str, patch: pytest.MonkeyPatch) -> None:
     def arch_of(device=None):
         return device_arch(device) if gpu.device_index(device) in gpu.EMULATED else card
 
+    def for_real_gpu(halves):
+        return fat_binary([half._replace(arch=real) if half.arch == card else half for half in halves])
+
+    def built_here(kernels):
+        """The process that would build a kernel at its first launch does not have this plugin."""
+        for unit in kernels.units(kernels.spec) if card in kernels.archs else ():
+            if unit.rows:
+                with contextlib.suppress(NeedsNvcc):  # which the launch then says
+                    unit.build(-1)
+        return cached_images(kernels)
+
+    patch.setattr(images, "_fat_binary", for_real_gpu)
+    patch.setattr(LazyKernels, "cached_images", built_here)
     patch.setattr(nvrtc, "compile_unit", by_nvrtc)
     patch.setattr(Workspace, "nvcc_command", by_nvcc)
     patch.setattr(gpu, "device_arch", arch_of)

@@ -24,7 +24,7 @@ def main() -> int:
         os.environ["JIT_KERNEL_CACHE_DIR"] = cache
         host_runtime.prebuild(PREBUILT.root)
         if options.as_card:
-            for_pytest += ["-p", "tools.as_card", f"--as-card={options.as_card}", "--ignore=tests/extensions"]
+            for_pytest += ["-p", "tools.as_card", f"--as-card={options.as_card}"]
         else:
             print(f"built {len(jk.prewarm())} variants", flush=True)
         os.environ["JIT_KERNEL_READONLY_CACHE_DIRS"] = cache

@@ -6,6 +6,7 @@ CUDA file.
 """
 
 import argparse
+import contextlib
 import json
 import logging
 import multiprocessing
@@ -13,19 +14,21 @@ import os
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..bench.extensions import arch_for_torch, keep_only_headers
-from .extension_calls import CALLS
+from .extension_calls import CALLS, Call
 from .files import download
 
 PACKAGES = json.loads(Path(__file__).with_name("extensions.json").read_text())
 _HALF_OPERATORS = [f"-U__CUDA_NO_{each}__" for each in ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS")]
 _TORCH = "torch"
+
+_forward: Call  # of this worker
 
 
 class _Fallbacks(logging.Handler):
@@ -70,8 +73,8 @@ def _measure(root: Path, name: str, way: str, most_files: int | None, cache: str
     from torch.utils import cpp_extension as theirs
 
     from jit_kernel import cpp_extension as ours
-    from jit_kernel.torch_bridge.timer import gpu_microseconds
 
+    global _forward
     logging.getLogger("jit_kernel").addHandler(fallbacks := _Fallbacks())
     arguments = _arguments(root, name, most_files)
     figures: dict[str, Any] = {"files": len(arguments["sources"]), "to nvcc": fallbacks.reasons}
@@ -92,31 +95,48 @@ def _measure(root: Path, name: str, way: str, most_files: int | None, cache: str
     outputs += (each for call in others for each in call())
     figures["outputs"] = [each.cpu().flatten().view(torch.uint8).numpy().tobytes() for each in outputs]
     figures["is finite"] = all(each.float().isfinite().all() for each in outputs)
-    figures["GPU µs"] = min(gpu_microseconds(forward) for _ in range(20))
-    rounds = []
-    for _ in range(20):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(50):
-            forward()
-        rounds.append((time.perf_counter() - start) / 50 * 1e6)
-    return figures | {"host µs": min(rounds)}
+    _forward = forward
+    return figures
+
+
+def _time() -> tuple[float, float]:
+    """Returns the GPU's and the host's microseconds for a forward call. All workers use the same core."""
+    from jit_kernel.torch_bridge.timer import gpu_microseconds
+
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    on_gpu = gpu_microseconds(_forward)
+    start = time.perf_counter()
+    for _ in range(50):
+        _forward()
+    on_host = (time.perf_counter() - start) / 50 * 1e6
+    torch.cuda.synchronize()
+    return on_gpu, on_host
+
+
+def _time_in_turns(name: str, workers: dict[str, Executor]) -> None:
+    rounds = [[each.submit(_time).result() for each in workers.values()] for _ in range(40)]
+    for way, times in zip(workers, zip(*rounds, strict=True), strict=True):
+        on_gpu, on_host = map(min, zip(*times, strict=True))
+        print(f"{name}, {way}: {on_gpu:.2f} µs on the GPU, and {on_host:.2f} µs on the host", flush=True)
 
 
 def _compare(root: Path, name: str, ways: list[str], most_files: int | None) -> bool:
     """Returns whether every way built it, and all gave the same bits."""
-    outputs, is_built = set(), True
-    with tempfile.TemporaryDirectory() as cache:
+    outputs, is_built, workers = set(), True, {}
+    with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         for way in ways:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                try:
-                    figures = pool.submit(_measure, root, name, way, most_files, cache).result()
-                except Exception as error:
-                    figures, is_built = {"failed": str(error)[:1500]}, False
+            worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            try:
+                figures = worker.submit(_measure, root, name, way, most_files, cache).result()
+            except Exception as error:
+                figures, is_built = {"failed": str(error)[:1500]}, False
             keep_only_headers(cache)
-            outputs |= {tuple(figures.pop("outputs"))} if "outputs" in figures else set()
+            if "outputs" in figures:
+                outputs.add(tuple(figures.pop("outputs")))
+                workers[way] = worker
             shown = {key: round(value, 2) if isinstance(value, float) else value for key, value in figures.items()}
             print(f"{name}, {way}: {shown}", flush=True)
+        _time_in_turns(name, workers)
     if outputs and is_built and _TORCH in ways:
         print(f"{name}: the outputs {'are the same' if len(outputs) == 1 else 'DIFFER'}")
     return is_built and len(outputs) <= 1
