@@ -22,7 +22,7 @@ from ..ops import (
     quantize,
     rotary,
 )
-from ..ops.decode import attention, experts, matvec, sample
+from ..ops.decode import attention, delta_rule, experts, matvec, sample
 from ..ops.heads import HEAD_DIMS
 from ..ops.machinery.expect import FLOAT8, FLOATS, HALVES, either
 
@@ -139,12 +139,16 @@ def _of_servers(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
     return needs
 
 
-def _usual_of_patch(of_servers: list[Need]) -> Iterator[Need]:
+def _usual_of_patch(config: ModelConfig, of_servers: list[Need]) -> Iterator[Need]:
     """Guesses the kernels of `patch` from a server's, for when transformers is not there to build the model."""
     for kernel, variant in of_servers:
         if kernel is norm_kernel.KERNEL and variant["add"] and not variant["quant"] and variant["stages"] == "basic":
             yield kernel, variant | {"stages": "extended"}
             yield from ((each.KERNEL, {"dtype": variant["dtype"]}) for each in (matvec, sample, experts))
+        elif kernel is norm_kernel.KERNEL and variant["stages"] == "gated" and config.get("linear_key_head_dim"):
+            sizes = {f"{part}_dim": config.count(f"linear_{part}_head_dim") for part in ("key", "value")}
+            if variant["dtype"] in HALVES and delta_rule.is_valid(**sizes, dtype=variant["dtype"]):
+                yield delta_rule.KERNEL, {**sizes, "dtype": variant["dtype"]}
         elif kernel is qk_norm_rope.KERNEL:
             yield attention.KERNEL, attention.variant(variant["head_dim"], variant["head_dim"], variant["dtype"])
             yield (
@@ -163,4 +167,4 @@ def needs_of(config: ModelConfig, dtypes: list[torch.dtype]) -> list[Need]:
             raise ValueError(f"diffusers is not installed, or cannot build this {config.source['_class_name']}")
         return needs
     needs, of_patch = _of_servers(config, dtypes), kernels_for(config.source, dtypes)
-    return [*needs, *(_usual_of_patch(needs) if of_patch is None else of_patch)]
+    return [*needs, *(_usual_of_patch(config, needs) if of_patch is None else of_patch)]

@@ -12,6 +12,7 @@ import pytest
 import jit_kernel as jk
 from jit_kernel.cache.store import PREBUILT, writable_cache
 from jit_kernel.cli import main
+from jit_kernel.specs.spec import INCLUDE_DIR
 from jit_kernel.torch_bridge import gpu
 
 from .support import only_entry
@@ -44,6 +45,11 @@ def test_prewarm_check_and_list(run, cache):
     assert "2 cached" in run("prewarm", *ROTARY, "--check")
     assert "rotary: 6 variants; cached: 2 for sm_90" in run("list", *(["--arch", 90] if gpu.available() else []))
     assert "interleave=0 dtype=float32: not cached" in run("list", "rotary", "--arch", 90, "--variants")
+
+
+def test_a_new_process_knows_every_built_in_kernel(cache):
+    listed = subprocess.check_output([sys.executable, "-m", "jit_kernel", "list", "--arch", "90", "--json"])
+    assert json.loads(listed).keys() == {each.name for each in (INCLUDE_DIR / "jit_kernel/ops").iterdir()}
 
 
 def test_prewarm_rebuilds_what_another_toolchain_made(run, monkeypatch, nvcc):

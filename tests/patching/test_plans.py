@@ -122,8 +122,9 @@ def test_exactly_the_kernels_of_a_call_are_built_ahead(name, emulated, launched,
     assert built == {kernel._spec(gpu.device_arch(), variant).title for kernel, variant in launched}
 
 
-def test_prewarm_without_transformers_has_the_usual_kernels(monkeypatch):
-    model = tiny.language_model()
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_text"])
+def test_prewarm_without_transformers_has_the_usual_kernels(name, monkeypatch):
+    model = tiny.language_model(name)
     needed, config = [need for plan in plans_for(model, on_gpu=True) for need in plan.kernels], model.config.to_dict()
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert hashable(needed) <= hashable(select([], {"dtype": "float16"}, config))
