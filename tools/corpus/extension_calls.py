@@ -100,8 +100,12 @@ def _flash_attention(module: Any) -> Calls:
         torch.testing.assert_close(forward()[0].float(), wanted, atol=2e-2, rtol=2e-2)
         return []
 
-    yield forward
-    yield check
+    def backward() -> Sequence[Tensor]:
+        """The last of the options asks for sums in a fixed order."""
+        options = None, 0.0, 0.125, True, -1, -1, 0.0, True
+        return module.bwd(_random(*q.shape, dtype=BF16), q, k, v, *forward(), *[None] * 3, *options, None, None)[:3]
+
+    yield from (forward, check, backward)
 
 
 def _torchsort(module: Any) -> Calls:
