@@ -74,7 +74,11 @@ def test_random_cases_give_the_same_bits_in_any_layout(kernel_device, seed):
 
 @pytest.mark.parametrize(
     ("tokens", "shape"),
-    [(1, (5, 4104)), (1, (5, 16392)), (1, (4099, 64)), (3, (2051, 72)), (11, (4099, 136)), (16, (16389, 72))],
+    [
+        *((1, shape) for shape in [(5, 4104), (5, 16392), (4099, 64)]),
+        pytest.param(1, (4099, 2568), marks=pytest.mark.slow),
+        *[(3, (2051, 72)), (11, (4099, 136)), (16, (16389, 72))],
+    ],
 )
 def test_each_tiling(kernel_device, tokens, shape):
     for seed in (0, 3):
@@ -83,7 +87,7 @@ def test_each_tiling(kernel_device, tokens, shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16])
-@pytest.mark.parametrize("shape", [(3072, 1024), (4096, 14336), (32000, 1152)])
+@pytest.mark.parametrize("shape", [(3072, 1024), (5120, 2880), (4096, 14336), (32000, 1152)])
 def test_real_shapes(shape, tokens):
     for seed in (2, 3):
         check_case(seed, "cuda", "dense", shape, tokens)

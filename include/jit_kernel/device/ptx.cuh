@@ -132,7 +132,7 @@ __device__ __forceinline__ void load_if(bool wanted, const char* address, u32* w
   }
 }
 
-// For data that is read once, such as weights: it passes L1 by. Gives zeros if not `wanted`.
+// For data that is read once: it passes L1 by. Gives zeros if not `wanted`.
 template <int kWords>
 __device__ __forceinline__ void stream_if(bool wanted, const char* address, u32 (&words)[kWords]) {
   const u64 at = __cvta_generic_to_global(address);
@@ -149,6 +149,21 @@ __device__ __forceinline__ void stream_if(bool wanted, const char* address, u32 
                  : "+r"(words[0]), "+r"(words[1])
                  : "l"(at), "r"(on));
   }
+}
+
+// The same for weights, which also leave L2 first. So a step's small tensors, and its code, are still there in the
+// next.
+__device__ __forceinline__ void stream_weights_if(bool wanted, const char* address, u32 (&words)[4]) {
+#if __CUDA_ARCH__ >= 800
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  words[0] = words[1] = words[2] = words[3] = 0;
+  asm volatile(JK_IF("%5", "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %6")
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(__cvta_generic_to_global(address)), "r"(int(wanted)), "l"(policy));
+#else
+  stream_if(wanted, address, words);
+#endif
 }
 
 // a * b + c on two 16-bit values at once.

@@ -63,7 +63,8 @@ class KernelSource:
         if self.most_elements > _MOST_ELEMENTS or self._loaded > _MOST_LOADS or len(self.pointers) > _MOST_POINTERS:
             raise TooLarge
         self.written &= set(self.pointers)
-        lines = [*declarations, *self._early, "jk::wait_for_inputs();", *self._late, *self._body]
+        ahead = ["jk::release_at_once(true);", *self._early, "jk::wait_for_inputs();"]
+        lines = [*declarations, *ahead, *self._late, *self._body]
         parameters = (f"{'const ' * (each not in self.written)}unsigned char* p{each}" for each in self.pointers)
         self.text = (
             "#include <jit_kernel/device/glue.cuh>\nusing namespace jk::glue;\n"

@@ -53,7 +53,7 @@ __device__ __forceinline__ void transposed_product(const Params& p) {
 #pragma unroll
     for (int r = 0; r < kAtOnce; ++r) {
       const int row = start + r * kDown;
-      ptx::stream_if(row < p.rows && column < p.columns, weight + row * p.row_stride, weights[r]);
+      ptx::stream_weights_if(row < p.rows && column < p.columns, weight + row * p.row_stride, weights[r]);
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) ptx::load_if<2>(row < p.rows && pairs[i] >= 0, inputs[i] + row * 2, &xs[r][i]);
     }

@@ -41,7 +41,7 @@ __device__ __forceinline__ void one_token(const ProductParams& p) {
     for (int c = 0; c < kChunks; ++c) {
       const int at = start + c * step;
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) ptx::stream_if(at < bytes, rows[r] + at, weights[c][r]);
+      for (int r = 0; r < kRows; ++r) ptx::stream_weights_if(at < bytes, rows[r] + at, weights[c][r]);
       gains[c][0] = gains[c][1] = gains[c][2] = gains[c][3] = 0;
       ptx::load_if<16>(p.gain && at < bytes, p.gain + at, gains[c]);
     }
@@ -128,7 +128,7 @@ __device__ __forceinline__ void several_tokens(const ProductParams& p) {
   u32 weights[kChunks][kTiles][4], gains[kChunks][4], inputs[kChunks][2][4];
   const auto load_weights = [&](int c, int at) {
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) ptx::stream_if(at < bytes, tiles[i] + at, weights[c][i]);
+    for (int i = 0; i < kTiles; ++i) ptx::stream_weights_if(at < bytes, tiles[i] + at, weights[c][i]);
     gains[c][0] = gains[c][1] = gains[c][2] = gains[c][3] = 0;
     ptx::load_if<16>(p.gain && at < bytes, p.gain + at, gains[c]);
   };

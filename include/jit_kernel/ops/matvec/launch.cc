@@ -68,6 +68,10 @@ class Product : public runtime::Launcher {
 
   // A thread holds 8 chunks of weights. Two even passes over the width beat one, and blocks of over 8 warps lose.
   static Tiling for_one_token(int width, i64 rows) {
+    if (width > 2048 && rows >= 4096) {  // where small blocks keep more of the memory busy
+      const int pieces = ceil_div(width, 16 * kWarp);
+      return {4, int(ceil_div(pieces, ceil_div(pieces, 4)))};
+    }
     const int tile = rows >= 2048 || width > 4096 ? 8 : 4, pieces = ceil_div(width, 64 / tile * kWarp);
     if (pieces > 8) return {tile, int(ceil_div(pieces, ceil_div(pieces, 8)))};
     return {tile, tile == 8 && pieces % 2 == 0 ? pieces / 2 : pieces};
