@@ -163,5 +163,8 @@ def pytest_runtest_setup(item):
         pytest.skip("is slow; `make test-all` runs it")
     if item.get_closest_marker("gpu") and not gpu.available():
         pytest.skip("needs an NVIDIA GPU")
+    least = item.get_closest_marker("gpu") and item.get_closest_marker("from_arch")
+    if least and int(gpu.device_arch()) < least.args[0]:
+        pytest.skip(f"needs sm_{least.args[0]} or later")
     if item.get_closest_marker("big") and torch.cuda.mem_get_info()[0] < 20 << 30:
         pytest.skip("needs 20 GiB of free GPU memory")

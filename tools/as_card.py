@@ -58,6 +58,11 @@ def pytest_addoption(parser):
     parser.addoption("--as-card", choices=["75", "80", "89"])
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real_card"):
+        pytest.skip("would see the real GPU")
+
+
 def pytest_configure(config):
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)

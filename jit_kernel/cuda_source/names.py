@@ -1,5 +1,6 @@
 """What the names of a translation unit may stand for, as far as that can be told without knowing C++."""
 
+import functools
 import re
 from collections import defaultdict
 
@@ -33,6 +34,11 @@ class Names:
                 (self.of_std if each.namespace == "std::" else self.of_libraries).update(each.names)
             if is_primary and each.kind is Kind.CLASS and self.is_from_library(each):
                 self._library_classes.add(each.name)
+
+    @functools.cached_property
+    def of_user(self) -> set[str]:
+        """Every word outside the libraries."""
+        return {token.text for token in self._unit.tokens if token.place.file not in self._library_files}
 
     def is_from_library(self, declaration: Declaration) -> bool:
         return self._unit.tokens[declaration.start].place.file in self._library_files

@@ -192,7 +192,9 @@ class Reduction:
         if function.name != "operator" and function.name not in self._names.classes:
             return False
         is_conversion = function.name != "operator" or is_name(self._spelling(function)[-1])
-        has_asked = any(map(_ASKS_ABOUT_A_CLASS.fullmatch, self.reached))
+        # Before sm_80, torch's BFloat16 asks whether a number is trivially constructible. That concerns no class.
+        asked = filter(_ASKS_ABOUT_A_CLASS.fullmatch, self.reached)
+        has_asked = any("trivially_constructible" not in name or name in self._names.of_user for name in asked)
         return has_asked or (is_conversion and bool({"declval", "requires"} & self.reached))
 
     def _is_host_variable(self, each: Declaration) -> bool:

@@ -20,7 +20,10 @@ ONLY_ON_HOPPER = ("cluster_sum", "tma_matmul")
 
 @pytest.mark.parametrize(
     "file",
-    sorted({*FOLDER.parent.glob("*/*.py")} - {FOLDER.parent / "package" / "setup.py"}),
+    [
+        pytest.param(file, marks=[pytest.mark.real_card] * (file.stem in ONLY_ON_HOPPER))
+        for file in sorted({*FOLDER.parent.glob("*/*.py")} - {FOLDER.parent / "package" / "setup.py"})
+    ],
     ids=lambda file: file.stem,
 )
 def test_example(file, real_device, capsys, caplog, request):
@@ -42,6 +45,7 @@ def test_softcap_is_prewarmed_and_compiles_whole(kernel_device):
     torch.testing.assert_close(compiled(x), 30 * torch.tanh(x / 30) + 1)
 
 
+@pytest.mark.real_card
 def test_a_prebuilt_package_holds_only_its_entries_and_passes_its_tests_with_no_compiler(real_device, tmp_path):
     first = shutil.copytree(ROOT / "examples" / "prebuilt", tmp_path / "first")
 

@@ -8,6 +8,7 @@ import torch
 import jit_kernel as jk
 from jit_kernel.generate.decoder import CACHE_NAME
 from jit_kernel.generate.states import keys_and_values
+from jit_kernel.patching.plan import version_of
 from tools.bench import families
 from tools.bench.model_shapes import LANGUAGE_MODELS, cast, language_model
 
@@ -104,6 +105,8 @@ _ODD_ROUTERS = {
 
 @pytest.mark.parametrize("name", _ODD_ROUTERS)
 def test_a_router_that_names_one_expert_or_the_same_one_twice(name, kernel_device, seen):
+    if name == "longcat_flash" and version_of("transformers") < (5, 27):
+        pytest.skip("in an older transformers it has a loop over experts of its own")
     torch.manual_seed(0)  # with these weights, no choice is a near-tie
     assert_like_stock(*models(kernel_device, name, **_ODD_ROUTERS[name]), prompt(kernel_device), max_new_tokens=2)
     assert seen.graph_steps == 2, reasons(seen)

@@ -20,6 +20,7 @@ WITHOUT_EFFECT = "prefetch prefetchu griddepcontrol createpolicy"
 
 
 @pytest.mark.gpu
+@pytest.mark.from_arch(90)
 @every_family
 def test_each_form_gives_the_gpus_bits(family):
     with testing.emulate():

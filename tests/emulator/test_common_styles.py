@@ -111,6 +111,7 @@ extern "C" __global__ void k(const float* x, float* y, int n) {
 }"""
 
 
+@pytest.mark.from_arch(80)  # before which such tiles need memory of the kernel's
 def test_a_copy_with_a_barrier_and_tiles_of_two_warps(kernel_device, cccl):
     check(jk.Module(source=_GROUPS).kernel("k"), 16, 128, kernel_device, BY_FIRST_WORD["sum"])
 

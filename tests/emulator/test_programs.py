@@ -239,10 +239,10 @@ def test_a_pipeline_of_copies_and_barriers_between_warps(kernel_device):
     [
         ((16, 16, 16), "half", torch.float16, "float"),
         ((32, 8, 16), "half", torch.float16, "half"),
-        ((8, 32, 16), "__nv_bfloat16", torch.bfloat16, "float"),
-        ((16, 16, 8), "precision::tf32", torch.float32, "float"),
+        pytest.param((8, 32, 16), "__nv_bfloat16", torch.bfloat16, "float", marks=pytest.mark.from_arch(80)),
+        pytest.param((16, 16, 8), "precision::tf32", torch.float32, "float", marks=pytest.mark.from_arch(80)),
         ((16, 16, 16), "signed char", torch.int8, "int"),
-        ((8, 8, 4), "double", torch.float64, "double"),
+        pytest.param((8, 8, 4), "double", torch.float64, "double", marks=pytest.mark.from_arch(80)),
     ],
 )
 def test_wmma(kernel_device, shape, element, stored, total):

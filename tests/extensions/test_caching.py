@@ -113,6 +113,7 @@ def test_a_first_launch_inside_the_guard_of_a_static(tmp_path, kernel_device):
     assert python(code, kernel_device, tmp_path) == "[0, 0]"
 
 
+@pytest.mark.real_card
 def test_a_launch_in_a_static_initialiser(tmp_path, kernel_device):
     text = """__device__ int n; __global__ void set() { n = 3; } __global__ void get(float* out) { *out = n; }
         static int done = (set<<<1, 1>>>(), 1);

@@ -39,6 +39,19 @@ def test_a_users_kernel_builds_for_turing():
     assert ".target sm_75" in kernel.load(arch=75).ptx
 
 
+def test_torchs_bfloat16_on_turing_keeps_host_constructors_from_nvrtc():
+    source = """#include <torch/types.h>
+    struct P { P(const std::string&) {} at::BFloat16* x; };
+    __global__ void k(P p) { *p.x = 1.5f * ASKED; }"""
+
+    def load(asked):
+        return jk.Module(source=source.replace("ASKED", asked), compiler="nvrtc").kernel("k").load(arch=75)
+
+    assert ".target sm_75" in load("1").ptx
+    with pytest.raises(jk.CompileError, match="string"):  # since the answer may depend on that constructor
+        load("std::is_trivially_constructible_v<P, int>")
+
+
 def test_an_op_refuses_a_card_before_turing():
     with pytest.raises(jk.ToolchainError, match=r"needs sm_75 \(Turing\) or later, got sm_70"):
         jk.prewarm("rmsnorm", arch=70)
