@@ -66,9 +66,9 @@ def replaced_method(owner: object, names: tuple[str, ...] | None = None) -> str 
     """
     classes = [kind for kind in type(owner).__mro__ if kind.__module__.startswith("transformers.")]
     for kind in classes:
-        for name, value in vars(kind).items():
-            is_method = callable(value) or isinstance(value, (property, classmethod))
-            if not is_method or isinstance(value, type) or (names and name not in names):
+        members = vars(kind)
+        for name, value in ((name, members.get(name)) for name in names) if names else members.items():
+            if not (callable(value) or isinstance(value, (property, classmethod))) or isinstance(value, type):
                 continue
             if name in getattr(owner, "__dict__", ()) or not _is_stock_function(value, kind):
                 return f"{kind.__name__}.{name}"

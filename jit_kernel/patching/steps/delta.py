@@ -1,7 +1,6 @@
 """transformers' two functions of the gated delta rule, for one token and for many."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -36,9 +35,12 @@ _NO_NORM = delta_rule.OP.arguments_from()[delta_rule.OP.parameters.index("gate")
 
 
 @functools.lru_cache(16)
-def _is_delta_rule(function: FunctionType, _code: object, _globals: tuple[Any, ...]) -> bool:
-    if not function.__globals__["__name__"].startswith("transformers.models."):
-        return False
+def _is_known(function: FunctionType, _code: object, _globals: tuple[Any, ...]) -> bool:
+    with torch_internals.unwatched():
+        return function.__globals__["__name__"].startswith("transformers.models.") and _is_delta_rule(function)
+
+
+def _is_delta_rule(function: FunctionType) -> bool:
     q, k, v = (random(2, 3, 2, 16, seed=seed).half() for seed in range(3))
     decay, beta = -random(2, 3, 2, seed=3).abs(), random(2, 3, 2, seed=4).sigmoid().half()
     for state, normalises in ((None, True), (random(2, 2, 16, 16, seed=5), False)):
@@ -55,11 +57,10 @@ def require_known(function: Any) -> bool:
     """Returns whether another package stands in for it."""
     function = hub.without_module(function)
     plain, running = hub.fallback_of(function) or (function, None)
-    if inspect.isfunction(plain):
-        named = (plain.__globals__.get(name) for name in plain.__code__.co_names)
-        with torch_internals.unwatched():
-            if _is_delta_rule(plain, plain.__code__, tuple(filter(inspect.isfunction, named))):
-                return running is not None and running.cell_contents is not plain
+    if type(plain) is FunctionType:
+        named = [each for each in map(plain.__globals__.get, plain.__code__.co_names) if type(each) is FunctionType]
+        if _is_known(plain, plain.__code__, tuple(named)):
+            return running is not None and running.cell_contents is not plain
     raise Unfused("its delta rule is not the one that we know")
 
 
