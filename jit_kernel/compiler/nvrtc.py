@@ -95,11 +95,16 @@ class _Worker:
                     raise
         return marshal.loads(received[8:])
 
-    def stop(self) -> None:
+    def stop(self, *, waits: bool = True) -> None:
+        """A process takes some milliseconds to free its memory, for which a first call need not wait."""
         with no_fork:
             _workers.discard(self)
             self.socket.close()
         self.process.kill()
+        if not waits:
+            with contextlib.suppress(RuntimeError):  # the interpreter is shutting down, or is out of threads
+                threading.Thread(target=self.process.wait, name="jit-kernel NVRTC exit").start()
+                return
         self.process.wait()
 
     def ending(self) -> Compiled:
@@ -177,15 +182,16 @@ def _ask(library: Path, request: tuple[Any, ...], timeout: float) -> dict[str, A
             start(library)
 
     for is_spare in (True, False):
-        worker = _take(library) if is_spare else _new(library)
+        worker, has_replied = _take(library) if is_spare else _new(library), False
         try:
             reply = worker.ask(request, time.monotonic() + timeout, start_spare)
+            has_replied = True
         except _Died as death:
             if is_spare and isinstance(death, _DiedIdle):
                 continue
             return worker.ending()
         finally:
-            worker.stop()
+            worker.stop(waits=not has_replied)
         if "failure" not in reply:
             return reply
     lacks_memory = re.search("map segment|map zero-fill|memory|thread", reply["failure"])

@@ -102,8 +102,8 @@ def test_a_spare_process_serves_the_next_kernel_or_goes(cache, monkeypatch):
     [first] = nvrtc._workers
     monkeypatch.setattr(nvrtc, "KEEP_IDLE_S", 1.0)
     build(QUICK % 2)
-    assert first not in nvrtc._workers and first.process.returncode is not None
-    pids = [each.process.pid for each in list(nvrtc._workers)]
+    assert first not in nvrtc._workers
+    pids = [each.process.pid for each in (first, *nvrtc._workers)]
     wait_for(lambda: not nvrtc._workers and not any(os.path.exists(f"/proc/{pid}") for pid in pids))  # nor as a zombie
 
 
