@@ -9,6 +9,9 @@ import os
 import sys
 import types
 
+# tvm-ffi imports these if it can. NumPy alone would be a quarter of the process's start, and starts a thread a core.
+_HIDDEN = ("torch", "numpy", "ml_dtypes")
+
 
 def bare_command(python: str, module: str) -> list[str]:
     """Returns the command. Its further words become the arguments of `main`."""
@@ -20,9 +23,10 @@ def _run() -> int:
     sys.path[:] = json.loads(sys.argv[1])
     sys.modules["jit_kernel"] = package = types.ModuleType("jit_kernel")
     package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
-    sys.modules["torch"] = None  # type: ignore[assignment]  # or tvm-ffi would import it
+    sys.modules.update(dict.fromkeys(_HIDDEN))  # type: ignore[arg-type]
     module = importlib.import_module(sys.argv[2])
-    del sys.modules["torch"]
+    for name in _HIDDEN:
+        del sys.modules[name]
     return module.main(sys.argv[3:])
 
 

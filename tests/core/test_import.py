@@ -3,12 +3,15 @@
 import ast
 import graphlib
 import re
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import jit_kernel as jk
+from jit_kernel.loader.bare import bare_command
 from jit_kernel.specs.spec import INCLUDE_DIR
 
 from .support import python
@@ -139,6 +142,16 @@ def test_import_makes_no_file_process_or_cuda_call(tmp_path):
         print(events, same, {"torch._dynamo", "transformers", "jit_kernel.testing"} & set(sys.modules))"""
     printed = python(code, HOME=tmp_path, JIT_KERNEL_CACHE_DIR=tmp_path / "cache", PYTHONDONTWRITEBYTECODE=1)
     assert printed == "set() True set()" and not list(tmp_path.iterdir())
+
+
+def test_a_helper_process_starts_without_torch_and_numpy(tmp_path, monkeypatch):
+    (tmp_path / "helper.py").write_text(
+        "import sys, jit_kernel.loader.lazy_main, jit_kernel.packages.nvcc\n"
+        "def main(names): print([name for name in names if name in sys.modules])"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    command = [*bare_command(sys.executable, "helper"), "torch", "numpy", "tvm_ffi"]
+    assert subprocess.check_output(command, text=True) == "['tvm_ffi']\n"
 
 
 @pytest.mark.gpu
