@@ -11,10 +11,10 @@ from .. import settings
 from ..cuda_source.instances import objection_to
 from ..cuda_source.tokens import NeedsNvcc
 from ..specs.flags import values_of
-from ..specs.spec import HOST_HALF_DIR, ExtensionSpec, LibrarySpec
+from ..specs.spec import HOST_HALF_DIR, ExtensionSpec, LibrarySpec, Row
 from . import diagnostics, images
 from .device import DeviceCompiler, Way
-from .host_code import HostCompiler, HostFailure, HostObject, Parts, Row, table_of
+from .host_code import HostCompiler, HostFailure, HostObject, Parts, table_of
 from .outcome import Compiled, Status
 from .plan import Prebuilt
 from .user_code import UserCode
@@ -36,6 +36,11 @@ class LibraryUnit:
     reason: str | None = None  # the scanner's, if it has one for the failure
     headers: set[str] = field(default_factory=set)
     log: str = ""
+
+    @property
+    def doubtful_rows(self) -> list[Row]:
+        """GCC leaves fields out of a struct that is a template argument. A build shows that in time for nvcc."""
+        return [row for row in self.host.rows if "{" in row.name] if self.host else []
 
     def attempt(self, step: Callable[["LibraryUnit"], None]) -> None:
         try:
@@ -86,14 +91,14 @@ class Halves:
 
     def _build_unit(self, unit: LibraryUnit) -> None:
         self._build_host_code(unit)
-        if unit.number is not None and not self._is_lazy:
+        if unit.number is not None and (not self._is_lazy or unit.doubtful_rows):
             self._embed_all(unit)
 
     def check_lazily(self, unit: LibraryUnit) -> None:
-        """Builds its host half, and its device code without any instance, which tries its flags and its headers."""
+        """Builds its host half, and its device code with hardly an instance, which tries its flags and its headers."""
         self._build_host_code(unit)
         if unit.host and unit.host.rows:
-            self._embed(unit, [])
+            self._embed(unit, unit.doubtful_rows)
 
     def _build_host_code(self, unit: LibraryUnit) -> None:
         is_cuda = unit.number is not None

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-from ..cuda_source.host_half import STUB, host_half
-from ..cuda_source.instances import demangle, without_anonymous
+from ..cuda_source.host_half import STUB, HostHalf, host_half
+from ..cuda_source.instances import bare_name, declared_parameters, demangle, without_anonymous
 from ..specs import device_flags, folders
 from ..specs.flags import MACRO_OPTIONS, SEARCH_OPTIONS, Option, Options, values_of
-from ..specs.spec import HOST_HALF_DIR, LibrarySpec
+from ..specs.spec import HOST_HALF_DIR, LibrarySpec, Row
 from . import diagnostics, precompiled, process
 from .outcome import Compiled, Facts, Status
 from .workspace import Workspace
@@ -56,13 +56,6 @@ class Parts(Protocol):
         """Runs them side by side, within the container's limits."""
 
 
-class Row(NamedTuple):
-    """A kernel's instance or a device variable, whose address host code may hand to CUDA."""
-
-    name: str  # demangled
-    sizes: list[int] | None = None  # of a kernel's parameters
-
-
 class HostObject(NamedTuple):
     file: str
     rows: list[Row]
@@ -88,7 +81,7 @@ def _macro_words(options: Iterable[Option]) -> list[str]:
     return list(words.values())
 
 
-def _table(name: str, assembly: str, variables: frozenset[str]) -> tuple[str, list[Row]]:
+def _table(name: str, assembly: str, half: HostHalf) -> tuple[str, list[Row]]:
     """Returns the assembly that lists a unit's rows for registry.cc, and those rows."""
     labels, lines, rows = set(_LABEL.findall(assembly)), [], []
     for stub, encoding, numbers in _STUB.findall(assembly):
@@ -96,12 +89,14 @@ def _table(name: str, assembly: str, variables: frozenset[str]) -> tuple[str, li
         function = next((each for each in (f"_Z{encoding}", encoding.lstrip("0123456789")) if each in labels), stub)
         lines.append(f".quad {function}, {stub}\n")
         signature, sizes = demangle(f"_Z{encoding}"), list(map(int, re.findall(r"\.\w+\s+(\d+)", numbers)))[1:-1]
-        rows.append(Row(signature, None if _ALWAYS_THERE.match(signature) else sizes))
+        is_overloaded = half.overloaded and bare_name(signature) in half.overloaded
+        declared = declared_parameters(f"_Z{encoding}") if is_overloaded else ""
+        rows.append(Row(signature, None if _ALWAYS_THERE.match(signature) else sizes, declared))
     if len(rows) != sum(STUB in label for label in labels):
         raise HostFailure(Compiled(Status.REJECTED, "error: the C++ compiler wrote a kernel's stub in an unknown form"))
-    for label in dict.fromkeys(map("".join, _DATA.findall(assembly) if variables else ())):
+    for label in dict.fromkeys(map("".join, _DATA.findall(assembly) if half.variables else ())):
         spelled = without_anonymous(demangle(label))
-        if spelled.partition("<")[0].rpartition("::")[2] in variables and "(" not in spelled:
+        if spelled.partition("<")[0].rpartition("::")[2] in half.variables and "(" not in spelled:
             lines.append(f".quad {label}, 0\n")
             rows.append(Row(spelled))
     return f'\n.section .data.rel.ro,"aw"\n.balign 8\n.globl {name}\n.hidden {name}\n{name}:\n{"".join(lines)}', rows
@@ -227,17 +222,20 @@ class HostCompiler:
 
     def _compile(self, unit: str, is_cuda: bool, flags: list[str], header_key: str, log: str) -> HostObject:
         space, text = self._space, os.fsdecode(self._read(f"{unit}.ii"))
-        text, variables = host_half(text) if is_cuda else (text, frozenset())
+        half = host_half(text) if is_cuda else HostHalf(text)
+        text = half.text
         needs_lines = any(flag.startswith("-g") for flag in flags) or re.search("source_location|__builtin_LINE", text)
         meaning = text if needs_lines else re.sub(r"(?m)^(# \d.*|[ \t]*)\n", "", text)
-        key = _digest(self._cxx.identity, flags, header_key, unit, meaning, sorted(variables))
+        key = _digest(
+            self._cxx.identity, flags, header_key, unit, meaning, sorted(half.variables), sorted(half.overloaded)
+        )
 
         def make() -> tuple[bytes, Facts]:
             warnings = self._run(["-S", *flags, space.write(f"{unit}.ii", text)], f"{unit}.s")
             assembly = os.fsdecode(self._read(f"{unit}.s"))
             if is_cuda and (found := _ONLY_UNDER_NVCC.search(assembly)):
                 raise HostFailure(Compiled(Status.REJECTED, f"error: only nvcc gives host code {found[1]}"))
-            table, rows = _table(table_of(unit), assembly, variables) if is_cuda else ("", [])
+            table, rows = _table(table_of(unit), assembly, half) if is_cuda else ("", [])
             self._run(["-c", space.write(f"{unit}.s", assembly + table)], f"{unit}.o")
             facts = [rows, sorted(set(_CUDA_FUNCTION.findall(assembly))), warnings]
             return self._read(f"{unit}.o"), dict(zip(HostObject._fields[1:], facts, strict=True))

@@ -1,12 +1,13 @@
 """The code that follows a user's source and records its entry points, for device/signature.cuh."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..specs.dtypes import DTYPES
 from ..specs.spec import EntryName
 from .declarations import KEYWORDS, TYPE_WORDS, Declaration, Unit
-from .instances import expression_of, split_signature, without_anonymous
+from .instances import bare_name, expression_of, split_signature, without_anonymous
 from .tokens import NeedsNvcc, Token, is_name, spelled
 
 ENTRY_FILE = "the entry point"  # as diagnostics name that code
@@ -68,7 +69,9 @@ def tail_of_instances(signatures: Sequence[str], is_overloaded: Callable[[str], 
     for index, signature in enumerate(signatures):
         name, parameters = split_signature(signature)
         address = f"&{expression_of(name)}"
-        if parameters and ("<" not in name or is_overloaded(name.partition("<")[0].rpartition("::")[2])):
+        # GCC drops the namespace of a trait such as std::is_same_v. Such overloads mostly exclude each other anyway.
+        can_be_spelled = parameters and not re.search(r"enable_if<.*(?<![\w:])\w+_v<", parameters)
+        if can_be_spelled and ("<" not in name or is_overloaded(bare_name(signature))):
             address = f"static_cast<void (*){without_anonymous(parameters)}>({address})"
         code.append(entry_code(index, address if parameters else f"jit_kernel_returning_void({address})"))
     code += (variable_code(index, name) for index, name in enumerate(variables))

@@ -6,6 +6,7 @@ CUDA's keywords arrive as the words in include/jit_kernel/host_half/marks.h.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -35,7 +36,8 @@ _INLINE = frozenset({"inline", "__inline__", "__inline", "constexpr", "consteval
 
 class HostHalf(NamedTuple):
     text: str
-    variables: frozenset[str]  # has the unqualified name of each device variable, among other words
+    variables: frozenset[str] = frozenset()  # has the unqualified name of each device variable, among other words
+    overloaded: frozenset[str] = frozenset()  # the unqualified names that several kernel templates have
 
 
 class _Span(NamedTuple):
@@ -71,7 +73,7 @@ class _HalfWriter:
         self._edits: list[tuple[int, int, str]] = []
         self._variables: set[str] = set()
         self._templates: list[tuple[str, _Span]] = []  # each declaration of a kernel template, with its keyword
-        self._defined: set[str] = set()
+        self._defined: Counter[str] = Counter()
         self._instantiated: set[str] = set()
 
     def run(self) -> HostHalf:
@@ -79,7 +81,7 @@ class _HalfWriter:
         while found := _INTERESTING.search(self._code, at):
             at = self._launch(found) if found[0][0] == "<" else self._marked(found)
         # As under nvcc, two files may each have their own template of one name.
-        own = self._defined - self._instantiated
+        own = self._defined.keys() - self._instantiated
         self._edits += ((keyword.start, keyword.start, "static ") for name, keyword in self._templates if name in own)
         self._edits += ((*found.span(), "") for found in _LEFT_OVER.finditer(self._code))
         parts: list[str] = []
@@ -88,7 +90,8 @@ class _HalfWriter:
             if start >= done:  # else it lies in a body that is gone
                 parts += self._text[done:start], new
                 done = end
-        return HostHalf("".join(parts) + self._text[done:], frozenset(self._variables))
+        overloaded = frozenset(name for name, count in self._defined.items() if count > 1)
+        return HostHalf("".join(parts) + self._text[done:], frozenset(self._variables), overloaded)
 
     def _refusal(self, at: int, reason: str) -> NeedsNvcc:
         marker = _LINE_MARKER.match(self._text, self._text.rfind("\n# ", 0, at) + 1)

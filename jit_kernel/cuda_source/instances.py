@@ -3,8 +3,12 @@
 import ctypes
 import functools
 import re
+import struct
 
 _ANONYMOUS = "(anonymous namespace)::"
+# Inside an expression: namespaces, parentheses, and the arguments of a trait such as std::is_same_v.
+_DIFFERS_BY_COMPILER = re.compile(r"\w+::|[()]|(?<=_v)<(?:[^<>]|<[^<>]*>)*>")
+_ONLY_IN_SYMBOLS = re.compile(r"\[abi:\w+\]|\b(_INTERNAL_\w+|(THRUST|CUB)_\d+_(SM_)?[\d_]+(NS)?)::")
 
 
 @functools.cache
@@ -14,18 +18,22 @@ def _libraries() -> tuple[ctypes.CDLL, ctypes.CDLL]:
     return cxx, ctypes.CDLL(None)
 
 
-def demangle(symbol: str) -> str:
-    """Returns the symbol itself if it is not mangled, or has over 1,024 characters.
-
-    nvcc's private scopes go, and so do the inline namespaces in which thrust and cub spell the architecture.
-    """
+def _demangled_in_full(symbol: str) -> str:
     cxx, libc = _libraries()
     address = cxx.__cxa_demangle(symbol.encode(), None, None, None) if symbol.startswith("_Z") else None
     if not address:
         return symbol
     text = ctypes.string_at(address).decode()
     libc.free(ctypes.c_void_p(address))
-    return re.sub(r"\b(_INTERNAL_\w+|(THRUST|CUB)_\d+_(SM_)?[\d_]+(NS)?)::", "", text)
+    return text
+
+
+def demangle(symbol: str) -> str:
+    """Returns the symbol itself if it is not mangled, or has over 1,024 characters.
+
+    ABI tags and nvcc's private scopes go, and so do the namespaces in which thrust and cub spell the architecture.
+    """
+    return _ONLY_IN_SYMBOLS.sub("", _demangled_in_full(symbol))
 
 
 def without_anonymous(text: str) -> str:
@@ -48,15 +56,38 @@ def split_signature(signature: str) -> tuple[str, str]:
     return name[begin:], signature[start:]
 
 
+def bare_name(signature: str) -> str:
+    """Returns the kernel's name without its namespaces and its template arguments."""
+    return split_signature(signature)[0].partition("<")[0].rpartition("::")[2]
+
+
 def are_one_instance(*signatures: str) -> bool:
     """Under NVRTC, libcu++ stands in for some of namespace std."""
     return len({re.sub(r"\bcuda::std::__\d+::", "std::", split_signature(each)[0]) for each in signatures}) == 1
 
 
+def declared_parameters(symbol: str) -> str:
+    """Returns an instance's parameters as its template declares them, such as `T*, T0, int`.
+
+    Only these tell `k<int>` of `k(T)` from `k<int>` of its overload `k(int)`.
+    """
+    words = sorted(set(re.findall(r"\w+", _demangled_in_full(symbol))), key=len, reverse=True)
+    # A reference to a template parameter becomes a name. Names and substitutions stay, whatever letters they have.
+    pattern = "|".join([*(f"{len(word)}{word}" for word in words), r"S[0-9A-Z]*_", r"(T\d*)_"])
+    renamed = re.sub(pattern, lambda found: f"{len(found[1])}{found[1]}" if found[1] else found[0], symbol)
+    return _DIFFERS_BY_COMPILER.sub("", split_signature(without_anonymous(demangle(renamed)))[1])
+
+
+def _float_literal(found: re.Match[str]) -> str:
+    [value] = struct.unpack(f">{found[1][0]}", bytes.fromhex(found[2]))
+    return f"({found[1]}){value.hex()}"
+
+
 def expression_of(name: str) -> str:
-    """The demangler writes a function's address with its type, as in `&(float f<float>(float))`."""
-    name = without_anonymous(name)
-    while found := re.search(r"&\(((?:[^()]|\([^()]*\))+)\)", name):
+    """Turns into C++ what the demangler writes in a notation of its own."""
+    name = re.sub(r"-9223372036854775808(l+)", r"(-9223372036854775807\1 - 1)", without_anonymous(name))
+    name = re.sub(r"\((float|double)\)\[([0-9a-f]{8}|[0-9a-f]{16})\]", _float_literal, name)
+    while found := re.search(r"&\(((?:[^()]|\([^()]*\))+)\)", name):  # as in `&(float f<float>(float))`
         name = name.replace(found[0], f"&{split_signature(found[1])[0]}")
     return name
 
@@ -65,7 +96,7 @@ def objection_to(signature: str) -> str | None:
     """Says why only nvcc can build this instance."""
     name = without_anonymous(split_signature(signature)[0])
     if name.startswith("_Z"):
-        return "a kernel's name is too long to demangle"
+        return "a kernel's name is too long or too intricate to demangle"
     if name.startswith(("cub::", "thrust::")):
         return f"its host code runs an algorithm of {name.partition('::')[0]}'s"
     if re.search(r"\{lambda|\{unnamed|\)( const)?::\w", name):

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from ..cache.entry import digest
-from ..compiler.host_code import Row, table_of
+from ..compiler.host_code import table_of
 from ..errors import CacheError
 from ..once import cache_once
 from ..specs.flags import Option
-from ..specs.spec import InstancesSpec, PackagedSpec, SourceCode
+from ..specs.spec import InstancesSpec, PackagedSpec, Row, SourceCode
 from .archive import relocated, write_below
 
 FORMAT = 1  # of a description, and of all that include/jit_kernel/host_half/package.cc and Python tell each other

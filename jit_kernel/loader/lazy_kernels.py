@@ -12,11 +12,10 @@ from ..arch import specific_arch
 from ..cache.entry import entry_name, format_of
 from ..cache.key import fingerprint
 from ..cache.store import search_order
-from ..compiler.host_code import Row
 from ..compiler.images import DeviceHalf, image
 from ..cuda_source.tokens import NeedsNvcc
 from ..errors import CompileError, JitKernelError, ToolchainError
-from ..specs.spec import ExtensionSpec, InstancesSpec
+from ..specs.spec import ExtensionSpec, InstancesSpec, Row
 from . import embedded, record, resolve
 from .archive import description_in, unpack
 from .lookup import Resolved

@@ -36,6 +36,14 @@ class SourceCode:
         return len(self.files) + len(self.texts)
 
 
+class Row(NamedTuple):
+    """A kernel's instance or a device variable, whose address host code may hand to CUDA."""
+
+    name: str  # demangled
+    sizes: list[int] | None = None  # of a kernel's parameters
+    declared: str = ""  # those parameters as its template has them, if that is overloaded
+
+
 class EntryName(NamedTuple):
     """Names one __global__ function."""
 
@@ -179,9 +187,8 @@ class InstancesSpec(CubinSpec):
     def entries(self) -> tuple[EntryName, ...]:
         return tuple(map(EntryName, self.signatures))
 
-    def narrowed_to(self: "AnyInstances", rows: Iterable[tuple[str, Sequence[int] | None]]) -> "AnyInstances":
-        """`rows` name kernels and variables. Only a kernel has sizes."""
-        sizes = dict(rows)
+    def narrowed_to(self: "AnyInstances", rows: Iterable[Row]) -> "AnyInstances":
+        sizes = {row.name: row.sizes for row in rows}
         signatures = tuple(name for name, each in sizes.items() if each is not None)
         return replace(self, signatures=signatures, has_variables=len(signatures) < len(sizes))
 
@@ -223,7 +230,7 @@ class LibrarySpec(Spec):
             return [SourceCode(self.cuda.files, self.cuda.texts)]
         return [*(SourceCode((file,)) for file in self.cuda.files), *(SourceCode((), (t,)) for t in self.cuda.texts)]
 
-    def instances(self, unit: int, rows: Iterable[tuple[str, Sequence[int] | None]]) -> InstancesSpec:
+    def instances(self, unit: int, rows: Iterable[Row]) -> InstancesSpec:
         """Returns the device half of a CUDA unit, for these kernels and variables."""
         fields = self._common_fields()
         fields["device"] = self.cuda_units[unit]

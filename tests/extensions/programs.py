@@ -170,6 +170,34 @@ PROGRAMS = {
         [1],
         refusal="outside its scope that name means",
     ),
+    "overloaded templates": program(
+        """
+        #include <type_traits>
+        struct T_ { int a; };
+        template <class T> static __global__ void k(float* out, T, T_) { *out = 1; }
+        template <class T> static __global__ void k(float* out, T*, T_) { *out = 2; }
+        template <class T> __global__ void j(float* out, std::enable_if_t<std::is_same_v<T, int>, T>) { *out = 3; }
+        template <class T> __global__ void j(float* out, std::enable_if_t<(sizeof(T) > 4), T>) { *out = 4; }
+        void go(float* out) {
+          k<<<1, 1>>>(out, 1, T_{}), k<<<1, 1>>>(out + 1, out, T_{});
+          j<int><<<1, 1>>>(out + 2, 0), j<double><<<1, 1>>>(out + 3, 0);
+        }""",
+        [1, 2, 3, 4],
+    ),
+    "a later namesake that fits as well": program(
+        """template <class T> __global__ void k(T* out) { *out = 1; }
+        void go(float* out) { k<<<1, 1>>>(out); }
+        template <class T> __global__ void k(float* out) { *out = 2; }""",
+        [1],
+        refusal="outside its scope that name means another overload",
+    ),
+    "the least long, and a tagged type": program(
+        """#include <climits>
+        struct [[gnu::abi_tag("v2")]] S { char c[3]; };
+        template <long V, class T> __global__ void k(float* out) { *out = (V == LONG_MIN) + sizeof(T); }
+        void go(float* out) { k<LONG_MIN, S><<<1, 1>>>(out); }""",
+        [4],
+    ),
     "a managed variable": program(
         "__managed__ int n = 3; __global__ void k(float* out) { *out = n; }\n"
         "void go(float* out) { n = 4; k<<<1, 1>>>(out); }",

@@ -62,6 +62,18 @@ def test_a_file_that_needs_nvcc_says_why_emulation_does_not_take_it(emulated, tm
         load(written(tmp_path, [PUT + "void go(float*) {}"]), extra_cuda_cflags=["-rdc=true"])
 
 
+def test_numbers_and_structs_as_template_arguments(emulated, tmp_path):
+    def run(launch):
+        text = """struct C { int a, b; };
+            template <C c, float f = 0.f> __global__ void k(float* out) { *out = 10 * c.a + c.b + f; }"""
+        files = written(tmp_path, [f"{text} void go(float* out) {{ {launch}<<<1, 1>>>(out); }}"])
+        return load(files, extra_cuda_cflags=["-std=c++20"])
+
+    assert run("k<C{1, 2}, -0.25f>")() == padded([11.75])
+    with pytest.raises(jk.CompileError, match="it needs nvcc"):  # at the load, where nvcc can still take over
+        run("k<C{.a = 1}>")
+
+
 def test_halves_that_disagree_about_a_size(emulated, tmp_path):
     text = """struct P {
     #ifdef __CUDA_ARCH__
