@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
 from ..cuda_source.host_half import STUB, HostHalf, host_half
-from ..cuda_source.instances import bare_name, declared_parameters, demangle, without_anonymous
+from ..cuda_source.instances import address_of, bare_name, demangle, objection_to, without_anonymous
 from ..specs import device_flags, folders
 from ..specs.flags import MACRO_OPTIONS, SEARCH_OPTIONS, Option, Options, values_of
 from ..specs.spec import HOST_HALF_DIR, LibrarySpec, Row
@@ -37,8 +37,9 @@ _STUB = re.compile(rf"^(_ZZ(\w+)E{len(STUB)}{STUB}):.*((?:\n\s+\.(?:quad|xword)\
 _DATA = re.compile(r"^\s+\.(?:type\s+([\w$]+),\s*[@%]object|comm\s+([\w$]+))", re.MULTILINE)
 _CUDA_FUNCTION = re.compile(r"^\s+(?:[a-z]\w*|\.quad|\.xword)\s.*?\b(cu(?:da)?[A-Z]\w+)", re.MULTILINE)
 _ALWAYS_THERE = re.compile(r"void cub::[\w:]*EmptyKernel<")  # with cub's headers; only its algorithms would use it
+_TAKES_ADDRESS = re.compile(r"(<|, )&")  # as a template argument
 _ONLY_UNDER_NVCC = re.compile(
-    r"\b((thread|block)Idx|(block|grid)Dim|__syncthreads|(rcbrt|erfc?inv|normcdf(inv)?|erfcx|sincospi)f?)@"
+    r"\b((thread|block)Idx|(block|grid)Dim|__syncthreads|(rcbrt|erfc?inv|normcdf(inv)?|erfcx|(sin|cos|sincos)pi)f?)@"
 )
 
 
@@ -81,7 +82,7 @@ def _macro_words(options: Iterable[Option]) -> list[str]:
     return list(words.values())
 
 
-def _table(name: str, assembly: str, half: HostHalf) -> tuple[str, list[Row]]:
+def _table(name: str, assembly: str, variables: frozenset[str]) -> tuple[str, list[Row]]:
     """Returns the assembly that lists a unit's rows for registry.cc, and those rows."""
     labels, lines, rows = set(_LABEL.findall(assembly)), [], []
     for stub, encoding, numbers in _STUB.findall(assembly):
@@ -89,14 +90,12 @@ def _table(name: str, assembly: str, half: HostHalf) -> tuple[str, list[Row]]:
         function = next((each for each in (f"_Z{encoding}", encoding.lstrip("0123456789")) if each in labels), stub)
         lines.append(f".quad {function}, {stub}\n")
         signature, sizes = demangle(f"_Z{encoding}"), list(map(int, re.findall(r"\.\w+\s+(\d+)", numbers)))[1:-1]
-        is_overloaded = half.overloaded and bare_name(signature) in half.overloaded
-        declared = declared_parameters(f"_Z{encoding}") if is_overloaded else ""
-        rows.append(Row(signature, None if _ALWAYS_THERE.match(signature) else sizes, declared))
+        rows.append(Row(signature, None if _ALWAYS_THERE.match(signature) else sizes))
     if len(rows) != sum(STUB in label for label in labels):
         raise HostFailure(Compiled(Status.REJECTED, "error: the C++ compiler wrote a kernel's stub in an unknown form"))
-    for label in dict.fromkeys(map("".join, _DATA.findall(assembly) if half.variables else ())):
+    for label in dict.fromkeys(map("".join, _DATA.findall(assembly) if variables else ())):
         spelled = without_anonymous(demangle(label))
-        if spelled.partition("<")[0].rpartition("::")[2] in half.variables and "(" not in spelled:
+        if spelled.partition("<")[0].rpartition("::")[2] in variables and "(" not in spelled:
             lines.append(f".quad {label}, 0\n")
             rows.append(Row(spelled))
     return f'\n.section .data.rel.ro,"aw"\n.balign 8\n.globl {name}\n.hidden {name}\n{name}:\n{"".join(lines)}', rows
@@ -226,16 +225,15 @@ class HostCompiler:
         text = half.text
         needs_lines = any(flag.startswith("-g") for flag in flags) or re.search("source_location|__builtin_LINE", text)
         meaning = text if needs_lines else re.sub(r"(?m)^(# \d.*|[ \t]*)\n", "", text)
-        key = _digest(
-            self._cxx.identity, flags, header_key, unit, meaning, sorted(half.variables), sorted(half.overloaded)
-        )
+        key = _digest(self._cxx.identity, flags, header_key, unit, meaning, sorted(half.variables))
 
         def make() -> tuple[bytes, Facts]:
             warnings = self._run(["-S", *flags, space.write(f"{unit}.ii", text)], f"{unit}.s")
             assembly = os.fsdecode(self._read(f"{unit}.s"))
             if is_cuda and (found := _ONLY_UNDER_NVCC.search(assembly)):
                 raise HostFailure(Compiled(Status.REJECTED, f"error: only nvcc gives host code {found[1]}"))
-            table, rows = _table(table_of(unit), assembly, half) if is_cuda else ("", [])
+            table, rows = _table(table_of(unit), assembly, half.variables) if is_cuda else ("", [])
+            self._require_same_overloads(unit, flags, half, rows)
             self._run(["-c", space.write(f"{unit}.s", assembly + table)], f"{unit}.o")
             facts = [rows, sorted(set(_CUDA_FUNCTION.findall(assembly))), warnings]
             return self._read(f"{unit}.o"), dict(zip(HostObject._fields[1:], facts, strict=True))
@@ -245,6 +243,24 @@ class HostCompiler:
         rows = [Row(*each) for each in facts["rows"]]
         log += space.with_real_paths(facts["log"])
         return HostObject(f"{unit}.o", rows, facts["cuda_functions"], log)
+
+    def _require_same_overloads(self, unit: str, flags: list[str], half: HostHalf, rows: Sequence[Row]) -> None:
+        """NVRTC names an instance at the end of the file, where another overload with its signature may fit better.
+
+        So the C++ compiler names there each instance that could have such a rival. That must give it no new one.
+        """
+        kernels = [row.name for row in rows if row.sizes is not None and not objection_to(row.name)]
+        names = [name for name in kernels if bare_name(name) in half.overloaded or _TAKES_ADDRESS.search(name)]
+        if not names:
+            return
+        addresses = "".join(f"(void*){address_of(name, is_overloaded=True)},\n" for name in names)
+        text = f'{half.text}\n# 1 "its instances"\nvoid* jit_kernel_instances[] = {{{addresses}}};\n'
+        self._run(["-S", "-w", *flags, self._space.write(f"{unit}.ii", text)], f"{unit}.s")
+        _, with_those = _table("", os.fsdecode(self._read(f"{unit}.s")), half.variables)
+        if len(with_those) > len({row.name for row in rows}):
+            overloaded = ", ".join(sorted(set(map(bare_name, names))))
+            reason = f"error: the host code launches {overloaded}, but outside its scope that name means an overload"
+            raise HostFailure(Compiled(Status.REJECTED, reason))
 
     def joined(self, files: Sequence[str]) -> bytes:
         """Returns one object with all that these objects and assembly files have."""

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..arch import arch_number
-from ..cuda_source.instances import declared_parameters
 from ..cuda_source.tokens import NeedsNvcc
 from ..specs.interface import Interface
 from ..specs.spec import Row
@@ -43,13 +42,11 @@ def _fat_binary(halves: Sequence[DeviceHalf]) -> bytes:
 def _lines(rows: Sequence[Row], half: DeviceHalf) -> list[str]:
     lines, interface = [], half.interface
     variables = PtxSymbols(half.ptx).variables if interface.variables else {}
-    for index, (name, sizes, declared) in enumerate(rows):
+    for index, (name, sizes) in enumerate(rows):
         if sizes is not None and (entry := interface.entries.get(name)):
             on_device = [parameter.size for parameter in entry.parameters]
             if sizes != on_device:
                 raise NeedsNvcc(name, f"its parameters have {sizes} bytes on the host, but {on_device} on the device")
-            if declared and declared != declared_parameters(entry.symbol):
-                raise NeedsNvcc(name, "outside its scope that name means another overload; rename one of them")
             lines.append(f"{index} 0 0 {entry.symbol}")
         elif sizes is None and (variable := interface.variables.get(name)):
             size, is_constant = variables[variable.symbol][:2]

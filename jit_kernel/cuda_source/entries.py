@@ -1,13 +1,12 @@
 """The code that follows a user's source and records its entry points, for device/signature.cuh."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..specs.dtypes import DTYPES
 from ..specs.spec import EntryName
 from .declarations import KEYWORDS, TYPE_WORDS, Declaration, Unit
-from .instances import bare_name, expression_of, split_signature, without_anonymous
+from .instances import address_of, bare_name
 from .tokens import NeedsNvcc, Token, is_name, spelled
 
 ENTRY_FILE = "the entry point"  # as diagnostics name that code
@@ -67,13 +66,8 @@ def tail_of_instances(signatures: Sequence[str], is_overloaded: Callable[[str], 
     """Makes the tail for kernels that the C++ compiler has chosen already. `is_overloaded` takes a bare name."""
     code = []
     for index, signature in enumerate(signatures):
-        name, parameters = split_signature(signature)
-        address = f"&{expression_of(name)}"
-        # GCC drops the namespace of a trait such as std::is_same_v. Such overloads mostly exclude each other anyway.
-        can_be_spelled = parameters and not re.search(r"enable_if<.*(?<![\w:])\w+_v<", parameters)
-        if can_be_spelled and ("<" not in name or is_overloaded(bare_name(signature))):
-            address = f"static_cast<void (*){without_anonymous(parameters)}>({address})"
-        code.append(entry_code(index, address if parameters else f"jit_kernel_returning_void({address})"))
+        address = address_of(signature, is_overloaded=is_overloaded(bare_name(signature)))
+        code.append(entry_code(index, address if signature.endswith(")") else f"jit_kernel_returning_void({address})"))
     code += (variable_code(index, name) for index, name in enumerate(variables))
     return Tail("".join(code), dict.fromkeys(map(EntryName, signatures), Described()), variables, is_literal=True)
 

@@ -162,7 +162,7 @@ class _HalfWriter:
             if not words & _INLINE:  # so that its code is never generated
                 self._edits.append((keyword.start(), keyword.start(), "inline "))
             return body.start
-        else:
+        elif self._code[body.start + 1 : body.end - 1].strip():  # a device variable's constructor is empty, and runs
             self._replace_body(body, "__builtin_trap();")
         return (body or declaration.head[-1]).end
 

@@ -6,8 +6,6 @@ import re
 import struct
 
 _ANONYMOUS = "(anonymous namespace)::"
-# Inside an expression: namespaces, parentheses, and the arguments of a trait such as std::is_same_v.
-_DIFFERS_BY_COMPILER = re.compile(r"\w+::|[()]|(?<=_v)<(?:[^<>]|<[^<>]*>)*>")
 _ONLY_IN_SYMBOLS = re.compile(r"\[abi:\w+\]|\b(_INTERNAL_\w+|(THRUST|CUB)_\d+_(SM_)?[\d_]+(NS)?)::")
 
 
@@ -18,22 +16,18 @@ def _libraries() -> tuple[ctypes.CDLL, ctypes.CDLL]:
     return cxx, ctypes.CDLL(None)
 
 
-def _demangled_in_full(symbol: str) -> str:
+def demangle(symbol: str) -> str:
+    """Returns the symbol itself if it is not mangled, or has over 1,024 characters.
+
+    ABI tags and nvcc's private scopes go, and so do the namespaces in which thrust and cub spell the architecture.
+    """
     cxx, libc = _libraries()
     address = cxx.__cxa_demangle(symbol.encode(), None, None, None) if symbol.startswith("_Z") else None
     if not address:
         return symbol
     text = ctypes.string_at(address).decode()
     libc.free(ctypes.c_void_p(address))
-    return text
-
-
-def demangle(symbol: str) -> str:
-    """Returns the symbol itself if it is not mangled, or has over 1,024 characters.
-
-    ABI tags and nvcc's private scopes go, and so do the namespaces in which thrust and cub spell the architecture.
-    """
-    return _ONLY_IN_SYMBOLS.sub("", _demangled_in_full(symbol))
+    return _ONLY_IN_SYMBOLS.sub("", text)
 
 
 def without_anonymous(text: str) -> str:
@@ -66,18 +60,6 @@ def are_one_instance(*signatures: str) -> bool:
     return len({re.sub(r"\bcuda::std::__\d+::", "std::", split_signature(each)[0]) for each in signatures}) == 1
 
 
-def declared_parameters(symbol: str) -> str:
-    """Returns an instance's parameters as its template declares them, such as `T*, T0, int`.
-
-    Only these tell `k<int>` of `k(T)` from `k<int>` of its overload `k(int)`.
-    """
-    words = sorted(set(re.findall(r"\w+", _demangled_in_full(symbol))), key=len, reverse=True)
-    # A reference to a template parameter becomes a name. Names and substitutions stay, whatever letters they have.
-    pattern = "|".join([*(f"{len(word)}{word}" for word in words), r"S[0-9A-Z]*_", r"(T\d*)_"])
-    renamed = re.sub(pattern, lambda found: f"{len(found[1])}{found[1]}" if found[1] else found[0], symbol)
-    return _DIFFERS_BY_COMPILER.sub("", split_signature(without_anonymous(demangle(renamed)))[1])
-
-
 def _float_literal(found: re.Match[str]) -> str:
     [value] = struct.unpack(f">{found[1][0]}", bytes.fromhex(found[2]))
     return f"({found[1]}){value.hex()}"
@@ -90,6 +72,17 @@ def expression_of(name: str) -> str:
     while found := re.search(r"&\(((?:[^()]|\([^()]*\))+)\)", name):  # as in `&(float f<float>(float))`
         name = name.replace(found[0], f"&{split_signature(found[1])[0]}")
     return name
+
+
+def address_of(signature: str, *, is_overloaded: bool) -> str:
+    """Returns C++ for an instance's address, as it would be written at the end of the file."""
+    name, parameters = split_signature(signature)
+    address = f"&{expression_of(name)}"
+    # GCC drops the namespace of a trait such as std::is_same_v. Such overloads mostly exclude each other anyway.
+    can_be_spelled = parameters and not re.search(r"enable_if<.*(?<![\w:])\w+_v<", parameters)
+    if can_be_spelled and ("<" not in name or is_overloaded):
+        return f"static_cast<void (*){without_anonymous(parameters)}>({address})"
+    return address
 
 
 def objection_to(signature: str) -> str | None:

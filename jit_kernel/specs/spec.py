@@ -41,7 +41,6 @@ class Row(NamedTuple):
 
     name: str  # demangled
     sizes: list[int] | None = None  # of a kernel's parameters
-    declared: str = ""  # those parameters as its template has them, if that is overloaded
 
 
 class EntryName(NamedTuple):

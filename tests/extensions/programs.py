@@ -184,12 +184,32 @@ PROGRAMS = {
         }""",
         [1, 2, 3, 4],
     ),
-    "a later namesake that fits as well": program(
+    "a later overload that fits as well": program(
         """template <class T> __global__ void k(T* out) { *out = 1; }
         void go(float* out) { k<<<1, 1>>>(out); }
         template <class T> __global__ void k(float* out) { *out = 2; }""",
         [1],
-        refusal="outside its scope that name means another overload",
+        refusal="outside its scope that name means an overload",
+    ),
+    "a later overload of a template argument": program(
+        """template <class T> __device__ float f(T) { return 1; }
+        template <float (*F)(int)> __global__ void k(float* out) { *out = F(0); }
+        void go(float* out) { k<f<int>><<<1, 1>>>(out); }
+        template <class T> __device__ float f(int) { return 2; }""",
+        [1],
+        refusal="outside its scope that name means an overload",
+    ),
+    "variables with constructors": program(
+        """struct Vec { float x; __device__ Vec() {} __device__ ~Vec() { /* nothing */ } };
+        __constant__ Vec eye; __device__ Vec lights[2]; __shared__ Vec hit;
+        __global__ void k(float* out) { hit.x = eye.x + lights[1].x, *out = hit.x; }
+        void go(float* out) { float x = 6; cudaMemcpyToSymbol(eye, &x, 4), k<<<1, 1>>>(out); }""",
+        [6],
+    ),
+    "math that only nvcc gives the host": program(
+        PUT + "void go(float* out) { volatile float x = 0.5; put<<<1, 1>>>(out, sinpif(x)); }",
+        [1],
+        refusal="only nvcc gives host code sinpif",
     ),
     "the least long, and a tagged type": program(
         """#include <climits>
