@@ -20,7 +20,7 @@ _NOT_CODE = re.compile(
     re.MULTILINE,
 )
 _KEYWORD = r"jit_kernel_(?:global|device|host|constant|managed|shared)\b"
-_INTERESTING = re.compile(r"jit_kernel_(?:global|device|constant|managed)\b|<<\s*<")
+_INTERESTING = re.compile(r"jit_kernel_(?:global|device|constant|managed|shared)\b|<<\s*<")
 _LEFT_OVER = re.compile(rf"{_KEYWORD}|__noinline__\b(?!\s*[,)])")  # the latter is also the name of an attribute
 _TOKEN = re.compile(r"\w+|::|->|\.\.\.|[<>=!]=|<<|&&|\|\||\S")
 _BRACKET = re.compile(r"[][(){}]")
@@ -30,7 +30,7 @@ _TAKE_OPERAND = frozenset({"__attribute__", "alignas", "decltype", "__typeof__",
 _QUALIFIERS = frozenset({"const", "volatile", "__restrict__", "__restrict", "struct", "class", "enum", "typename"})
 _BEFORE_STATEMENT = frozenset({"else", "return", "do"})
 _FOLLOW_NO_BODY = frozenset({",", "{", ">", "...", "&&", "||"})  # but braces that initialise, or a requirement
-_HAVE_LINKAGE = frozenset({"static", "extern", "friend", "inline", "constexpr", "template", "jit_kernel_shared"})
+_HAVE_LINKAGE = frozenset({"static", "extern", "friend", "inline", "constexpr", "template"})
 _INLINE = frozenset({"inline", "__inline__", "__inline", "constexpr", "consteval"})
 
 
@@ -158,13 +158,22 @@ class _HalfWriter:
             self._variable(declaration)
         elif "jit_kernel_host" in words:
             return body.start
-        elif words & {"constexpr", "consteval", "auto"} or "(auto)" in self._code[keyword.end() : body.start]:
-            if not words & _INLINE:  # so that its code is never generated
-                self._edits.append((keyword.start(), keyword.start(), "inline "))
-            return body.start
-        elif self._code[body.start + 1 : body.end - 1].strip():  # a device variable's constructor is empty, and runs
-            self._replace_body(body, "__builtin_trap();")
+        else:
+            return self._device_function(declaration, body)
         return (body or declaration.head[-1]).end
+
+    def _device_function(self, declaration: _MarkedDeclaration, body: _Span) -> int:
+        """Takes its body away unless the compiler needs that, and returns where to go on."""
+        start, words = declaration.head[0].start, declaration.words
+        needs_body = words & {"constexpr", "consteval", "auto"} or "(auto)" in self._code[start : body.start]
+        has_initialisers = any(piece.text == ":" for piece in declaration.head)
+        if (needs_body or has_initialisers) and not words & _INLINE:  # so that what stays is never generated
+            self._edits.append((start, start, "inline "))
+        if needs_body:
+            return body.start
+        if self._code[body.start + 1 : body.end - 1].strip():  # a device variable's constructor is empty, and runs
+            self._replace_body(body, "__builtin_trap();")
+        return body.end
 
     def _replace_body(self, body: _Span, code: str) -> None:
         lines = self._text[body.start : body.end].split("\n")[1:]
@@ -175,7 +184,8 @@ class _HalfWriter:
         """It may also be the prototype of a function."""
         keyword = declaration.head[0]
         end = self._code.find(";", declaration.head[-1].end)
-        self._variables.update(re.findall(r"\b[^\W\d]\w*", self._code[keyword.start : end]))
+        if "jit_kernel_shared" not in declaration.words:
+            self._variables.update(re.findall(r"\b[^\W\d]\w*", self._code[keyword.start : end]))
         if not (self._parameters(declaration.head) or declaration.words & _HAVE_LINKAGE):
             self._edits.append((keyword.start, keyword.start, "static "))
 

@@ -88,6 +88,19 @@ PROGRAMS = {
         ],
         [1, 2, 3, 4, 5, 6],
     ),
+    "shared memory and a constructor outside any function": Program(
+        [
+            """__shared__ float seen[2]; void other(float*);
+            struct Near { int n; __device__ Near(float); };
+            __device__ Near::Near(float x) : n(__float2int_rn(x)) {}
+            __global__ void a(float* out) { seen[1] = Near(2.6f).n, *out = seen[1]; }
+            void go(float* out) { a<<<1, 1>>>(out), other(out + 1); }""",
+            """__shared__ float seen[2];
+            __global__ void b(float* out) { seen[0] = 4, *out = seen[0]; }
+            void other(float* out) { b<<<1, 1>>>(out); }""",
+        ],
+        [3, 4],
+    ),
     "a kernel of another file": Program(
         [
             "__global__ void k(float*); void go(float* out) { k<<<1, 1>>>(out); }",
