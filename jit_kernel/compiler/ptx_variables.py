@@ -66,6 +66,11 @@ class PtxSymbols:
     def variables_in(self, function: str) -> list[str]:
         return [word for word in _WORD.findall(self.functions[function]) if word in self.variables]
 
+    def makes_pointer_to(self, symbol: str) -> bool:
+        """Whether a function needs the variable's generic address, as it does to store or to compare that."""
+        texts = (text for text in self.functions.values() if symbol in text)
+        return any("cvta" in _opcodes_on(symbol, _uses_by_operand(text)) for text in texts)
+
     def _calls_a_pointer(self, name: str) -> bool:
         return ".callprototype" in self.functions.get(name, "")
 
@@ -109,14 +114,18 @@ def _uses_by_operand(function: str) -> dict[str, list[tuple[str, str]]]:
     return uses
 
 
-def _may_write(symbol: str, uses: dict[str, list[tuple[str, str]]]) -> bool:
-    """Follows the variable's address through registers. Any use of it but a load may lead to a write."""
-    holders, waiting = {symbol}, [symbol]
+def _opcodes_on(symbol: str, uses: dict[str, list[tuple[str, str]]]) -> set[str]:
+    """Follows the variable's address through registers, and returns all that is done with it."""
+    holders, waiting, opcodes = {symbol}, [symbol], set()
     while waiting:
         for opcode, result in uses.get(waiting.pop(), ()):
-            if opcode not in (*_PASSES_ADDRESS_ON, *_ONLY_READS):
-                return True
+            opcodes.add(opcode)
             if opcode in _PASSES_ADDRESS_ON and result not in holders:
                 holders.add(result)
                 waiting.append(result)
-    return False
+    return opcodes
+
+
+def _may_write(symbol: str, uses: dict[str, list[tuple[str, str]]]) -> bool:
+    """Any use of its address but a load may lead to a write."""
+    return not _opcodes_on(symbol, uses) <= {*_PASSES_ADDRESS_ON, *_ONLY_READS}

@@ -91,6 +91,7 @@ def read(cubin: bytes, ptx: str, tail: Tail, find_layouts: Callable[[], Layouts]
     state: dict[str, bool] = {}
     for symbol, may_write in symbols.used_by({entry.symbol for entry in entries.values()}).items():
         name_in_source = source_name(symbol)
-        if name_in_source not in tail.constants:
+        # Under nvcc, an extension's kernels all see a constant at one address.
+        if name_in_source not in tail.constants or (tail.is_literal and symbols.makes_pointer_to(symbol)):
             state[name_in_source] = state.get(name_in_source, False) or may_write
     return Interface(entries, variables, state)

@@ -45,7 +45,7 @@ class Tail(NamedTuple):
     entries: dict[EntryName, Described]
     variables: list[str]
     constants: frozenset[str] = frozenset()  # the variables that nothing can change
-    is_literal: bool = False  # whether the user's macros must not change the code
+    is_literal: bool = False  # whether it names instances that host code chose, so that no macro may change it
 
 
 def names_of(count: int, candidates: Sequence[Sequence[str]]) -> list[str]:

@@ -133,6 +133,17 @@ PROGRAMS = {
         void go(float* out) { take<<<1, 1>>>((F*)(out + 2)), use<<<1, 1>>>((F*)(out + 2), out); }""",
         [8, 0, 0, 0],
     ),
+    "a pointer to a constant": program(
+        """
+        __device__ const int table[3] = {4, 5, 6};
+        __global__ void take(const int** slot, int i) { *slot = table + i; }
+        __global__ void use(const int** slot, float* out) { *out = *slot ? *slot - table : -1, *slot = nullptr; }
+        void go(float* out) {
+          auto slot = (const int**)(out + 2);
+          use<<<1, 1>>>(slot, out), take<<<1, 1>>>(slot, 2), use<<<1, 1>>>(slot, out + 1);
+        }""",
+        [-1, 2],
+    ),
     "attributes and errors": program(
         PUT
         + """

@@ -74,6 +74,13 @@ def test_numbers_and_structs_as_template_arguments(emulated, tmp_path):
         run("k<C{.a = 1}>")
 
 
+def test_a_table_that_is_only_read_leaves_the_other_instances_lazy(emulated, tmp_path):
+    text = """__device__ const int table[3] = {4, 5, 6};
+        template <int N> __global__ void k(float* out, int i) { static_assert(N == 1); *out = table[i]; }
+        void go(float* out) { if (out) k<1><<<1, 1>>>(out, 2); else k<2><<<1, 1>>>(out, 2); }"""
+    assert load(written(tmp_path, [text]))() == padded([6])
+
+
 def test_halves_that_disagree_about_a_size(emulated, tmp_path):
     text = """struct P {
     #ifdef __CUDA_ARCH__
