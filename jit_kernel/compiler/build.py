@@ -37,6 +37,7 @@ UNITS_AT_A_TIME = 4  # of one library
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _LOW_DISK = 1 << 20
 _MARKER = "started"
+_BUILT_BY_NVCC = "%s is built by nvcc, because NVRTC cannot take it: %s"
 
 
 class BuildFailure(CompileError):
@@ -47,6 +48,13 @@ class BuildFailure(CompileError):
         self.output = output
         self.is_final = True  # as opposed to one that another way of compiling may not have
         self.may_be_plain = False
+
+
+class _StartOver(Exception):
+    """A library has turned out to need nvcc, which cannot join the build as it is."""
+
+    def __init__(self, tools: Toolchain) -> None:
+        self.tools = tools
 
 
 @dataclass(frozen=True)
@@ -61,15 +69,19 @@ class Built:
     description: dict[str, Any] | None = None  # of an extension
 
 
+def _is_safe_for_nvcc(folder: Path) -> bool:
+    """nvcc pastes its working directory into shell commands."""
+    return not SHELL_SPECIAL.search(os.path.realpath(folder))
+
+
 @contextlib.contextmanager
 def _working_folder(tools: Toolchain, folder: Path) -> Iterator[Path]:
-    """Gives `folder`, unless nvcc is to run: it pastes its working directory into shell commands."""
-    uses_nvcc = any(compiler.kind == "nvcc" for compiler in tools.cuda_compilers)
-    if not (uses_nvcc and SHELL_SPECIAL.search(os.path.realpath(folder))):
+    """Gives `folder`, unless nvcc is to run and that is not safe for it."""
+    if _is_safe_for_nvcc(folder) or not any(compiler.kind == "nvcc" for compiler in tools.cuda_compilers):
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="jit-kernel-") as plain:
-        if SHELL_SPECIAL.search(os.path.realpath(plain)):
+        if not _is_safe_for_nvcc(Path(plain)):
             raise ToolchainError(f"nvcc cannot work safely in {folder} or {plain}; set TMPDIR to a plain path")
         yield Path(plain)
 
@@ -136,6 +148,11 @@ def _hand_to_nvcc(space: Workspace, failure: BuildFailure) -> None:
     except ToolchainError as error:
         raise _with_nvccs_failure(failure, error) from None
     space.tools = replace(tools, nvcc=nvcc)
+    if nvcc.version[0] != tools.nvrtc.version[0]:  # all host code of a library calls one version of CUDA's runtime
+        log.warning(_BUILT_BY_NVCC, spec.title, _first_line(failure))
+        raise _StartOver(replace(space.tools, nvrtc=None))
+    if not _is_safe_for_nvcc(space.folder):
+        raise _StartOver(space.tools)
 
 
 def _halves(space: Workspace, spec: LibrarySpec, parts: "Parts") -> tuple["Halves", list[str]]:
@@ -201,7 +218,7 @@ def _library(space: Workspace, spec: LibrarySpec, built: Built, parts: "Parts") 
     if status or not library.exists() or "ninja: build stopped" in more:
         raise _failure(space, diagnostics.status_of_failure(status, more), built.output + more)
     for reason in reasons:
-        log.warning("%s is built by nvcc, because NVRTC cannot take it: %s", spec.title, reason)
+        log.warning(_BUILT_BY_NVCC, spec.title, reason)
     headers = built.headers.union(*(unit.headers for unit in units))
     output = "".join([built.output, *(unit.log for unit in units), more])
     description = halves.description() if halves else None
@@ -238,6 +255,9 @@ def _build_with(
             return _compile(space, way, time.monotonic() + limit, parts)
         except subprocess.TimeoutExpired as timeout:
             raise _timed_out(spec, timeout) from None
+        except _StartOver as again:
+            tools = again.tools
+    return _build_with(tools, spec, way, scratch / "again", parts, keep_source)
 
 
 def _ways(spec: Spec, tools: Toolchain) -> list[Way]:
@@ -286,7 +306,7 @@ def build(spec: Spec, tools: Toolchain, scratch: Path, parts: "Parts", keep_sour
                 failure = _with_nvccs_failure(first, error)
             continue
         if first and way is Way.NVCC:
-            log.warning("%s is built by nvcc, because NVRTC cannot take it: %s", spec.title, _first_line(first))
+            log.warning(_BUILT_BY_NVCC, spec.title, _first_line(first))
         elif first:
             log.warning(
                 "%s is built as plain NVRTC code, since read as nvcc's it fails: %s", spec.title, _first_line(first)

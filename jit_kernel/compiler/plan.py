@@ -85,8 +85,16 @@ class NinjaFile:
         folders = (f"-L{self._space.spell(each)}" for each in dict.fromkeys(found.values()))
         return [*folders, "-Wl,--push-state,--no-as-needed", *(f"-l{name}" for name in found), "-Wl,--pop-state"]
 
+    def _runtime_words(self) -> list[str]:
+        """CUDA 12's wheel has only the shared runtime. A CUDA torch has loaded that, wherever it lies by then."""
+        folders = self._library_dirs()
+        shared = next((file for folder in folders for file in sorted(folder.glob("libcudart.so*"))), None)
+        if not shared or any((folder / "libcudart_static.a").is_file() for folder in folders):
+            return ["-lcudart_static", "-lrt"]
+        return [f"-l:{shared.name}"]
+
     def _link(self, objects: list[str]) -> None:
-        # tvm-ffi's symbols stay undefined and cudart is static, so the library names no path.
+        # tvm-ffi's symbols stay undefined and cudart is static or torch's, so the library names no path.
         space, spec, inputs = self._space, self._spec, list(objects)
         words = [*self._cxx, *LINK_FLAGS, *objects, *self._prebuilt.link_words, "-o", LIBRARY]
         if spec.device:
@@ -109,8 +117,8 @@ class NinjaFile:
         if isinstance(spec, ExtensionSpec):  # it shares CUDA's runtime with torch, which then sees its errors
             words += self._torch_words()
             words += [self._findable("-lcudart")] if spec.calls_cuda and not spec.emulated else []
-        elif spec.calls_cuda:
-            words += [] if spec.emulated else ["-lcudart_static", "-lrt"]
+        elif spec.calls_cuda and not spec.emulated:
+            words += self._runtime_words()
         if spec.arch or isinstance(spec, RuntimeSpec):
             words += ["-ldl", "-lpthread"]
         self._step(LIBRARY, inputs, words)

@@ -116,13 +116,17 @@ def _serve(words: Sequence[str], home: Path) -> int:
         try:
             if "nvcc" not in device_compiler_kinds():
                 raise ToolchainError("JIT_KERNEL_COMPILER rules it out")
-            real = find_cuda(HOST_ARCH, "nvcc").path
+            real, major = find_cuda(HOST_ARCH, "nvcc"), find_cuda(HOST_ARCH, "NVRTC").version[0]
+            if real.version[0] != major and not (home / _HAS_LINKED).exists():
+                raise ToolchainError(
+                    f"this build links the runtime of CUDA {major}, which {real.identity} does not fit"
+                )
         except ToolchainError as lack:
             raise ToolchainError(f"{reason}\nIf that is right, it needs a real nvcc, but: {lack}") from None
         reason = reason.partition("\n")[0]
         if name:
             print(f"jit-kernel: {name} is built by nvcc: {reason}", file=sys.stderr, flush=True)
-        status = subprocess.call([real, *words])
+        status = subprocess.call([real.path, *words])
     if name and not status:
         with open(home / OUTCOMES, "a", encoding="utf-8") as file:
             file.write(json.dumps([name, reason]) + "\n")

@@ -5,6 +5,9 @@ import ctypes
 import torch
 
 from jit_kernel import cpp_extension
+from jit_kernel.compiler import toolchain
+
+from ..core.support import script
 
 RUN = """
 #include <exception>
@@ -38,6 +41,14 @@ def load(files, **options):
         return out.tolist()
 
     return run
+
+
+def other_toolkit(folder, nvcc):
+    """A CUDA_HOME whose nvcc claims another major version than NVRTC's, and lists its commands in `folder / "ran"`."""
+    major = 12 if toolchain.find_cuda("90", "NVRTC").version[0] > 12 else 13
+    text = f"""[ "$1" = --version ] && exec echo "release {major}.9, V{major}.9.0"
+        echo "$@" >> {folder / "ran"}; exec {nvcc.path} "$@" """
+    return str(script(folder / "toolkit/bin/nvcc", text).parents[1])
 
 
 def padded(values):

@@ -16,12 +16,17 @@ from jit_kernel.compiler import toolchain
 
 from ..core.conftest import compiler  # noqa: F401
 from ..core.support import in_processes, is_running, python, script, start, wait_for
-from .support import load, padded, written
+from .support import load, other_toolkit, padded, written
 
 TWO = """#include "value.h"
 template <int I> __global__ void k(float* out) { out[I] = value(); }
 void go(float* out) { k<0><<<1, 1>>>(out); if (*out < 0) k<1><<<1, 1>>>(out); }
 """
+MIXED = {
+    "cuda_sources": ["__managed__ int n; __global__ void a() { ++n; }", "__global__ void b() {}"],
+    "header_only": False,
+    "arch": 90,
+}
 
 
 @pytest.fixture
@@ -141,13 +146,19 @@ def test_missing_tools_say_what_to_install(files, emulated, monkeypatch, tmp_pat
 
 
 def test_only_the_file_that_needs_nvcc_goes_there(tmp_path, nvcc, caplog, monkeypatch):
-    texts = ["__managed__ int n; __global__ void a() { ++n; }", "__global__ void b() {}"]
-    options = {"cuda_sources": texts, "header_only": False, "arch": 90}
     with monkeypatch.context() as patch:
         patch.setenv("CUDA_HOME", str(script(tmp_path / "toolkit/bin/nvcc", "exit 1").parents[1]))
         with pytest.raises(jk.CompileError, match=r"mixed\.source\.cu\(1\).*__managed__(?s:.*)it needs nvcc"):
-            jk.load_jit("mixed", "without", **options)
-    jk.load_jit("mixed", **options)
+            jk.load_jit("mixed", "without", **MIXED)
+    monkeypatch.setenv("JIT_KERNEL_CACHE_DIR", str(tmp_path / f"a b$(cd {tmp_path}; touch RAN)"))
+    jk.load_jit("mixed", **MIXED)
+    assert caplog.text.count("is built by nvcc") == 1 and not list(tmp_path.rglob("RAN"))
+
+
+def test_an_nvcc_of_another_cuda_takes_the_whole_library(tmp_path, nvcc, cccl, caplog, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", other_toolkit(tmp_path, nvcc))
+    jk.load_jit("whole", **MIXED)
+    assert set(re.findall(r"unit\d", (tmp_path / "ran").read_text())) == {"unit0", "unit1"}
     assert caplog.text.count("is built by nvcc") == 1
 
 

@@ -10,6 +10,7 @@ import zlib
 import pytest
 
 from jit_kernel.cli import main
+from jit_kernel.compiler import toolchain
 from jit_kernel.errors import CacheError
 from jit_kernel.loader import embedded, record
 from jit_kernel.packages import installed
@@ -99,7 +100,21 @@ def built(tmp_path_factory):
     return moved, done.stderr
 
 
-def test_the_summary_says_what_went_to_nvcc(built, nvcc):
+@pytest.fixture
+def fitting_nvcc(nvcc):
+    if nvcc.version[0] != toolchain.find_cuda("90", "NVRTC").version[0]:
+        pytest.skip("needs nvcc and NVRTC of one CUDA version")
+
+
+def test_an_nvcc_of_another_cuda_is_refused(tmp_path, nvcc, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_HOME", support.other_toolkit(tmp_path, nvcc))
+    (tmp_path / "lambda.cu").write_text(FILES["lambda.cu"])
+    assert main(["wrap", "nvcc", "--extended-lambda", "-c", "lambda.cu"]) == 1
+    assert "this build links the runtime of CUDA" in capfd.readouterr().err and not (tmp_path / "lambda.o").exists()
+
+
+def test_the_summary_says_what_went_to_nvcc(built, fitting_nvcc):
     summary = built[1][built[1].index("jit-kernel: CUDA files") :]
     assert "2 lazy, 1 built by nvcc\n  lambda.cu: " in summary and "a template argument of apply is a lambda" in summary
 
@@ -121,7 +136,7 @@ def test_a_record_prewarms_a_stripped_library_that_has_moved(built, real_device,
 
 
 @pytest.mark.gpu
-def test_lazy_files_and_nvccs_share_a_library(built, nvcc):
+def test_lazy_files_and_nvccs_share_a_library(built, fitting_nvcc):
     assert call(built[0] / "mixed.so", "cuda") == "[6.0, 3.0, 5.0, 9.0]"
 
 

@@ -30,6 +30,8 @@ using namespace std;
 #include <cuda_runtime.h>
 // clang-format on
 
+#undef __noinline__  // CUDA 12 defines it, which breaks libstdc++'s attributes of that name
+
 // A kernel whose template argument is a lambda goes to nvcc, so the answers decide nothing.
 #define __nv_is_extended_device_lambda_closure_type(...) false
 #define __nv_is_extended_host_device_lambda_closure_type(...) false
