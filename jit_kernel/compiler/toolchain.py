@@ -100,7 +100,7 @@ class Toolchain:
     def cuda_include_dirs(self) -> list[Path]:
         """The folders of CUDA's headers for host code."""
         if self.nvrtc:
-            return nvrtc_header_dirs(self.nvrtc)
+            return [*nvrtc_header_dirs(self.nvrtc), *wheel_header_dirs(self.nvrtc)]
         return [*self.nvcc.include_dirs, *wheel_header_dirs(self.nvcc)] if self.nvcc else []
 
     @property

@@ -76,6 +76,14 @@ def test_nvrtc_of_torchs_cuda_comes_first_and_unfit_ones_are_passed_over(bare, m
     assert [toolchain.find_cuda(arch, "NVRTC").version for arch in ("90", "120")] == [(12, 6), (13, 0)]
 
 
+def test_host_code_finds_the_headers_that_cuda_12s_wheels_keep_apart(bare):
+    fake_nvrtc(bare / "site/nvidia/cuda_nvrtc", "12.8")
+    for folder in (folders := [bare / "site/nvidia" / name / "include" for name in ("cuda_runtime", "cusparse")]):
+        folder.mkdir(parents=True)
+    tools = toolchain.Toolchain(None, None, None, None, nvrtc=toolchain.find_cuda("90", "NVRTC"))
+    assert set(folders) <= set(tools.cuda_include_dirs)
+
+
 def test_a_compiler_that_has_dropped_an_architecture_is_passed_over(bare, monkeypatch):
     fake_nvrtc(bare / "site" / "nvidia" / "cu13", "13.0")
     fake_nvrtc(bare / "site" / "nvidia" / "cuda_nvrtc", "12.8")
