@@ -21,7 +21,7 @@ _NOT_CODE = re.compile(
 )
 _KEYWORD = r"jit_kernel_(?:global|device|host|constant|managed|shared)\b"
 _INTERESTING = re.compile(r"jit_kernel_(?:global|device|constant|managed|shared)\b|<<\s*<")
-_LEFT_OVER = re.compile(rf"{_KEYWORD}|__noinline__\b(?!\s*[,)])")  # the latter is also the name of an attribute
+_LEFT_OVER = re.compile(rf"{_KEYWORD}|__noinline__\b(?!\s*[],)])")  # the latter is also the name of an attribute
 _TOKEN = re.compile(r"\w+|::|->|\.\.\.|[<>=!]=|<<|&&|\|\||\S")
 _BRACKET = re.compile(r"[][(){}]")
 _LINE_MARKER = re.compile(r'^# (\d+) "(.*)"', re.MULTILINE)

@@ -94,6 +94,7 @@ def test_any_callee_in_any_statement(tmp_path):
         'auto a = "<<<", b = R"x(" jit_kernel_global { )x"; char c = \'"\'; int n = 1\'0;',
         "template <class T> struct B { friend int operator<<<T>(B, T); };",
         "__attribute__((__noinline__, cold)) void f();",
+        "[[__gnu__::__noinline__]] void f();",
     ],
 )
 def test_what_is_not_cuda_stays_as_it_is(text):

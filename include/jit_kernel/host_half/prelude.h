@@ -2,6 +2,9 @@
 #pragma once
 #pragma GCC system_header
 
+// CUDA's headers refuse a C++ compiler that nvcc does not know, but nvcc reads none of this.
+#define __NV_NO_HOST_COMPILER_CHECK 1
+
 #include <assert.h>
 #include <math.h>
 #include <stdio.h>
