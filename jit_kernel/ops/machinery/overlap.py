@@ -31,7 +31,7 @@ def overlap(a: Tensor, b: Tensor) -> bool:
     if not (a.numel() and b.numel()):
         return False
     try:
-        return np.shares_memory(_as_array(a), _as_array(b), max_work=_MAX_STEPS)  # type: ignore[arg-type]
+        return np.shares_memory(_as_array(a), _as_array(b), max_work=_MAX_STEPS)  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True
 

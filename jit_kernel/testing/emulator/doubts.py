@@ -70,7 +70,8 @@ class Doubts:
 
 def doubts_of(threads: ThreadGroup, slots: Iterable[int]) -> Array:
     """Returns one doubt for each thread that has any in these registers."""
-    found, held = NONE, threads.frame.doubts
+    found: Array = NONE
+    held = threads.frame.doubts
     for slot in slots if held else ():
         if slot in held:
             found = np.maximum(found, threads.of(held[slot]))

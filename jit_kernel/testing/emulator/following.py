@@ -88,7 +88,7 @@ def _result_pointer(d: InstructionDecoder) -> Callable[[Threads, int], Array]:
     def computed(threads: Threads, slot: int) -> Array:
         found = [_pointer_in(threads, each) for each in inputs]
         if is_first:
-            return np.where(is_first(threads), *found)
+            return np.where(is_first(threads), found[0], found[1])
         if d.base == "sub":
             return np.where(_pointer_in(threads, d.operands[2]), LOST, found[0])
         pointer = _NO_POINTER
