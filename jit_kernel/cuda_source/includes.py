@@ -18,6 +18,7 @@ _IN_USE = {
     r"curand.*": r"curand\w+",
     _FOR_THE_HOST: "",
     r"cub/.*": r"cub|CUB_\w+",
+    r"thrust/iterator/.*": r"thrust|\w+_iterator",  # of which a symbol may name the class in libcu++
     r"thrust/.*": "thrust",
     r"(cutlass|cute)/.*": r"cutlass|cute|CUT(LASS|E)_\w+",
 }

@@ -118,6 +118,8 @@ class Reduction:
         if each.kind in (Kind.USING_DIRECTIVE, Kind.ALIAS) or each.owner in names.classes:
             return self._needs(each)
         if each.arguments is not None:
+            if any(map(names.left_out_class, self._unit.split(each.arguments))):  # std::complex is not c10's
+                return []
             is_known = each.name in names.by_name or "std" in (each.owner, each.namespace[:3])
             return [names.classes_in(each, each.arguments) | ({each.name} if is_known else set())]
         if each.name == "operator" and self._unit.texts[each.name_at + 1].startswith('""'):
