@@ -34,7 +34,7 @@ _CUDA_FOR_ARCH = {
     101: ((12, 8), (13, 0)),
 }
 INSTALL_HEADERS = (
-    "`pip install nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl` (for CUDA 12, nvidia-cuda-runtime-cu12, "
+    "`pip install nvidia-cuda-runtime nvidia-cuda-crt 'nvidia-cuda-cccl<13.2'` (for CUDA 12, nvidia-cuda-runtime-cu12, "
     "nvidia-cuda-nvcc-cu12 and nvidia-cuda-cccl-cu12), or set CUDA_HOME to a toolkit"
 )
 _INSTALL = {
