@@ -87,11 +87,9 @@ class NinjaFile:
 
     def _runtime_words(self) -> list[str]:
         """CUDA 12's wheel has only the shared runtime. A CUDA torch has loaded that, wherever it lies by then."""
-        folders = self._library_dirs()
-        shared = next((file for folder in folders for file in sorted(folder.glob("libcudart.so*"))), None)
-        if not shared or any((folder / "libcudart_static.a").is_file() for folder in folders):
-            return ["-lcudart_static", "-lrt"]
-        return [f"-l:{shared.name}"]
+        has_static = any((folder / "libcudart_static.a").is_file() for folder in self._library_dirs())
+        shared = self._findable("-lcudart")
+        return ["-lcudart_static", "-lrt"] if has_static or shared == "-lcudart" else [shared]
 
     def _link(self, objects: list[str]) -> None:
         # tvm-ffi's symbols stay undefined and cudart is static or torch's, so the library names no path.

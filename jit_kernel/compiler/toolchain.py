@@ -100,7 +100,7 @@ class Toolchain:
     def cuda_include_dirs(self) -> list[Path]:
         """The folders of CUDA's headers for host code."""
         if self.nvrtc:
-            return [*nvrtc_header_dirs(self.nvrtc), *wheel_header_dirs(self.nvrtc)]
+            return host_header_dirs(self.nvrtc)
         return [*self.nvcc.include_dirs, *wheel_header_dirs(self.nvcc)] if self.nvcc else []
 
     @property
@@ -221,6 +221,11 @@ def wheel_header_dirs(compiler: Cuda) -> list[Path]:
         return []
     names = ["cublas", "cusparse", "cusolver", "curand"] if compiler.version[0] == 12 else [f"cu{compiler.version[0]}"]
     return [folder for root in _wheel_roots() for name in names if (folder := root / name / "include").is_dir()]
+
+
+def host_header_dirs(compiler: Cuda) -> list[Path]:
+    """Lists the folders of CUDA's headers for host code whose kernels this NVRTC builds."""
+    return [*nvrtc_header_dirs(compiler), *wheel_header_dirs(compiler)]
 
 
 def _describe_nvcc(path: Path) -> Cuda:

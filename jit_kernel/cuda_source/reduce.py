@@ -100,7 +100,7 @@ class Reduction:
             is_for_host = self._functions.is_for_host(each) and not self._functions.needs_body(each)
             return [] if is_for_host or self._is_host_variable(each) else [{each.owner}]
         if each.arguments is not None and each.kind is not Kind.ALIAS:  # a specialisation
-            if any(map(names.left_out_class, self._unit.split(each.arguments))):
+            if self._has_left_out_class(each.arguments):
                 return []
             home = each.owner or each.namespace.partition("::")[0]
             if each.name in names.by_name and each.name not in names.of_std:
@@ -118,7 +118,7 @@ class Reduction:
         if each.kind in (Kind.USING_DIRECTIVE, Kind.ALIAS) or each.owner in names.classes:
             return self._needs(each)
         if each.arguments is not None:
-            if any(map(names.left_out_class, self._unit.split(each.arguments))):  # std::complex is not c10's
+            if self._has_left_out_class(each.arguments):  # std::complex is not c10's
                 return []
             is_known = each.name in names.by_name or "std" in (each.owner, each.namespace[:3])
             return [names.classes_in(each, each.arguments) | ({each.name} if is_known else set())]
@@ -127,6 +127,9 @@ class Reduction:
         if each.kind is Kind.FUNCTION:
             return [names.classes_in(each, self._required_parameters(each)) | each.names - {"operator"}]
         return [{name} for name in each.names]
+
+    def _has_left_out_class(self, arguments: range) -> bool:
+        return any(map(self._names.left_out_class, self._unit.split(arguments)))
 
     def _required_parameters(self, function: Declaration) -> range:
         """Returns no more than those that have no default, since a call need not mention the classes of the others."""

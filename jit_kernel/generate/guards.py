@@ -67,7 +67,8 @@ def replaced_method(owner: object, names: tuple[str, ...] | None = None) -> str 
     classes = [kind for kind in type(owner).__mro__ if kind.__module__.startswith("transformers.")]
     for kind in classes:
         members = vars(kind)
-        for name, value in ((name, members.get(name)) for name in names) if names else members.items():
+        for name in names or members:
+            value = members.get(name)
             if not (callable(value) or isinstance(value, (property, classmethod))) or isinstance(value, type):
                 continue
             if name in getattr(owner, "__dict__", ()) or not _is_stock_function(value, kind):

@@ -25,8 +25,7 @@ from ..compiler.toolchain import (
     find_cxx,
     find_program,
     has_host_headers,
-    nvrtc_header_dirs,
-    wheel_header_dirs,
+    host_header_dirs,
 )
 from ..errors import CompileError, ToolchainError
 from ..loader import embedded
@@ -86,7 +85,7 @@ def _write_runtime(home: Path, real: Path) -> None:
 
 
 def _fill(home: Path, compiler: Cuda) -> None:
-    headers = [*nvrtc_header_dirs(compiler), *wheel_header_dirs(compiler)]
+    headers = host_header_dirs(compiler)
     beside = (folder for each in headers for folder in sorted(each.parent.glob("lib*")))
     libraries = [file for folder in beside for file in sorted(folder.glob("*"))]
     runtime = next((each for each in libraries if each.name == f"libcudart.so.{compiler.version[0]}"), None)
