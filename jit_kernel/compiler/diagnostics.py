@@ -18,7 +18,7 @@ _KILLED = re.compile(r"\bKilled\b|signal 9|code=137|out of memory|Cannot allocat
 _REMEDIES = {
     r"cc1plus": "This compiler has no C++ front end: install g++ (`apt install g++`) or set CXX.",
     _MISSING_HEADER + r"(cub|cuda|thrust|nv)/": (
-        "That header is part of CCCL: `pip install nvidia-cuda-cccl` (nvidia-cuda-cccl-cu12 for CUDA 12), "
+        "That header is part of CCCL: `pip install 'nvidia-cuda-cccl<13.2'` (nvidia-cuda-cccl-cu12 for CUDA 12), "
         "or set CUDA_HOME to a toolkit."
     ),
     _MISSING_HEADER + r"(cuda_\w+|cooperative_groups|mma|vector_types|crt/\w+)\.h": (

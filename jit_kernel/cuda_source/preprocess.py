@@ -75,9 +75,13 @@ class _File:
     hidden: dict[str, Macro] = field(default_factory=dict)
 
 
-@functools.lru_cache(512)
-def _cached_lines(text: str, path: str) -> list[Line]:
-    return lines_of(text, path)
+_lines_of_small, _lines_of_large = (functools.lru_cache(files)(lines_of) for files in (512, 2))
+
+
+def _lines(text: str, path: str) -> list[Line]:
+    """Each kernel of a file reads it again. Tokens take up to 50 times their text's memory, so few large ones stay."""
+    read = _lines_of_small if len(text) < 1 << 17 else _lines_of_large if len(text) < 1 << 20 else lines_of
+    return read(text, path)
 
 
 def _directive(line: Line) -> str | None:
@@ -168,7 +172,7 @@ class Preprocessor:
             self.macros.steps_left += STEPS_PER_TOKEN * len(text) // 4
             self.read.add(path)
             self.has_computed_include |= is_users and bool(re.search(r"#[ \t]*include[ \t]+\w", text))
-        file = _File(path, (_cached_lines if len(text) < 1 << 17 else lines_of)(text, path), is_users, folder_index)
+        file = _File(path, _lines(text, path), is_users, folder_index)
         self.macros.spend(len(text) // 8 + 20, place)
         if not is_users:
             self.library_files.add(path)

@@ -20,6 +20,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _SPLICE = re.compile(r"\\[ \t]*\n")
+_NEVER_GLUED = frozenset({"", *",;()[]{}"})
 _GLUED = re.compile(r"\+\+|--|<<|>>|&&|\|\||##|::|->|\.[.*]|/[/*]|[-+*/%&|^=!<>]=|<[:%]|%[>:]|:>|>\*|=>")
 
 
@@ -147,7 +148,8 @@ def render(tokens: Iterable[Token]) -> str:
                 file = place.file.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
                 parts.append(f'\n#line {place.line} "{file}"\n')
             here, last = place, ""
-        parts.append(token.space or (" " if last and _would_join(last, text) else ""))
+        is_apart = token.space or last in _NEVER_GLUED or text in _NEVER_GLUED or not _would_join(last, text)
+        parts.append(token.space if is_apart else " ")
         last = text
         parts.append(last)
         if "\n" in text or isinstance(token, Directive):

@@ -317,7 +317,7 @@ def test_a_missing_header_says_what_to_install(cache, monkeypatch):
         arch=90
     )
     for header, name, package in (
-        ("cub/cub.cuh", "cub::NullType", "nvidia-cuda-cccl"),
+        ("cub/cub.cuh", "cub::NullType", "'nvidia-cuda-cccl<13.2'"),
         ("cuda_bf16.h", "__nv_bfloat16", "nvidia-cuda-runtime"),
     ):
         with pytest.raises(jk.CompileError, match=f"pip install {package}"):
