@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import multiprocessing
 import os
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ import torch
 
 import jit_kernel as jk
 
-from .generate import per_token_ms
+from .generate import per_token_ms, twin
 from .models import CACHES
 from .timing import seconds
 
@@ -82,26 +83,30 @@ def new_model(name: str, **changes: Any) -> Any:
 
 
 _model: Any  # of this worker
+_stock: Any  # its twin, which is never patched
 
 
-def generate(tokens: int, batch: int = 1, length: int = PROMPT) -> None:
-    ids = torch.randint(5, 490, (batch, length), device="cuda")
-    _model.generate(ids, max_new_tokens=tokens, do_sample=False, eos_token_id=None, pad_token_id=0)
+def generate(tokens: int, batch: int = 1, length: int = PROMPT, model: Any = None) -> None:
+    ids = torch.randint(5, 490, (batch, length), device=_model.device)
+    (model or _model).generate(ids, max_new_tokens=tokens, do_sample=False, eos_token_id=None, pad_token_id=0)
 
 
-def _first_token_ms() -> list[float]:
-    return [min(seconds(lambda n=length: generate(1, length=n)) for _ in range(4)) * 1e3 for length in (32, 512)]
+def _first_token_ms(length: int) -> list[float]:
+    """Ours and stock's. They take turns, since a host's speed drifts."""
+    rounds = [[seconds(lambda m=each: generate(1, 1, length, m)) for each in (_model, _stock)] for _ in range(7)]
+    return [statistics.median(times) * 1e3 for times in zip(*rounds, strict=True)]
 
 
 def start(name: str, folder: str) -> None:
-    global _model
+    global _model, _stock
     os.environ.update({variable: f"{folder}/{variable}" for variable in CACHES}, JIT_KERNEL_READONLY_CACHE_DIRS="")
     _model = new_model(name)
+    _stock = twin(_model)
     generate(2), generate(1, length=512)  # which start cuBLAS and the like
 
 
-def _stock() -> dict[str, Any]:
-    return {"stock_ms": per_token_ms(generate, 5, 1), "stock_first_token_ms": _first_token_ms()}
+def _before_patch() -> dict[str, Any]:
+    return {"stock_ms": per_token_ms(generate, 5, 1)}
 
 
 def first_result_s() -> float:
@@ -117,7 +122,8 @@ def _warm_up() -> None:
 
 def _patched() -> dict[str, Any]:
     ms = {batch: per_token_ms(lambda n, batch=batch: generate(n, batch), NEW_TOKENS, 5) for batch in (1, 16)}
-    return {"ms": ms[1], "ms_at_16": ms[16], "first_token_ms": _first_token_ms()}
+    ours, stock = zip(*map(_first_token_ms, (32, 512)), strict=True)
+    return {"ms": ms[1], "ms_at_16": ms[16], "first_token_ms": ours, "stock_first_token_ms": stock}
 
 
 def run(names: Sequence[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -131,7 +137,7 @@ def run(names: Sequence[str] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
             each.submit(start, name, f"{folder}/{id(each)}") for name, each in zip(names, workers, strict=True)
         ]:
             job.result()
-        records = [each.submit(_stock).result() for each in workers]
+        records = [each.submit(_before_patch).result() for each in workers]
         records[0]["first_result_s"] = workers[0].submit(first_result_s).result()
         for job in [each.submit(task) for each in workers for task in (first_result_s, _warm_up)]:
             job.result()

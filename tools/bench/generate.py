@@ -61,13 +61,15 @@ def new_model(name: str, device: str = "cuda", **changes: Any) -> Any:
     return model.eval()
 
 
+def twin(model: Any) -> Any:
+    """The same weights under other modules, so that no rival disturbs what another has set up."""
+    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
+
+
 class Case:
     def __init__(self, name: str, batch: int, device: str = "cuda", **changes: Any) -> None:
         self.model, self.batch = new_model(name, device, **changes), batch
-        # The same weights under other modules, so that no rival disturbs what another has set up.
-        self.compiled, self.batched = (
-            copy.deepcopy(self.model, {id(each): each for each in self.model.parameters()}) for _ in range(2)
-        )
+        self.compiled, self.batched = twin(self.model), twin(self.model)
         self.generate(2)  # which starts cuBLAS and the like for all rivals
 
     def prompts(self, length: int = PROMPT) -> torch.Tensor:
