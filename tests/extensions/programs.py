@@ -6,6 +6,7 @@ Each has `void go(float* out)`, and what nvcc's build leaves in `out`, which a G
 from typing import NamedTuple
 
 PUT = "template <class T> __global__ void put(float* out, T value) { *out = value; }\n"
+_UNREGISTERED = "its launch fails with cudaErrorInvalidDeviceFunction"
 
 
 class Program(NamedTuple):
@@ -13,6 +14,7 @@ class Program(NamedTuple):
     result: list[float]
     refusal: str = ""  # why it needs nvcc
     needs_gpu: bool = False
+    nvccs_fault: str = ""  # why nvcc gives no result; `result` is then what C++ says
 
 
 def program(text, result, **options):
@@ -88,12 +90,18 @@ PROGRAMS = {
         ],
         [1, 2, 3, 4, 5, 6],
     ),
-    "shared memory and a constructor outside any function": Program(
+    "a constructor outside its class": program(
+        """struct Near { int n; __device__ Near(float); };
+        __device__ Near::Near(float x) : n(__float2int_rn(x)) {}
+        __global__ void k(float* out) { *out = Near(2.6f).n; }
+        void go(float* out) { k<<<1, 1>>>(out); }""",
+        [3],
+        nvccs_fault="it hands the initialiser to the host's compiler, which lacks __float2int_rn",
+    ),
+    "shared memory outside any function": Program(
         [
             """__shared__ float seen[2]; void other(float*);
-            struct Near { int n; __device__ Near(float); };
-            __device__ Near::Near(float x) : n(__float2int_rn(x)) {}
-            __global__ void a(float* out) { seen[1] = Near(2.6f).n, *out = seen[1]; }
+            __global__ void a(float* out) { seen[1] = 3, *out = seen[1]; }
             void go(float* out) { a<<<1, 1>>>(out), other(out + 1); }""",
             """__shared__ float seen[2];
             __global__ void b(float* out) { seen[0] = 4, *out = seen[0]; }
@@ -214,6 +222,7 @@ PROGRAMS = {
         template <class T> __global__ void k(float* out) { *out = 2; }""",
         [1],
         refusal="outside its scope that name means an overload",
+        nvccs_fault=_UNREGISTERED,
     ),
     "a later overload of a template argument": program(
         """template <class T> __device__ float f(T) { return 1; }
@@ -222,6 +231,7 @@ PROGRAMS = {
         template <class T> __device__ float f(int) { return 2; }""",
         [1],
         refusal="outside its scope that name means an overload",
+        nvccs_fault=_UNREGISTERED,
     ),
     "variables with constructors": program(
         """struct Vec { float x; __device__ Vec() {} __device__ ~Vec() { /* nothing */ } };

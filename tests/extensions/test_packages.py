@@ -127,10 +127,9 @@ def test_a_record_prewarms_a_stripped_library_that_has_moved(built, real_device,
     assert {each.library for each in record.read(noted)} == {library}
     assert main(["prewarm", "--from", str(noted), "--arch", "80"]) == 0 and " built in " in capsys.readouterr().out
     assert main(["prewarm", "--from", str(noted)]) == 0
-    # Only the emulator's own runtime comes from the other cache.
-    shutil.copytree(
-        emulators, other := tmp_path / "other", ignore=shutil.ignore_patterns("first_*", "second_*", "*.gch")
-    )
+    # Only the emulator's own runtime comes from the other cache, in whose staging folder other tests are building.
+    left_out = shutil.ignore_patterns("first_*", "second_*", "*.gch", "staging")
+    shutil.copytree(emulators, other := tmp_path / "other", ignore=left_out)
     serving = {"JIT_KERNEL_NO_COMPILE": "1", "JIT_KERNEL_READONLY_CACHE_DIRS": str(other), "PATH": ""}
     assert call(shutil.copy(library, tmp_path), real_device, **serving) == "[6.0, 3.0, 5.0, 0.0]"
 

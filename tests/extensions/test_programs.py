@@ -45,6 +45,8 @@ def test_under_emulation(name, way, emulated, tmp_path):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_on_a_gpu(name, way, tmp_path, monkeypatch, caplog, nvcc):
     program = PROGRAMS[name]
+    if program.nvccs_fault and (way == "nvcc" or program.refusal):
+        pytest.skip(f"nvcc gives no result: {program.nvccs_fault}")
     if way == "nvcc":
         monkeypatch.setenv("JIT_KERNEL_COMPILER", "nvcc")
     texts = [f"// {way}\n{text}" for text in program.files]
